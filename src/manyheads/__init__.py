@@ -1,0 +1,1 @@
+"""A toolkit for the attention heads of transformer models."""

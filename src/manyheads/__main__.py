@@ -1,0 +1,3 @@
+from manyheads.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""Roles, circuits, importance and tracing."""

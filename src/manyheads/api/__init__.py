@@ -1,0 +1,1 @@
+"""The public verbs: load, compute, return a result object."""

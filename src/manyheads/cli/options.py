@@ -1,0 +1,36 @@
+"""The arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A Hub name or a local folder.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
+Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Equal seeds give equal results.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an output folder that manyheads wrote.")]
+NoBos = Annotated[bool, Option("--no-bos", help="Start probes, prompts and shown text without a BOS token.")]
+
+_DATA = "Your text"
+Data = Annotated[
+    list[Path] | None,
+    Option(help="A text, table or chat file, a folder, or - for standard input.", rich_help_panel=_DATA),
+]
+Column = Annotated[str | None, Option(help="The field that holds the text.", rich_help_panel=_DATA)]
+PairColumn = Annotated[str | None, Option(help="The field with a pair's second text.", rich_help_panel=_DATA)]
+TargetColumn = Annotated[str | None, Option(help="The field with the decoder's text.", rich_help_panel=_DATA)]
+LabelColumn = Annotated[str | None, Option(help="The field that holds the label.", rich_help_panel=_DATA)]
+Tokens = Annotated[
+    str | None,
+    Option(
+        metavar="N", help="Use this many tokens, evenly over the input: 4096, 32k.", rich_help_panel=_DATA
+    ),
+]
+Context = Annotated[str | None, Option(metavar="N", help="Tokens in one window.", rich_help_panel=_DATA)]
+
+_LOADING = "Loading"
+Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:1, mps.", rich_help_panel=_LOADING)]
+Dtype = Annotated[str, Option(help="Compute in auto, fp32, bf16 or fp16.", rich_help_panel=_LOADING)]
+TrustRemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Let the checkpoint run its own code.", rich_help_panel=_LOADING)
+]

@@ -1,0 +1,1 @@
+"""Records to token batches, and the built-in probes."""

@@ -1,0 +1,1 @@
+"""Calibration statistics, choosing heads, and fitting what remains."""

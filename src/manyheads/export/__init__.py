@@ -1,0 +1,1 @@
+"""Write a checkpoint, reload it, verify it."""

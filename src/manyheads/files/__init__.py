@@ -1,0 +1,1 @@
+"""Decoding users' files and writing ours atomically. No torch."""

@@ -1,0 +1,1 @@
+"""The multi-head attention layer and its cache."""

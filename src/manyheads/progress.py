@@ -1,0 +1,30 @@
+"""Progress on standard error: a bar with an estimate on a terminal or in a notebook, nothing in a pipe."""
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+Item = TypeVar("Item")
+
+# Only the outermost loop draws, so that helpers can report progress without knowing who calls them.
+_drawing = False
+
+
+def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
+    """Yield `items` while a bar shows how many are done and how long the rest will take."""
+    global _drawing
+    console = Console(stderr=True)
+    if _drawing or not (console.is_terminal or console.is_jupyter):
+        yield from items
+        return
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    _drawing = True
+    try:
+        with Progress(
+            *columns, console=console, transient=True, redirect_stdout=False, speed_estimate_period=3600
+        ) as bar:
+            yield from bar.track(items, total=total, description=description)
+    finally:
+        _drawing = False

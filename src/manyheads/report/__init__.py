@@ -1,0 +1,1 @@
+"""Plain data to one HTML file, tables and plots."""

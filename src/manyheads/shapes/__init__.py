@@ -1,0 +1,1 @@
+"""Head ids, amounts, layer shapes and the calculator. No torch."""

@@ -1,0 +1,1 @@
+"""For each kind of model: its inputs, loss, divergence and quality."""

@@ -1,0 +1,1 @@
+"""Small models from scratch, and watching heads while a model trains."""
