@@ -22,9 +22,8 @@ def head_width(d_model: int, heads: int, kv_heads: int, d_head: int | None = Non
             f"d_model {widths}, or give d_head"
         )
     if heads % kv_heads:
-        raise ManyheadsError(
-            f"{kv_heads} KV heads do not divide {heads} heads; use {nearest_divisors(heads, kv_heads)} KV heads"
-        )
+        nearest = nearest_divisors(heads, kv_heads)
+        raise ManyheadsError(f"{kv_heads} KV heads do not divide {heads} heads; use {nearest} KV heads")
     return d_model // heads if d_head is None else d_head
 
 
