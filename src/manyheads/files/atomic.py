@@ -1,0 +1,208 @@
+"""Writing files and folders so that a kill or a full disk leaves the complete old one or the complete new one."""
+
+import ctypes
+import json
+import os
+import platform
+import re
+import secrets
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from manyheads.errors import ManyheadsError
+
+MARKER = ".manyheads.json"
+_MARKER_CONTENT = {"written_by": "manyheads", "format_version": 1}
+
+
+def check_writable(path: Path) -> None:
+    """Refuse now an output file that could not be written after the long work."""
+    with _reporting(path):
+        if path.is_dir():
+            raise ManyheadsError(f"{path} is a folder; give the name of a file to write")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise ManyheadsError(f"cannot write {path}: it is read-only; choose another name")
+        if not _is_device(path):
+            _try_creating(_real(path))
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    """Write a whole file, as UTF-8 if it is text. A link is followed, and missing folders are made."""
+    check_writable(path)
+    payload = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    with _reporting(path):
+        if _is_device(path):
+            path.write_bytes(payload)
+            return
+        target = _real(path)
+        with _workspace(target) as workspace:
+            staged = workspace / "new"
+            staged.write_bytes(payload)
+            _flush(staged)
+            if target.exists():
+                shutil.copymode(target, staged)
+            staged.replace(target)
+        _flush(target.parent)
+
+
+def check_output_folder(folder: Path, *, overwrite: bool, sources: Sequence[Path] = ()) -> None:
+    """Refuse now an output folder that could not be written, or whose replacement would lose something."""
+    with _reporting(folder):
+        target = _real(folder)
+        if target.exists():
+            _check_replaceable(folder, overwrite, sources)
+        _try_creating(target)
+
+
+@contextmanager
+def writing_folder(folder: Path, *, overwrite: bool, sources: Sequence[Path] = ()) -> Iterator[Path]:
+    """Yield an empty staging folder, which becomes `folder` if the block ends without an exception."""
+    check_output_folder(folder, overwrite=overwrite, sources=sources)
+    target = _real(folder)
+    with _reporting(folder), _workspace(target) as workspace:
+        staging = workspace / "new"
+        staging.mkdir()
+        yield staging
+        (staging / MARKER).write_text(json.dumps(_MARKER_CONTENT) + "\n")
+        for path in (*staging.rglob("*"), staging):
+            _flush(path)
+        if target.exists():
+            # The work may have taken hours, and the folder may have changed meanwhile.
+            _check_replaceable(folder, overwrite, sources)
+            shutil.copymode(target, staging)
+            _replace_folder(staging, target)
+        else:
+            staging.rename(target)
+        _flush(target.parent)
+
+
+def _check_replaceable(folder: Path, overwrite: bool, sources: Sequence[Path]) -> None:
+    target = _real(folder)
+    for source in sources:
+        if source.exists() and _holds(target, source):
+            relation = "is" if source.samefile(target) else "contains"
+            raise ManyheadsError(f"the output {folder} {relation} the source {source}; choose another folder")
+    if not target.is_dir():
+        raise ManyheadsError(f"{folder} is a file; give the name of a folder to write")
+    if any(target.iterdir()):
+        if not _is_ours(target):
+            raise ManyheadsError(
+                f"{folder} holds files that manyheads did not write, so even --overwrite will not "
+                "replace it; choose another folder"
+            )
+        if not overwrite:
+            raise ManyheadsError(f"{folder} exists; pass --overwrite to replace it, or choose another folder")
+    if os.path.ismount(target) or _holds(target, Path.cwd()):
+        raise ManyheadsError(
+            f"{folder} is in use as the working folder or a mount point, so it cannot be replaced; "
+            f"name a new folder, such as {folder / 'model'}"
+        )
+    if not os.access(target, os.W_OK):
+        raise ManyheadsError(f"cannot write {folder}: it is read-only; choose another folder")
+
+
+def _holds(folder: Path, path: Path) -> bool:
+    real = _real(path)
+    return any(folder.samefile(place) for place in (real, *real.parents))
+
+
+def _is_ours(folder: Path) -> bool:
+    try:
+        return json.loads((folder / MARKER).read_bytes())["written_by"] == _MARKER_CONTENT["written_by"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def _replace_folder(staging: Path, target: Path) -> None:
+    if _exchange(staging, target):
+        return
+    # Two renames. The old folder waits outside the workspace, where no clean-up can take it after a kill.
+    old = target.with_name(f"{target.name}.old-{secrets.token_hex(4)}")
+    try:
+        target.rename(old)
+        staging.rename(target)
+    finally:
+        if old.exists():
+            old.rename(staging if target.exists() else target)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two paths in one step, where the system and the file system can."""
+    if sys.platform != "linux":
+        return False
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    at_fdcwd, rename_exchange = -100, 2
+    arguments = (at_fdcwd, os.fsencode(first), at_fdcwd, os.fsencode(second), rename_exchange)
+    return renameat2 is not None and renameat2(*arguments) == 0
+
+
+@contextmanager
+def _workspace(target: Path) -> Iterator[Path]:
+    """A hidden folder beside the target, so on its file system. Those of killed runs are cleared away."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    owner = f".{target.name[:32]}.unfinished-{re.sub(r'[^A-Za-z0-9]', '', platform.node())[:32]}-"
+    with suppress(OSError):
+        for path in target.parent.iterdir():
+            match = re.fullmatch(rf"{re.escape(owner)}([0-9]{{1,9}})-\w+", path.name)
+            if match and not psutil.pid_exists(int(match[1])):
+                shutil.rmtree(path, ignore_errors=True)
+    workspace = Path(tempfile.mkdtemp(prefix=f"{owner}{os.getpid()}-", dir=target.parent))
+    try:
+        yield workspace
+    finally:
+        shutil.rmtree(workspace, ignore_errors=True)
+
+
+def _try_creating(target: Path) -> None:
+    existing = next(parent for parent in target.parents if parent.exists())
+    with tempfile.TemporaryDirectory(prefix=".manyheads-", dir=existing) as trial:
+        probe = Path(trial, target.relative_to(existing))
+        probe.parent.mkdir(parents=True, exist_ok=True)
+        probe.write_bytes(b"\n")
+
+
+def _flush(path: Path) -> None:
+    if sys.platform == "win32":
+        return  # Windows flushes only what is open for writing.
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        if not path.is_dir():  # Some file systems cannot flush a folder.
+            raise
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _is_device(path: Path) -> bool:
+    """Whether this is the likes of /dev/stdout or a pipe, which must be written to and never replaced."""
+    return path.exists() and not path.is_file()
+
+
+@contextmanager
+def _reporting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # safetensors and tokenizers raise a full disk as errors of their own, in Rust's words.
+        foreign = re.search(r"\(os error ([0-9]+)\)", str(error))
+        if isinstance(error, OSError):
+            cause = error.strerror or str(error)
+        elif foreign and not isinstance(error, ManyheadsError):
+            cause = os.strerror(int(foreign[1]))
+        else:
+            raise
+        raise ManyheadsError(
+            f"cannot write {path}: {cause}; choose a writable place with enough free space"
+        ) from error

@@ -1,0 +1,64 @@
+"""Coreference tables in the layout of GAP (Webster et al. 2018): a pronoun and two candidates a row."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from manyheads.errors import ManyheadsError
+from manyheads.files.decoding import file_name
+from manyheads.files.formats import DataFile
+from manyheads.files.headers import named_texts, plain_name
+
+_COLUMNS = ("Text", "Pronoun", "Pronoun-offset", "A", "A-offset", "A-coref", "B", "B-offset", "B-coref")
+_TRUTHS = dict.fromkeys(("true", "1", "yes"), True) | dict.fromkeys(("false", "0", "no"), False)
+
+
+@dataclass(frozen=True)
+class CorefExample:
+    """The pronoun and its right and wrong candidates, as spans of characters in `text`."""
+
+    text: str
+    pronoun: tuple[int, int]
+    right: tuple[int, int]
+    wrong: tuple[int, int]
+
+
+def read_coref(path: Path) -> Iterator[CorefExample]:
+    """The rows in which one candidate is right and the other wrong."""
+    found = False
+    for row in DataFile.open(path, {plain_name(column) for column in _COLUMNS}).rows():
+        cells = named_texts(row, _COLUMNS)
+        pronoun, first, second = (_span(cells, column, row.where) for column in ("Pronoun", "A", "B"))
+        first_is_right = _truth(cells, "A-coref", row.where)
+        if first_is_right != _truth(cells, "B-coref", row.where):
+            found = True
+            yield CorefExample(
+                cells["Text"], pronoun, *((first, second) if first_is_right else (second, first))
+            )
+    if not found:
+        raise ManyheadsError(
+            f"{file_name(path)} has no row where just one of A-coref and B-coref is TRUE; add some"
+        )
+
+
+def _span(cells: dict[str, str], column: str, where: str) -> tuple[int, int]:
+    mention, offset = cells[column].strip(), cells[f"{column}-offset"].strip()
+    whole = re.fullmatch(r"([0-9]{1,9})(?:[.,]0{1,2})?", offset)
+    if whole is None:
+        raise ManyheadsError(f"{where}: {column}-offset is {offset!r}; write a whole number, counting from 0")
+    start = int(whole[1])
+    there = cells["Text"][start : start + len(mention)]
+    if there != mention:
+        raise ManyheadsError(
+            f"{where}: at {column}-offset {start} the text has {there!r}, not {mention!r}; "
+            "offsets count characters from 0"
+        )
+    return start, start + len(mention)
+
+
+def _truth(cells: dict[str, str], column: str, where: str) -> bool:
+    truth = _TRUTHS.get(cells[column].strip().lower().removesuffix(".0"))
+    if truth is None:
+        raise ManyheadsError(f"{where}: {column} is {cells[column]!r}; write TRUE or FALSE")
+    return truth

@@ -1,0 +1,153 @@
+"""JSON and JSON Lines, streamed one record at a time."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from itertools import chain
+
+from manyheads.errors import ManyheadsError
+from manyheads.files.decoding import RECORD_LIMIT, check_record_size
+from manyheads.files.headers import Row, plain_name
+
+_DECODER = json.JSONDecoder()
+_CONTENT = re.compile(r"\S")
+
+
+def read_json(pieces: Iterator[str], name: str, expected: Collection[str]) -> Iterator[Row]:
+    """Rows from an array, from values that follow one another, or from one object that wraps a table."""
+    scanner = _Scanner(pieces, name)
+    first = True
+    while start := scanner.peek():
+        if start == "[":
+            yield from _array_rows(scanner)
+        else:
+            row = scanner.value()
+            yield from _unwrap(row, expected) if first and not scanner.peek() else [row]
+        first = False
+
+
+def _array_rows(scanner: "_Scanner") -> Iterator[Row]:
+    items = scanner.items()
+    first = next(items, None)
+    if first is None:
+        return
+    if isinstance(first.cells, dict) and first.cells.keys() == {"role", "content"}:
+        yield Row(first.where, {"messages": [item.cells for item in chain([first], items)]})
+    else:
+        yield from chain([first], items)
+
+
+def _unwrap(row: Row, expected: Collection[str]) -> Iterator[Row]:
+    """A file's only object may be `{"data": [rows]}`, `{"text": [...], "label": [...]}` or simply a row."""
+    whole = row.cells
+    items: list[object] | None = None
+    if isinstance(whole, dict) and whole:
+        named = [value for key, value in whole.items() if plain_name(key) in expected]
+        lists = [value for value in whole.values() if isinstance(value, list) and value]
+        tables = [value for value in lists if isinstance(value[0], dict) and not _is_turn(value[0])]
+        if named and (columns := _columns(whole)):
+            items = [dict(zip(whole, cells, strict=True)) for cells in zip(*columns, strict=True)]
+        elif isinstance(whole.get("columns"), list) and _is_grid(whole.get("data"), len(whole["columns"])):
+            items = [dict(zip(map(str, whole["columns"]), cells, strict=True)) for cells in whole["data"]]
+        elif not any(isinstance(value, str) for value in named) and len(tables) == 1:
+            items = tables[0]
+        elif not named and len(lists) == 1 and isinstance(lists[0][0], str):
+            items = lists[0]
+    if items is None:
+        yield row
+    else:
+        yield from (Row(f"{row.where} record {number}", item) for number, item in enumerate(items, start=1))
+
+
+def _columns(table: dict[str, object]) -> list[list[object]]:
+    """The values as equally long columns, if they are: lists, or pandas' objects keyed by row number."""
+    columns = []
+    for value in table.values():
+        if isinstance(value, dict) and all(key.isdecimal() for key in value):
+            value = list(value.values())
+        if not isinstance(value, list) or any(isinstance(cell, dict) for cell in value):
+            return []
+        columns.append(value)
+    return columns if len({len(column) for column in columns}) == 1 else []
+
+
+def _is_grid(rows: object, width: int) -> bool:
+    return isinstance(rows, list) and all(isinstance(row, list) and len(row) == width for row in rows)
+
+
+def _is_turn(item: dict[str, object]) -> bool:
+    return "role" in item or item.keys() >= {"from", "value"}
+
+
+class _Scanner:
+    """Holds only as much of the text as the value being read needs."""
+
+    def __init__(self, pieces: Iterator[str], name: str) -> None:
+        self._pieces, self._name = pieces, name
+        self._text, self._position, self._line = "", 0, 1
+
+    def peek(self) -> str:
+        """Skip white space, and give the next character, or "" at the end."""
+        while not (found := _CONTENT.search(self._text, self._position)):
+            self._advance(len(self._text))
+            if not self._read_more():
+                return ""
+        self._advance(found.start())
+        return found[0]
+
+    def value(self) -> Row:
+        self.peek()
+        where = f"{self._name} line {self._line}"
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._position)
+            except json.JSONDecodeError as error:
+                # No token spans lines, so an error with a line break after it is not for want of text.
+                if self._text.find("\n", error.pos) < 0:
+                    check_record_size(len(self._text[self._position :].encode()), where)
+                    if self._read_more():
+                        continue
+                raise self._malformed(error.msg, error.pos) from None
+            except (RecursionError, ValueError):
+                raise self._malformed("nested too deeply, or a number is too long", self._position) from None
+            if end == len(self._text) and isinstance(value, int | float) and self._read_more():
+                continue
+            check_record_size(len(self._text[self._position : end].encode()), where)
+            self._advance(end)
+            return Row(where, value)
+
+    def items(self) -> Iterator[Row]:
+        """The items of the array that starts here."""
+        self._advance(self._position + 1)
+        while self.peek() != "]":
+            yield self.value()
+            if self.peek() == ",":
+                self._advance(self._position + 1)
+            elif self.peek() != "]":
+                raise self._malformed("Expecting ',' or ']'", self._position)
+        self._advance(self._position + 1)
+
+    def _advance(self, position: int) -> None:
+        self._line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _read_more(self) -> bool:
+        """Double the unread text, so that parsing a long value again and again stays linear."""
+        unread = self._text[self._position :]
+        added, size = [], 0
+        for piece in self._pieces:
+            added.append(piece)
+            size += len(piece)
+            if size > min(len(unread), RECORD_LIMIT - len(unread)):
+                break
+        if added:
+            self._text, self._position = "".join([unread, *added]), 0
+        return bool(added)
+
+    def _malformed(self, reason: str, position: int) -> ManyheadsError:
+        line = self._line + self._text.count("\n", self._position, position)
+        inside = f", in the record that starts on line {self._line}" if line != self._line else ""
+        reason = reason.removesuffix(" at").removesuffix(" starting")
+        return ManyheadsError(
+            f"{self._name} line {line} is not valid JSON ({reason}){inside}; repair or delete that record"
+        )
