@@ -1,4 +1,4 @@
-"""Writing files and folders so that a kill or a full disk leaves the complete old one or the complete new one."""
+"""Writing so that a kill or a full disk leaves the complete old output or the complete new one."""
 
 import ctypes
 import json
@@ -71,7 +71,8 @@ def writing_folder(folder: Path, *, overwrite: bool, sources: Sequence[Path] = (
         yield staging
         (staging / MARKER).write_text(json.dumps(_MARKER_CONTENT) + "\n")
         for path in (*staging.rglob("*"), staging):
-            _flush(path)
+            if not path.is_symlink():
+                _flush(path)
         if target.exists():
             # The work may have taken hours, and the folder may have changed meanwhile.
             _check_replaceable(folder, overwrite, sources)
@@ -84,7 +85,9 @@ def writing_folder(folder: Path, *, overwrite: bool, sources: Sequence[Path] = (
 
 def _check_replaceable(folder: Path, overwrite: bool, sources: Sequence[Path]) -> None:
     target = _real(folder)
-    for source in sources:
+    # A source folder may be made of links to the real files.
+    links = [path for source in sources for path in source.glob("*") if path.is_symlink()]
+    for source in (*sources, *links):
         if source.exists() and _holds(target, source):
             relation = "is" if source.samefile(target) else "contains"
             raise ManyheadsError(f"the output {folder} {relation} the source {source}; choose another folder")
@@ -187,7 +190,8 @@ def _real(path: Path) -> Path:
 
 def _is_device(path: Path) -> bool:
     """Whether this is the likes of /dev/stdout or a pipe, which must be written to and never replaced."""
-    return path.exists() and not path.is_file()
+    stream = re.fullmatch(r"/dev/(stdout|stderr|fd/[0-9]+)", path.as_posix())
+    return path.exists() and (stream is not None or not path.is_file())
 
 
 @contextmanager

@@ -73,7 +73,7 @@ def _seekable(path: Path, pieces: Iterator[bytes], start: bytes) -> Iterator[IO[
             copy.flush()
         except OSError as error:
             raise ManyheadsError(
-                f"cannot make a temporary copy of {file_name(path)}: {error.strerror}; give it as a plain file"
+                f"cannot copy {file_name(path)} to a temporary file: {error.strerror}; give a plain file"
             ) from error
         yield copy
 

@@ -12,14 +12,13 @@ _BYTE_ORDER_MARKS = (
 )
 # UTF-8 for a Western letter, a typographic mark or an emoji, which Windows-1252 text all but never holds.
 _SURELY_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\x9f][\x80-\xbf]|\xf0\x9f[\x80-\xbf]{2}")
-# What other code pages look like when read as Windows-1252. Any bytes decode, so only the look can tell.
-_NOT_WESTERN = re.compile(
-    r"""\ufffd                              # a byte that it leaves undefined
-      | [À-ÿ]{5}                            # Cyrillic, Greek, Hebrew, Arabic
-      | (?:[\u0192\u201a][^\s]){3}          # Japanese kana
-      | [À-ÿ][¡-¿][¡-ÿ]{2} | [¡-¿][À-ÿ][¡-ÿ]{2}  # Chinese, Korean
-      | [a-z]{2}[À-ÖØ-ÞŠŽŸ](?![A-Za-zÀ-ÿ]{3})  # Mac Roman: a capital at the end of a word
-      | [a-z][\u201a\u201eƒ†‡ˆ‰¤¢£¥¹³¾¿¡±¶][a-z]  # DOS and Central European: a sign inside a word
+_ALPHABETS = ("àâæçéèêëîïôœùûüÿ", "äöüßé", "áàâãçéêíóôõúüñºª", "àçèéìíïòóùú", "åäöéšž", "åæøé", "áæðéíóöúýþø")
+# What other code pages look like when they are read as Windows-1252.
+_ODD_SPELLING = re.compile(
+    r"""^\W*[À-ÿ]{3,}\W*$ | [^\0-\x7f]{4}(?![a-z])  # other scripts
+      | [a-z][À-ÖØ-ÞŠŽŸ]                          # Mac Roman: a capital after a small letter
+      | [a-z]þ | ì[a-z] | [a-ln-z][³¹¿\u201a]     # Turkish, Czech, Polish, DOS
+      | [^\W\d][\u201a\u201eƒ†‡\u02c6‰¡-¬¯-³¶¹¼-¿]+[^\W\d]  # a sign inside a word
     """,
     re.VERBOSE,
 )
@@ -45,11 +44,12 @@ class Decoder:
         self._encoding = marked or "utf-8"
         self._settled = marked is not None
         self._decoder = codecs.getincrementaldecoder(self._encoding)()
+        self._accented_words = self._odd_words = 0
 
     def decode(self, piece: bytes) -> str:
         """The next piece's text. An empty piece ends the file."""
         if self._encoding == "cp1252":
-            return _decode_western(piece)
+            return self._decode_western(piece)
         try:
             text = self._decoder.decode(piece, final=not piece)
         except UnicodeDecodeError as error:
@@ -58,8 +58,30 @@ class Decoder:
                 reason = f"is not valid {self._encoding.upper()}, unlike the text before it"
                 raise UndecodableError(reason, before.count("\n")) from None
             self._encoding = "cp1252"
-            return _decode_western(error.object)
+            return self._decode_western(error.object)
         self._settled = self._settled or not text.isascii()
+        return text
+
+    def _decode_western(self, piece: bytes) -> str:
+        """Nearly any bytes decode as Windows-1252, so the words must also look Western.
+
+        charset-normalizer cannot decide this: it takes a few lines of good French for Mac Latin-2.
+        """
+        text = piece.decode("cp1252", errors="replace")
+        if text.isascii():
+            return text
+        accented = [word for word in text.split() if not word.isascii()]
+        odd = [word for word in accented if _is_odd(word)]
+        self._accented_words += len(accented)
+        self._odd_words += len(odd)
+        if _SURELY_UTF8.search(piece):
+            escaped = piece.decode(errors="surrogateescape")
+            broken = re.search("[\udc80-\udcff]", escaped) or re.search("[^\0-\x7f]", escaped)
+            lines = escaped.count("\n", 0, broken.start() if broken else 0)
+            raise UndecodableError("is not in the same encoding as the rest, or not in a known one", lines)
+        if "\ufffd" in text or 5 * self._odd_words >= self._accented_words:
+            reason = f"is not UTF-8, UTF-16 or Windows-1252{_guess(piece)}"
+            raise UndecodableError(reason, text.count("\n", 0, text.index((odd or accented)[0])))
         return text
 
 
@@ -74,18 +96,10 @@ def _marked_encoding(start: bytes) -> str | None:
     return None
 
 
-def _decode_western(piece: bytes) -> str:
-    if piece.isascii():
-        return piece.decode("ascii")
-    if _SURELY_UTF8.search(piece):
-        broken = re.search("[\udc80-\udcff]", text := piece.decode(errors="surrogateescape"))
-        position = broken.start() if broken else next(i for i, c in enumerate(text) if not c.isascii())
-        raise UndecodableError("mixes UTF-8 with another encoding", text.count("\n", 0, position))
-    text = piece.decode("cp1252", errors="replace")
-    if odd := _NOT_WESTERN.search(text):
-        reason = f"is not UTF-8, UTF-16 or Windows-1252{_guess(piece)}"
-        raise UndecodableError(reason, text.count("\n", 0, odd.start()))
-    return text
+def _is_odd(word: str) -> bool:
+    letters = {letter for letter in word.lower() if letter.isalpha() and not letter.isascii()} - {"µ"}
+    western = any(letters <= set(alphabet) for alphabet in _ALPHABETS)
+    return not western or "\ufffd" in word or _ODD_SPELLING.search(word[:100]) is not None
 
 
 def _guess(piece: bytes) -> str:

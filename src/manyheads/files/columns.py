@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.headers import find_column, is_blank, list_names, looks_like_name, plain_name
+from manyheads.files.headers import find_column, is_blank, list_names, plain_name
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ _TARGETS = _couples(
 _LABELS = ("label", "labels", "goldlabel")
 _OTHER_LABELS = ("sentiment", "class", "category", "polarity", "emotion", "intent")
 _NEVER_TEXT = re.compile(r"id|idx|index|unnamed\d+|" + "|".join(_LABELS + _OTHER_LABELS))
+_NAME = re.compile(r"[^\W\d]([\w.-]{0,30}\w)?|Unnamed: \d+")
 _CUSTOMARY = {*_CHATS, *_TEXTS, *_LABELS, *_OTHER_LABELS, *(n for both in _PAIRS + _TARGETS for n in both)}
 
 
@@ -59,6 +60,8 @@ def choose_columns(cells: Mapping[str, object], given: Columns, where: str, *, g
         return [name for name in free if plain_name(name) in names]
 
     if text is None:
+        # Names that read like data may be a first row with no header above it.
+        guess = guess and all(_NAME.fullmatch(name) for name in cells)
         firsts = [first for first, second in _PAIRS + _TARGETS if among(first) and among(second)]
         paired = [first for first, second in _PAIRS if among(first) and among(second)]
         seconds = {second for first, second in _PAIRS if first in paired}
@@ -69,7 +72,7 @@ def choose_columns(cells: Mapping[str, object], given: Columns, where: str, *, g
             or among(*({*_TEXTS, *firsts} - seconds))
             or [name for name in free if guess and _may_be_text(name, cells[name])]
         )
-        if len(candidates) != 1 or not all(map(looks_like_name, candidates)):
+        if len(candidates) != 1:
             raise ManyheadsError(
                 f"cannot tell which column holds the text at {where}; the columns are {list_names(cells)}. "
                 "Choose one with --column or, if those are not names, add a header row"

@@ -1,6 +1,5 @@
 """Coreference tables in the layout of GAP (Webster et al. 2018): a pronoun and two candidates a row."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from manyheads.errors import ManyheadsError
 from manyheads.files.decoding import file_name
 from manyheads.files.formats import DataFile
-from manyheads.files.headers import named_texts, plain_name
+from manyheads.files.headers import named_texts, plain_name, whole_number
 
 _COLUMNS = ("Text", "Pronoun", "Pronoun-offset", "A", "A-offset", "A-coref", "B", "B-offset", "B-coref")
 _TRUTHS = dict.fromkeys(("true", "1", "yes"), True) | dict.fromkeys(("false", "0", "no"), False)
@@ -44,10 +43,9 @@ def read_coref(path: Path) -> Iterator[CorefExample]:
 
 def _span(cells: dict[str, str], column: str, where: str) -> tuple[int, int]:
     mention, offset = cells[column].strip(), cells[f"{column}-offset"].strip()
-    whole = re.fullmatch(r"([0-9]{1,9})(?:[.,]0{1,2})?", offset)
-    if whole is None:
+    start = whole_number(offset)
+    if start is None or start < 0:
         raise ManyheadsError(f"{where}: {column}-offset is {offset!r}; write a whole number, counting from 0")
-    start = int(whole[1])
     there = cells["Text"][start : start + len(mention)]
     if there != mention:
         raise ManyheadsError(

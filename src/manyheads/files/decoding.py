@@ -60,7 +60,7 @@ def read_lines(path: Path) -> Iterator[str]:
 
 def read_bytes(path: Path) -> Iterator[bytes]:
     """Stream a file, or standard input, in pieces. Gzip is known by its content, and unzipped."""
-    with _reporting(file_name(path)), ExitStack() as stack:
+    with reporting_read_errors(file_name(path)), ExitStack() as stack:
         stream = sys.stdin.buffer if path == STANDARD_INPUT else stack.enter_context(path.open("rb"))
         piece = stream.read(_PIECE)
         source: io.BufferedIOBase | BinaryIO = stream
@@ -141,7 +141,7 @@ class _Rewound(io.RawIOBase):
 
 
 @contextmanager
-def _reporting(name: str) -> Iterator[None]:
+def reporting_read_errors(name: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:

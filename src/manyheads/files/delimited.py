@@ -11,7 +11,8 @@ from manyheads.files.decoding import RECORD_LIMIT, check_record_size
 from manyheads.files.headers import HEADER_WITHIN, Row, find_header, name_cells
 
 SEPARATORS = "\t,;|"
-_NO_SEPARATOR = "\0"  # Decoding lets none through.
+_NO_SEPARATOR, _KEPT_SPACE = "\ufeff", "\0"  # Decoding lets neither through.
+_QUOTED_PART = re.compile(r'"?[^"]*+(?:""[^"]*+)*+"?')
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 1000, 1024**2
 
 
@@ -64,15 +65,9 @@ class _Splitter:
         self._spaced = all(f"{separator} " in line for line in table[:2]) and not re.search(
             rf"{re.escape(separator)}\S", table[0]
         )
-        # A writer that quotes would never leave a quote in a cell that is not itself quoted.
-        self._literal = separator == "\t" and any(
-            '"' in cell
-            and not cell.lstrip().startswith('"')
-            and not cell.rstrip().endswith('"')
-            and '"' in cell.replace('""', "")
-            for line in table
-            if self._is_whole(line)
-            for cell in line.split("\t")
+        # A writer that quotes would have doubled every quote inside a cell.
+        self._literal = self._may_be_literal and not all(
+            _QUOTED_PART.fullmatch(cell.strip()) for line in table for cell in line.split(separator)
         )
 
     def rows(self) -> Iterator[tuple[str, list[str]]]:
@@ -89,11 +84,13 @@ class _Splitter:
         literal = line.removesuffix("\n").split(self._separator)
         if '"' not in line and not self._spaced:
             return literal, 1
-        alone = self._separator == "\t" and self._is_whole(line) and self._next_is_whole()
+        # Two full rows in succession are not one row with a line break in it.
+        telling = self._literal or self._separator == "\t"
+        alone = telling and self._is_whole(line) and self._next_is_whole()
         if alone and self._literal:
             return literal, 1
         reader = csv.reader(
-            [line] if alone else self._coming(where),
+            map(self._protect_spaces, [line] if alone else self._coming(where)),
             delimiter=self._separator,
             skipinitialspace=self._spaced,
             strict=True,
@@ -109,7 +106,13 @@ class _Splitter:
             ) from None
         if alone and len(cells) != self._width:
             return literal, 1
-        return cells, reader.line_num
+        return [cell.replace(_KEPT_SPACE, " ") for cell in cells], reader.line_num
+
+    def _protect_spaces(self, line: str) -> str:
+        """In a table typed as `a, b`, only the first space belongs to the separator."""
+        if not self._spaced:
+            return line
+        return re.sub(rf'(?<={re.escape(self._separator)} ) (?! *")', _KEPT_SPACE, line)
 
     def _is_whole(self, line: str) -> bool:
         return line.count(self._separator) == self._width - 1
@@ -123,7 +126,7 @@ class _Splitter:
         index = size = 0
         while (line := self._peek(index)) is not None:
             size += len(line.encode())
-            check_record_size(size - 1, f"the quoted text at {where}")
+            check_record_size(size - 1, f"the text at {where}, whose quote may never be closed,")
             yield line
             index += 1
 

@@ -1,6 +1,5 @@
 """Telling a file's format, from its content where that is certain and otherwise from its name."""
 
-import json
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -29,6 +28,13 @@ SUFFIXES: dict[str, Format] = {
     ".xlsx": "xlsx",
     ".parquet": "parquet",
 }
+_TITLE_LINES = 10
+_JSON_START = re.compile(
+    r"""\s* (?: (?:\[\s*){0,2} \{\s* "[^"\n]*" \s*:              # an object, perhaps in a list
+              | \[\s* "(?:[^"\\\n]|\\.)*" \s* (?:,\s*"|\]\s*$) )  # a list of texts
+    """,
+    re.VERBOSE,
+)
 _CONLLU_START = re.compile(r"\s*(?:#.*\n)*1(?:-\d+)?(?:\t[^\t\n]+){9}\n")
 
 
@@ -62,7 +68,8 @@ class DataFile:
         opening = next(text, "")
         kind = SUFFIXES.get(suffix(path), "text")
         if kind in ("xlsx", "parquet"):
-            raise ManyheadsError(f"{path} is not really {kind}; export it again, or correct its name")
+            problem = f"is text, not {kind}" if opening else "is empty"
+            raise ManyheadsError(f"{path} {problem}; export it again, or correct its name")
         if kind == "text" and suffix(path) != ".md":
             kind = _sniff(opening, expected)
         return cls(path, kind, expected, iter(()), chain([opening], text))
@@ -84,23 +91,15 @@ def _sniff(opening: str, expected: Collection[str]) -> Format:
     """Standard input has no name, and spreadsheets save tables as .txt. Prose must never match here."""
     if _CONLLU_START.match(opening):
         return "conllu"
-    if _starts_json(opening.lstrip()):
+    if _JSON_START.match(opening):
         return "json"
-    first = opening.lstrip().partition("\n")[0]
-    for separator in SEPARATORS:
-        cells = first.split(separator)
-        known = sum(plain_name(cell) in expected for cell in cells)
-        # Prose has a space after its commas, and a header seldom does.
-        bare = all(re.fullmatch(r'"?(?:\w[\w .:-]{0,40}\w|\w)?"?', cell) for cell in cells)
-        if len(cells) > 1 and known and (bare or known == len(cells) or (separator == "\t" and known > 1)):
-            return "delimited"
+    for index, line in enumerate(opening.lstrip().split("\n")[:_TITLE_LINES]):
+        for separator in SEPARATORS:
+            cells = line.split(separator)
+            known = sum(plain_name(cell) in expected for cell in cells)
+            # Prose has a space after its commas, and a header seldom does.
+            bare = all(re.fullmatch(r'"?(?:\w[\w .:-]{0,40}\w|\w)?"?', cell) for cell in cells)
+            convincing = known and (bare or known == len(cells)) if index == 0 else bare and known > 1
+            if len(cells) > 1 and convincing:
+                return "delimited"
     return "text"
-
-
-def _starts_json(opening: str) -> bool:
-    if re.match(r'(?:\[\s*)?\{\s*"[^"\n]*"\s*:', opening):
-        return True
-    try:
-        return opening.startswith("[") and all(isinstance(item, str) for item in json.loads(opening))
-    except (ValueError, RecursionError):
-        return False

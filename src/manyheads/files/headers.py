@@ -1,7 +1,11 @@
 """Rows with named cells, and finding the header that names them."""
 
+import math
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from decimal import Decimal
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from manyheads.errors import ManyheadsError
@@ -39,10 +43,9 @@ def plain_name(name: object) -> str:
 
 
 def is_blank(cell: object) -> bool:
-    # A data frame's empty cell is NaN, which differs from itself.
-    return cell is None or (
-        not cell.strip() if isinstance(cell, str) else isinstance(cell, float) and cell != cell
-    )
+    if isinstance(cell, str):
+        return not cell.strip()
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))  # A data frame's empty cell.
 
 
 def cell_text(cell: object, column: str, where: str) -> str | None:
@@ -74,7 +77,8 @@ def named_texts(row: Row, required: Sequence[str], optional: Sequence[str] = ())
         column = find_column(cells, wanted, row.where)
         if column is None and wanted in required:
             raise ManyheadsError(
-                f"{row.where} has no field {wanted!r}; it has {list_names(cells)}, and needs {list_names(required)}"
+                f"{row.where} has no field {wanted!r}; it has {list_names(cells)}, "
+                f"and needs {list_names(required)}"
             )
         if column is None or (wanted in optional and cells[column] is CUT_OFF):
             continue
@@ -99,9 +103,14 @@ def list_names(names: Iterable[str]) -> str:
     return ", ".join(shown[:30] + ["..."] * (len(shown) > 30)) or "(none)"
 
 
-def looks_like_name(cell: object) -> bool:
-    text = str(cell).strip()
-    return len(text) <= 60 and len(text.split()) <= 4 and not re.search(r"^[-+\d.,\s]*$|[.!]$", text)
+def whole_number(text: str) -> int | None:
+    """The number that a spreadsheet may have saved as `1`, `1.0`, `1,0` or `1.00E+00`, if this is one."""
+    text = unicodedata.normalize("NFKC", text.strip())
+    # Three decimals could as well be thousands, and a leading zero makes a code.
+    if not re.fullmatch(r"[-+]?(0|[1-9]\d{0,17})([.,]\d{1,2}|([.,]\d{1,18})?[eE]\+\d\d?)?", text):
+        return None
+    number = Decimal(text.replace(",", "."))
+    return int(number) if number == int(number) else None
 
 
 def find_header(rows: Sequence[Sequence[object]], expected: Collection[str]) -> HeaderFit:
@@ -122,16 +131,17 @@ def find_header(rows: Sequence[Sequence[object]], expected: Collection[str]) -> 
 
 
 def name_cells(rows: Iterable[tuple[str, Sequence[object]]], expected: Collection[str]) -> Iterator[Row]:
-    """Name each row's cells after the first row's. Empty rows and repeats of the header are left out."""
+    """Name each row's cells after the first row's. Empty rows, repeated headers and a total are skipped."""
     rows = iter(rows)
     header_where, header = next(rows, ("", []))
     names = ["" if is_blank(cell) else str(cell).strip() for cell in header]
     for name in names:
         if plain_name(name) in expected and names.count(name) > 1:
             raise ManyheadsError(f"{header_where} has two columns named {name!r}; rename one")
-    for where, cells in rows:
-        if cells == header or all(is_blank(cell) for cell in cells):
-            continue
+    filled = (row for row in rows if row[1] != header and not all(map(is_blank, row[1])))
+    for (where, cells), following in pairwise(chain(filled, [("", [])])):
+        if not following[1] and _is_total(cells):
+            break
         if not all(is_blank(cell) for cell in cells[len(names) :]):
             raise ManyheadsError(
                 f"{where} has {len(cells)} cells, but the header has {len(names)}; "
@@ -139,6 +149,11 @@ def name_cells(rows: Iterable[tuple[str, Sequence[object]]], expected: Collectio
             )
         named = {name: cell for name, cell in zip(names, cells, strict=False) if name}
         yield Row(where, named | dict.fromkeys(filter(None, names[len(cells) :]), CUT_OFF))
+
+
+def _is_total(cells: Sequence[object]) -> bool:
+    first, *rest = (cell for cell in cells if not is_blank(cell))
+    return plain_name(first) in ("total", "grandtotal") and all(map(_is_number, rest))
 
 
 def _is_number(cell: object) -> bool:

@@ -110,8 +110,9 @@ class _Scanner:
                 raise self._malformed(error.msg, error.pos) from None
             except (RecursionError, ValueError):
                 raise self._malformed("nested too deeply, or a number is too long", self._position) from None
-            if end == len(self._text) and isinstance(value, int | float) and self._read_more():
-                continue
+            near_end = end >= len(self._text) - len("e+")
+            if near_end and isinstance(value, int | float) and self._read_more():
+                continue  # The number may go on.
             check_record_size(len(self._text[self._position : end].encode()), where)
             self._advance(end)
             return Row(where, value)

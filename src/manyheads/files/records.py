@@ -5,13 +5,14 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from stat import S_ISDIR
 
 from manyheads.errors import ManyheadsError
 from manyheads.files.chats import read_messages
 from manyheads.files.columns import Columns, choose_columns, expected_names, holds_chat
-from manyheads.files.decoding import STANDARD_INPUT, file_name
+from manyheads.files.decoding import STANDARD_INPUT, file_name, reporting_read_errors
 from manyheads.files.formats import SUFFIXES, DataFile, suffix
-from manyheads.files.headers import Row, cell_text
+from manyheads.files.headers import Row, cell_text, whole_number
 from manyheads.files.hub_data import is_dataset, names_dataset, read_dataset, read_named_dataset
 from manyheads.files.treebank import sentence_texts
 
@@ -23,7 +24,7 @@ _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)\.", re.IGNOREC
 
 @dataclass(frozen=True)
 class Record:
-    """A text, or a conversation in `messages`. `running` marks a line of plain text, which the next continues."""
+    """A text, or a chat in `messages`. `running` marks a line of plain text, which the next one continues."""
 
     text: str = ""
     pair: str | None = None
@@ -59,14 +60,20 @@ def read_records(data: object, columns: Columns = _INFERRED) -> Iterator[Record]
 
 
 def _from_paths(paths: list[Path], columns: Columns) -> Iterator[Record]:
-    for path in paths:
-        if path != STANDARD_INPUT and names_dataset(path):
-            records = _from_rows(read_named_dataset(path), columns)
-        elif path != STANDARD_INPUT and path.is_dir():
-            records = (r for file in _files_in(path) for r in _from_file(file, columns, alone=False))
-        else:
-            records = _from_file(path, columns, alone=len(paths) == 1)
+    # Every path is looked at first, so that a mistyped one does not wait behind a huge one.
+    sources = [_from_path(path, columns, alone=len(paths) == 1) for path in paths]
+    for path, records in zip(paths, sources, strict=True):
         yield from _require_text(records, file_name(path))
+
+
+def _from_path(path: Path, columns: Columns, *, alone: bool) -> Iterator[Record]:
+    with reporting_read_errors(file_name(path)):
+        if path != STANDARD_INPUT:
+            if names_dataset(path):
+                return _from_rows(read_named_dataset(path), columns)
+            if S_ISDIR(path.stat().st_mode):
+                return (r for file in _files_in(path) for r in _from_file(file, columns, alone=False))
+    return _from_file(path, columns, alone=alone)
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -87,7 +94,10 @@ def _from_file(path: Path, columns: Columns, *, alone: bool) -> Iterator[Record]
     file = DataFile.open(path, expected_names(columns))
     if file.format == "conllu":
         yield from (Record(text, where=where) for where, text in sentence_texts(file.lines(), name))
-    elif file.format != "text" or (alone and columns != _INFERRED):
+    elif file.format != "text":
+        yield from _from_rows(file.rows(), columns)
+    elif alone and columns != _INFERRED:
+        # Naming a column says that this is a table, whatever the file is called.
         yield from _from_rows(file.rows(), columns)
     else:
         for number, line in enumerate(file.lines(), start=1):
@@ -127,7 +137,8 @@ def _record(cells: Mapping[str, object], columns: Columns, where: str) -> Record
 
     label = read(columns.label)
     if label is not None:
-        label = re.sub(r"^(-?\d+)[.,]0+$", r"\1", label.strip())
+        number = whole_number(label)
+        label = label.strip() if number is None else str(number)
     record = Record("", read(columns.pair), read(columns.target), label, where=where)
     if columns.text is not None and holds_chat(cells[columns.text]):
         return replace(record, messages=read_messages(cells[columns.text], where))

@@ -97,6 +97,8 @@ def _token(line: str, where: str) -> _Token | None:
     if index is None or not fields["form"]:
         raise ManyheadsError(f"{where} lacks its ID or FORM field; fill it in")
     first, kind, last = (index, "", index) if isinstance(index, int) else index
+    if kind == "-" and last <= first:
+        raise ManyheadsError(f"{where} has the ID {fields['id']}; a range must cover two words or more")
     if kind == ".":
         return None
     space_after = (parse_dict_value(fields["misc"]) or {}).get("SpaceAfter") != "No"

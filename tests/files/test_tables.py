@@ -1,0 +1,173 @@
+"""Every tabular form of the same three reviews gives the same records."""
+
+import csv
+import gzip
+import io
+import json
+from contextlib import suppress
+from pathlib import Path
+
+import openpyxl
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from manyheads.errors import ManyheadsError
+from manyheads.files import decoding
+from manyheads.files.json_rows import read_json
+from manyheads.files.records import Columns, Record, read_records
+
+ROWS = [("A café, très bon", 1), ('He said "no"; twice', 0), ("two\nlines", 1)]
+RECORDS = [Record(text, label=str(label)) for text, label in ROWS]
+DICTS = [{"text": text, "label": label} for text, label in ROWS]
+HEADER = ("text", "label")
+
+
+def table(rows, **dialect):
+    content = io.StringIO()
+    csv.writer(content, **dialect).writerows(rows)
+    return content.getvalue()
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook(write_only=True)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(content := io.BytesIO())
+    return content.getvalue()
+
+
+def parquet(rows):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), content := io.BytesIO())
+    return content.getvalue()
+
+
+def texts(path, **columns):
+    return [record.text for record in read_records(path, Columns(**columns))]
+
+
+FORMS = {
+    "clean.csv": table([HEADER, *ROWS]),
+    "semicolons.csv": "sep=;\n" + table([HEADER, *ROWS], delimiter=";"),
+    "title.csv": table([["Review"], ["Source", "survey, 2024"], [], HEADER, *ROWS]),
+    "empty-rows.csv": table([HEADER, [], ROWS[0], ["", ""], *ROWS[1:], [" "]]),
+    "headers.csv": table([(" Review Text ", "LABEL"), *ROWS], quoting=csv.QUOTE_ALL),
+    "joined.csv": table([HEADER, ROWS[0], HEADER, *ROWS[1:], ("Total", 2)]),
+    "index.csv": table([("", *HEADER, ""), *((i, text, float(n), "") for i, (text, n) in enumerate(ROWS))]),
+    "spaced.csv": 'label, text\n1, "A café, très bon"\n0, He said "no"; twice\n1, "two\nlines"\n',
+    "quoted.tsv": table([HEADER, *ROWS], delimiter="\t"),
+    "unicode-text.txt": table([HEADER, *ROWS], delimiter="\t").encode("utf-16"),
+    "lines.jsonl": "\n\n".join(map(json.dumps, DICTS)),
+    "lines.json": "\n".join(map(json.dumps, DICTS)),
+    "array.json": json.dumps(DICTS, indent=2),
+    "wrapped.json": json.dumps({"version": 1, "data": DICTS}),
+    "columns.json": json.dumps(dict(zip(HEADER, zip(*ROWS, strict=True), strict=True))),
+    "pandas.json": json.dumps({name: dict(enumerate(row[name] for row in DICTS)) for name in HEADER}),
+    "split.json": json.dumps({"columns": HEADER, "data": ROWS}),
+    "sheets.xlsx": workbook(about=[["Notes"]], a=[["Reviews"], [], HEADER, ROWS[0]], b=[HEADER, *ROWS[1:]]),
+    "plain.parquet": parquet(DICTS),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_same_records(file, name):
+    path = file(name, FORMS[name])
+    assert list(read_records(path)) == RECORDS
+    assert list(read_records(file(f"{name}.gz".upper(), gzip.compress(path.read_bytes())))) == RECORDS
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["clean.csv", "title.csv", "quoted.tsv", "lines.jsonl", "array.json", "sheets.xlsx", "plain.parquet"],
+)
+def test_standard_input_is_known_by_its_content(file, pipe, name):
+    pipe(file(name, FORMS[name]).read_bytes())
+    assert list(read_records(Path("-"))) == RECORDS
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.text('aé ,;|"\n', min_size=1, max_size=8).filter(str.strip), min_size=1, max_size=5),
+    st.sampled_from(",;|\t"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from([1, -1]),
+)
+def test_what_the_csv_module_writes_reads_back(file, written, separator, quoting, order):
+    rows = [row[::order] for row in [HEADER, *((text, 1) for text in written)]]
+    assert texts(file("a.csv", table(rows, delimiter=separator, quoting=quoting))) == written
+
+
+@given(st.lists(st.text('a ,"', max_size=6).filter(str.strip), max_size=5), st.sampled_from([1, -1]))
+def test_quotes_in_an_unquoted_tsv_are_just_characters(file, written, order):
+    written = [*written, 'a 5" screen']
+    rows = [HEADER, *((text, "1") for text in written)]
+    assert texts(file("a.tsv", "".join("\t".join(row[::order]) + "\n" for row in rows))) == written
+
+
+def test_unbalanced_quotes_do_not_join_tsv_rows(file):
+    assert texts(file("a.tsv", 'label\ttext\n1\t"open\n0\tplain\n1\tclose"\n')) == [
+        '"open',
+        "plain",
+        'close"',
+    ]
+
+
+def test_a_single_column_needs_no_quotes_round_its_commas(file):
+    assert texts(file("a.csv", 'text\nyes, and no\n"a ""b"", c"\n')) == ["yes, and no", 'a "b", c']
+
+
+@given(st.lists(st.text() | st.integers() | st.floats(allow_nan=False) | st.none()), st.integers(1, 9))
+def test_json_cut_anywhere_reads_back(values, size):
+    for content in (json.dumps(values), json.dumps(values, indent=1)):
+        pieces = (content[i : i + size] for i in range(0, len(content), size))
+        assert [row.cells for row in read_json(pieces, "a", ())] == values
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.sampled_from([*'{}[]:,;\t\n" 1a', "text", '"text":', '"label":', '"messages":', "null"])),
+    st.sampled_from(["a.csv", "a.json", "a.txt", "a.conllu"]),
+)
+def test_any_content_gives_text_or_a_refusal(file, parts, name):
+    with suppress(ManyheadsError):
+        assert any(text.strip() for text in texts(file(name, "".join(parts))))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", 'text,label\n"a\nb",1\nyes, no,1\n', "line 4 has 3 cells, but the header has 2"),
+        ("a.csv", "text,label\nbroken\nline,1\n", "line 2 ends before the column 'label'"),
+        ("a.csv", 'text,label\nfine,1\n"cut off', "line 3 has a quote that is not closed"),
+        ("a.csv", "text,text\na,b\n", "two columns named 'text'"),
+        ("a.csv", "good,1\nbad,0\n", "add a header row"),
+        ("a.csv", "A good film.\nA bad one.\n", "add a header row"),
+        ("a.csv", "text,label\n", "holds no text"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": oops}\n', "line 3 is not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b"\n{"text": "c"}\n', "starts on line 2"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "\\ud83d"}\n', "line 2: 'text' holds half of a character"),
+        ("a.jsonl", '{"text": ["a", "b"], "id": 1}\n', "'text' holds a list"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2 is not valid JSON"),
+        ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.xlsx", FORMS["sheets.xlsx"][:2000], "damaged"),
+        ("a.parquet", FORMS["plain.parquet"][:-9], "damaged"),
+    ],
+    ids=range(15),
+)
+def test_malformed_tables_are_refused_with_the_place_and_the_cause(file, name, content, cause):
+    with pytest.raises(ManyheadsError, match=cause):
+        texts(file(name, content))
+
+
+@pytest.mark.parametrize(
+    ("name", "form"), [("a.csv", 'text,id\n"{}\n{}",1\n'), ("a.json", '[{{"text": "{}",\n"b": "{}"}}]')]
+)
+def test_the_limit_holds_for_a_record_of_several_lines(file, monkeypatch, name, form):
+    monkeypatch.setattr(decoding, "RECORD_LIMIT", 2**20)
+    assert len(texts(file(name, form.format(*["a" * (2**19 - 20)] * 2)))) == 1
+    with pytest.raises(ManyheadsError, match="longer than 1 MiB"):
+        texts(file(name, form.format(*["a" * 2**19] * 2)))

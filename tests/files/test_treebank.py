@@ -1,0 +1,69 @@
+import pytest
+
+from manyheads.errors import ManyheadsError
+from manyheads.files.records import Record, read_records
+from manyheads.files.treebank import Sentence, read_treebank
+
+
+def word(index, form, head="_", relation="_", misc="_"):
+    return f"{index}\t{form}\t_\t_\t_\t_\t{head}\t{relation}\t_\t{misc}\n"
+
+
+TREEBANK = "".join(
+    [
+        "# newdoc\n\n# text = ignored\n",
+        word("1-2", "Don't", misc="SpaceAfter=No"),
+        word(1, "Do", 0, "root"),
+        word(2, "n't", 1, "advmod"),
+        word("2.1", "go"),
+        word(3, "!", 1, "punct"),
+        "\n",
+        word("1-2", "im"),
+        word(1, "in", 3, "case"),
+        word(2, "dem", 3, "det:art"),
+        word(3, "New York", 0, "root"),
+    ]
+)
+
+
+def test_multiword_tokens_and_empty_nodes(file):
+    path = file("a.conllu", TREEBANK)
+    assert list(read_treebank(path)) == [
+        Sentence(
+            ("Do", "n't", "!"), (-1, 0, 0), ("root", "advmod", "punct"), "Don't!", ((0, 2), (2, 5), (5, 6))
+        ),
+        Sentence(
+            ("in", "dem", "New York"),
+            (2, 2, -1),
+            ("case", "det:art", "root"),
+            "im New York",
+            ((0, 2), (0, 2), (3, 11)),
+        ),
+    ]
+    assert list(read_records(path)) == [Record("Don't!"), Record("im New York")]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("2 b _ _ _ _ 1 dep _ _\n", "1 tab-separated fields"),
+        (word("x", "b", 1, "dep"), "not a valid ID"),
+        (word(1, "b", 0, "root"), "word 2 is due"),
+        (word(2, "b", 9, "dep"), "HEAD 9"),
+        (word(2, "b", 2, "dep"), "HEAD 2"),
+        (word(2, "b", "x", "dep"), "HEAD"),
+        (word(2, "b"), "no HEAD"),
+        (word("2-3", "bc") + word(2, "b", 1, "dep"), "covers words"),
+        (word("2-2", "b") + word(2, "b", 1, "dep"), "ID"),
+    ],
+)
+def test_a_malformed_line_is_refused_by_its_number(file, line, cause):
+    with pytest.raises(ManyheadsError, match=f"line 3.*{cause}"):
+        list(read_treebank(file("a.conllu", "# sent_id = 1\n" + word(1, "a", 0, "root") + line)))
+
+
+@pytest.mark.parametrize("name", ["en_ewt-ud-dev.conllu", "de_gsd-ud-test.conllu"])
+def test_real_treebanks_give_the_text_that_they_state(test_data, name):
+    path = test_data / "data" / "ud" / name
+    stated = [line[9:] for line in path.read_text("utf-8").split("\n") if line.startswith("# text = ")]
+    assert [sentence.text for sentence in read_treebank(path)] == stated
