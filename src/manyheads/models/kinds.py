@@ -1,0 +1,67 @@
+"""What a model predicts, judged by its class."""
+
+from enum import StrEnum
+from typing import Any
+
+from transformers.models.auto import modeling_auto
+
+
+class Kind(StrEnum):
+    CAUSAL = "causal language model"
+    MASKED = "masked language model"
+    SEQ2SEQ = "sequence-to-sequence model"
+    CLASSIFIER = "classifier"
+    MULTI_LABEL = "multi-label classifier"
+    REGRESSOR = "regression model"
+    RANKER = "multiple-choice model"
+    TAGGER = "token classifier"
+    SPANS = "question-answering model"
+    FEATURES = "model without a task head"
+
+
+LANGUAGE_MODELS = (Kind.CAUSAL, Kind.MASKED, Kind.SEQ2SEQ)
+
+# Each Auto class with its table of stock classes. A class in two tables takes the first.
+AUTO_CLASSES = {
+    "AutoModelForSeq2SeqLM": (Kind.SEQ2SEQ, modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
+    "AutoModelForCausalLM": (Kind.CAUSAL, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    "AutoModelForMaskedLM": (Kind.MASKED, modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
+    "AutoModelForSequenceClassification": (
+        Kind.CLASSIFIER,
+        modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    ),
+    "AutoModelForTokenClassification": (
+        Kind.TAGGER,
+        modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
+    ),
+    "AutoModelForQuestionAnswering": (Kind.SPANS, modeling_auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES),
+    "AutoModelForMultipleChoice": (Kind.RANKER, modeling_auto.MODEL_FOR_MULTIPLE_CHOICE_MAPPING_NAMES),
+    "AutoModelForNextSentencePrediction": (
+        Kind.CLASSIFIER,
+        modeling_auto.MODEL_FOR_NEXT_SENTENCE_PREDICTION_MAPPING_NAMES,
+    ),
+    "AutoModelForPreTraining": (Kind.MASKED, {"bert": "BertForPreTraining"}),
+    "AutoModel": (Kind.FEATURES, modeling_auto.MODEL_MAPPING_NAMES),
+}
+
+
+def kind_of_class(name: str) -> Kind | None:
+    for auto_name, (kind, classes) in AUTO_CLASSES.items():
+        # Classes from a checkpoint's own code are in no table, but follow the naming habit.
+        if name in classes.values() or (
+            kind != Kind.FEATURES and name.endswith(auto_name.removeprefix("AutoModel"))
+        ):
+            return kind
+    return None
+
+
+def kind_of(model: Any) -> Kind:
+    known = (kind_of_class(ancestor.__name__) for ancestor in type(model).__mro__)
+    kind = next(filter(None, known), Kind.FEATURES)
+    if kind == Kind.CLASSIFIER and model.config.problem_type == "multi_label_classification":
+        return Kind.MULTI_LABEL
+    if kind == Kind.CLASSIFIER and (
+        model.config.problem_type == "regression" or model.config.num_labels == 1
+    ):
+        return Kind.REGRESSOR
+    return kind

@@ -1,0 +1,131 @@
+"""A model's attention layers, found through the family table."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from torch import nn
+
+from manyheads.errors import ManyheadsError
+from manyheads.models.families import FAMILIES, Family, Site, family_name
+from manyheads.models.record import read_record
+from manyheads.shapes.ids import HeadId, layer_name
+
+
+@dataclass(eq=False)
+class Layer:
+    """One attention layer. `site` is None outside the family table, where it can only be observed."""
+
+    stack: str
+    index: int
+    block: nn.Module
+    attention: nn.Module
+    out_path: str | None  # from the block
+    numbers: tuple[int, ...]  # each head's number in the original model
+    kv_of_head: tuple[int, ...]
+    d_head: int
+    causal: bool
+    site: Site | None = None
+    pre_norm: bool = True
+    turn: tuple[int, int] = (0, 1)  # layers that share one module: this is call i of every n
+
+    @property
+    def name(self) -> str:
+        return layer_name(self.stack, self.index)
+
+    @property
+    def heads(self) -> list[HeadId]:
+        return [HeadId(self.stack, self.index, number) for number in self.numbers]
+
+    @property
+    def kv_heads(self) -> int:
+        return len(set(self.kv_of_head))
+
+    @property
+    def in_decoder(self) -> bool:
+        """Whether its queries are the decoder's tokens of an encoder-decoder."""
+        return self.stack in ("dec", "cross")
+
+    @property
+    def out(self) -> nn.Module:
+        if self.out_path is None:
+            raise ManyheadsError(
+                f"found no output projection after {type(self.attention).__name__}, so its heads cannot be gated"
+            )
+        return self.block.get_submodule(self.out_path)
+
+    def turns(self) -> Iterator[bool]:
+        """For each call of the layer's modules, whether that call is this layer's."""
+        mine, every = self.turn
+        return (call % every == mine for call in count())
+
+
+def even_groups(heads: int, kv_heads: int) -> tuple[int, ...]:
+    """The KV head that each head reads, when neighbours share in equal groups."""
+    return tuple(head * kv_heads // heads for head in range(heads))
+
+
+def family_of(model: Any) -> Family | None:
+    # A stock block with cross-attention bolted on has layers that the table does not list.
+    if getattr(model.config, "add_cross_attention", False):
+        return None
+    return FAMILIES.get(family_name(model.config.model_type))
+
+
+def blocks_path(model: Any, site: Site) -> str | None:
+    """Where the site's blocks are under the base model, if this model has them."""
+    names = dict(model.base_model.named_modules())
+    return next((path for path in site.blocks if path in names), None)
+
+
+def listed_layers(model: Any, family: Family) -> list[Layer]:
+    """The layers of a model in the family table, in the order in which they run."""
+    config = model.config.get_text_config() if not model.config.is_encoder_decoder else model.config
+    pre_norm = getattr(config, family.pre_norm) if isinstance(family.pre_norm, str) else family.pre_norm
+    record = read_record(model.config)
+    paths = {site: path for site in family.sites if (path := blocks_path(model, site))}
+    has_encoder = any(site.stack == "enc" for site in paths)
+    layers = []
+    for site, path in paths.items():
+        if site.stack == "cross" and not has_encoder:
+            continue
+        for index, block in enumerate(model.base_model.get_submodule(path)):
+            attention = block.get_submodule(site.attention)
+            d_head = _first_attribute(
+                attention, "head_dim", "head_size", "attention_head_size", "key_value_proj_dim"
+            )
+            if record:
+                entry = record["layers"][layer_name(site.stack, index)]
+                numbers, kv_of_head = tuple(entry["heads"]), tuple(entry["kv_of_head"])
+            else:
+                heads = in_features(block.get_submodule(site.out)) // d_head
+                numbers = tuple(range(heads))
+                kv_of_head = even_groups(heads, heads // getattr(attention, "num_key_value_groups", 1))
+            # A decoder or an encoder opened alone has one kind of head, which needs no prefix.
+            stack = site.stack if len(paths) == len(family.sites) else ""
+            causal = attention.is_causal
+            layers.append(
+                Layer(
+                    stack,
+                    index,
+                    block,
+                    attention,
+                    site.out,
+                    numbers,
+                    kv_of_head,
+                    d_head,
+                    causal,
+                    site,
+                    pre_norm,
+                )
+            )
+    return sorted(layers, key=lambda layer: (layer.in_decoder, layer.index, layer.stack == "cross"))
+
+
+def in_features(projection: nn.Module) -> int:
+    return _first_attribute(projection, "in_features", "nx")
+
+
+def _first_attribute(module: nn.Module, *names: str) -> int:
+    return next(getattr(module, name) for name in names if hasattr(module, name))

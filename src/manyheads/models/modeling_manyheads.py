@@ -1,0 +1,242 @@
+"""Stock transformers models whose attention layers have their own numbers of heads and KV heads.
+
+manyheads copies this file into every checkpoint whose shape no stock config can state. It needs only torch and
+transformers. `ManyheadsX` is the stock class `X`, with its attention layers resized to the `manyheads` record in
+the config.
+"""
+
+import inspect
+import sys
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.cache_utils import Cache, EncoderDecoderCache
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.pytorch_utils import Conv1D
+
+PREFIX = "Manyheads"
+FORMAT_VERSION = 1
+
+
+class ReshapedAttention:
+    """Replaces a stock attention module's forward pass. The cache holds each KV head once."""
+
+    config: Any
+    training: bool
+    scaling: float
+    layer_idx: int
+    stock_class: type[nn.Module]
+    argument_names: list[str]
+    qkv_names: tuple[str, ...]
+    out_name: str | None  # None where the output projection lives in a sibling module
+    d_head: int
+    kv_of_head: tuple[int, ...]
+    bias_columns: list[int]  # T5: each head's column of the position bias that all layers share
+
+    @property
+    def num_key_value_groups(self) -> int:
+        """How many heads read each KV head that the backend is given."""
+        heads, kv_heads = len(self.kv_of_head), len(set(self.kv_of_head))
+        even = self.kv_of_head == tuple(head * kv_heads // heads for head in range(heads))
+        # Several families' eager functions know nothing of groups.
+        grouped = even and heads % kv_heads == 0 and self.config._attn_implementation not in (None, "eager")
+        return heads // kv_heads if grouped else 1
+
+    def forward(self, *arguments: Any, **keywords: Any) -> tuple[Tensor | None, ...]:
+        given = dict(zip(self.argument_names, arguments, strict=False)) | keywords
+        hidden = given.pop("hidden_states")
+        mask = given.pop("mask" if "mask" in self.argument_names else "attention_mask", None)
+        source = given.pop("key_value_states", None)
+        rotation = given.pop("position_embeddings", None)
+        position_bias = given.pop("position_bias", None)
+        caches = [given.pop(name) for name, value in list(given.items()) if isinstance(value, Cache)]
+        past = caches[0] if caches else None
+
+        seen_tokens = int(past.get_seq_length(self.layer_idx)) if past is not None and self._owns_bias else 0
+        query, key, value = self._project(hidden, source, rotation, past)
+        if position_bias is None and self._owns_bias:
+            position_bias = self.compute_bias(  # type: ignore[attr-defined]
+                hidden.shape[1], key.shape[2], device=hidden.device, past_seen_tokens=seen_tokens
+            )
+        if self.kv_of_head:
+            if position_bias is not None:
+                given["position_bias"] = position_bias[:, self.bias_columns]
+            z, pattern = self._attend(query, key, value, mask, given)
+            z = z.flatten(2)
+        else:
+            z, pattern = hidden[..., :0], None
+        output = getattr(self, self.out_name)(z) if self.out_name else z
+        if hasattr(self, "resid_dropout"):
+            output = self.resid_dropout(output)
+        return (
+            (output, position_bias, pattern) if "position_bias" in self.argument_names else (output, pattern)
+        )
+
+    @property
+    def _owns_bias(self) -> bool:
+        return getattr(self, "has_relative_attention_bias", False)
+
+    def _project(
+        self, hidden: Tensor, source: Tensor | None, rotation: tuple[Tensor, Tensor] | None, past: Any
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, and all keys and values so far, as [batch, heads, position, d_head]."""
+        filled = None
+        if isinstance(past, EncoderDecoderCache):
+            filled = past.is_updated
+            past = past.self_attention_cache if source is None else past.cross_attention_cache
+        if not self.kv_of_head:
+            # The model reads its position from the cache, so even a layer without heads must advance it.
+            key = value = hidden.new_zeros(len(hidden), 1, hidden.shape[1], 1)
+            if past is not None and source is None:
+                key, value = past.update(key, value, self.layer_idx)
+            return hidden, key, value
+
+        projections = [getattr(self, name) for name in self.qkv_names]
+        if source is not None and filled is not None and filled.get(self.layer_idx):
+            kept = past.layers[self.layer_idx]
+            return self._by_head(projections[0](hidden)), kept.keys, kept.values
+        if len(projections) == 1:
+            kv_heads = len(set(self.kv_of_head))
+            query, key, value = self._by_head(projections[0](hidden)).split(
+                [len(self.kv_of_head), kv_heads, kv_heads], 1
+            )
+        else:
+            query = self._by_head(projections[0](hidden))
+            key, value = (
+                self._by_head(project(hidden if source is None else source)) for project in projections[1:]
+            )
+        if hasattr(self, "q_norm") and hasattr(self, "k_norm"):
+            query, key = self.q_norm(query), self.k_norm(key)
+        if rotation is not None:
+            query, key = _rotate(query, *rotation), _rotate(key, *rotation)
+        if past is not None:
+            key, value = past.update(key, value, self.layer_idx)
+            if source is not None and filled is not None:
+                filled[self.layer_idx] = True
+        return query, key, value
+
+    def _by_head(self, projected: Tensor) -> Tensor:
+        return projected.unflatten(-1, (-1, self.d_head)).transpose(1, 2)
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]
+    ) -> tuple[Tensor, Tensor | None]:
+        if key.shape[1] * self.num_key_value_groups != query.shape[1]:
+            key, value = key[:, list(self.kv_of_head)], value[:, list(self.kv_of_head)]
+        if self.stock_class.__name__ == "Gemma2Attention":
+            options["softcap"] = self.config.attn_logit_softcapping
+        if window := getattr(self, "sliding_window", getattr(self.config, "sliding_window", None)):
+            options["sliding_window"] = window
+        rates = (getattr(self, name, None) for name in ("attention_dropout", "attn_dropout", "dropout"))
+        rate = next(getattr(rate, "p", rate) for rate in rates if rate is not None) if self.training else 0.0
+        eager = sys.modules[self.stock_class.__module__].eager_attention_forward
+        backend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager)
+        return backend(self, query, key, value, mask, dropout=rate, scaling=self.scaling, **options)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE on as many leading dimensions as `cos` covers."""
+    turning, still = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
+    first, second = turning.chunk(2, -1)
+    turned = turning * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
+    return torch.cat([turned, still], -1) if still.shape[-1] else turned
+
+
+def bias_columns(attention: nn.Module, heads: int) -> list[int]:
+    return attention.bias_columns if isinstance(attention, ReshapedAttention) else list(range(heads))
+
+
+def reshape(
+    root: nn.Module,
+    attention_path: str,
+    qkv_names: Sequence[str],
+    out_path: str,
+    d_head: int,
+    kv_of_head: Sequence[int],
+    columns: Sequence[int],
+) -> None:
+    """Resize one attention layer under `root`. Its new weights are still to be filled."""
+    attention: Any = root.get_submodule(attention_path)
+    if not isinstance(attention, ReshapedAttention):
+        attention.__class__ = reshaped_class(attention.__class__)
+    parent_path, _, out_name = out_path.rpartition(".")
+    attention.out_name = out_name if parent_path == attention_path else None
+    attention.qkv_names, attention.d_head = tuple(qkv_names), d_head
+    attention.kv_of_head, attention.bias_columns = tuple(kv_of_head), list(columns)
+
+    widths = [len(kv_of_head) * d_head, *[len(set(kv_of_head)) * d_head] * 2]
+    for name, width in zip(
+        qkv_names, widths if len(qkv_names) == len(widths) else [sum(widths)], strict=True
+    ):
+        setattr(attention, name, _resized(getattr(attention, name), outputs=width))
+    root.set_submodule(out_path, _resized(root.get_submodule(out_path), inputs=widths[0]))
+
+
+def _resized(old: Any, inputs: int | None = None, outputs: int | None = None) -> nn.Module:
+    """A plain linear layer. GPT-2's Conv1D becomes one too, since it cannot have a width of zero."""
+    old_inputs, old_outputs = old.weight.shape if isinstance(old, Conv1D) else old.weight.shape[::-1]
+    with warnings.catch_warnings(action="ignore"):  # about initialising an empty tensor
+        new = nn.Linear(
+            old_inputs if inputs is None else inputs,
+            old_outputs if outputs is None else outputs,
+            bias=old.bias is not None,
+            device="meta",
+            dtype=old.weight.dtype,
+        )
+    new = new.to_empty(device=old.weight.device).train(old.training)
+    for name, parameter in new.named_parameters():
+        nn.init.zeros_(parameter).requires_grad_(getattr(old, name).requires_grad)
+    return new
+
+
+def _reshape_model(model: Any) -> None:
+    record = model.config.manyheads
+    if record["format_version"] != FORMAT_VERSION:
+        raise ValueError(f"this file reads format_version {FORMAT_VERSION}, not {record['format_version']}")
+    present = dict(model.base_model.named_modules())
+    for layer in record["layers"].values():
+        if layer["attention"] in present:
+            shape = record["d_head"], layer["kv_of_head"], layer["bias_columns"]
+            reshape(model.base_model, layer["attention"], layer["qkv"], layer["out"], *shape)
+
+
+@cache
+def reshaped_class(stock: Any) -> Any:
+    """The counterpart of a stock config, model or attention class."""
+    name = PREFIX + stock.__name__
+    members: dict[str, Any] = {"__module__": __name__}
+    if issubclass(stock, transformers.PreTrainedConfig):
+        return type(name, (stock,), members | {"model_type": f"manyheads_{stock.model_type}"})
+    if not issubclass(stock, transformers.PreTrainedModel):
+        arguments = list(inspect.signature(stock.forward).parameters)[1:]
+        return type(
+            name, (ReshapedAttention, stock), members | {"stock_class": stock, "argument_names": arguments}
+        )
+
+    def initialise(self: Any, config: Any, *arguments: Any, **keywords: Any) -> None:
+        stock.__init__(self, config, *arguments, **keywords)
+        _reshape_model(self)
+
+    members["__init__"] = initialise
+    members["config_class"] = reshaped_class(stock.config_class)
+    # A static cache must take each layer's shape from its first keys, not from the config's one head count.
+    members["_get_static_cache_init_shape"] = lambda self: None
+    # transformers decides these by reading the source of a class's module.
+    members["_can_set_attn_implementation"] = classmethod(lambda cls: True)
+    return type(name, (stock,), members)
+
+
+def __getattr__(name: str) -> Any:
+    """Build `ManyheadsX` when `auto_map` asks for it."""
+    stock = getattr(transformers, name.removeprefix(PREFIX), None) if name.startswith(PREFIX) else None
+    if not (
+        isinstance(stock, type)
+        and issubclass(stock, transformers.PreTrainedConfig | transformers.PreTrainedModel)
+    ):
+        raise AttributeError(name)
+    return reshaped_class(stock)

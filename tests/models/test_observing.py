@@ -1,0 +1,113 @@
+import pytest
+import torch
+import transformers
+
+import manyheads
+from manyheads import ManyheadsError
+from manyheads.models.batch import Example
+from manyheads.models.discovery import find_layers
+from manyheads.models.replay import Replay, blocks_of
+from manyheads.models.taps import tapped
+from manyheads.tasks.task import Task
+
+from support.tiny import FAMILIES, SETTINGS, VOCABULARY, tiny_inputs, tiny_model, tiny_subject, tiny_tokenizer
+
+OUTSIDE = {
+    "olmo2": {},
+    "albert": {"auto": "ForMaskedLM", "embedding_size": 16},
+    "gpt_oss": {"num_key_value_heads": 2, "head_dim": 8, "num_local_experts": 4, "sliding_window": 4},
+}
+
+
+def patterns(model, **inputs):
+    seen = []
+    with (
+        torch.no_grad(),
+        tapped(model, find_layers(model), lambda _, attended: seen.append(attended.pattern)),
+    ):
+        model(**inputs)
+    return seen
+
+
+@pytest.mark.parametrize("family", OUTSIDE)
+def test_a_family_outside_the_table_is_observed(family):
+    model = tiny_model(family, backend="eager", **OUTSIDE[family])
+    inputs = tiny_inputs(model)
+    own = model(**inputs, output_attentions=True).attentions
+    torch.testing.assert_close(patterns(model, **inputs), list(own), atol=1e-5, rtol=0)
+    census = manyheads.inspect(
+        model, tokenizer=tiny_tokenizer("bert" if family == "albert" else family), tokens=128
+    )
+    assert [head.id for head in census.heads] == [
+        f"L{layer}H{head}" for layer in range(2) for head in range(4)
+    ]
+    assert all(head.importance > 0 for head in census.heads)
+
+
+def test_rows_under_learned_sinks_are_not_renormalised():
+    model = tiny_model("gpt_oss", **OUTSIDE["gpt_oss"])
+    assert (patterns(model, **tiny_inputs(model))[0].sum(-1) < 0.999).all()
+
+
+def test_masking_one_layer_of_shared_weights_leaves_the_other():
+    model = tiny_model("albert", **OUTSIDE["albert"])
+    inputs = tiny_inputs(model) | {"output_hidden_states": True}
+    intact = model(**inputs).hidden_states
+    with manyheads.mask(model, ["L1H0"]):
+        for _ in range(2):
+            masked = model(**inputs).hidden_states
+            assert torch.equal(masked[1], intact[1])
+            assert not torch.allclose(masked[2], intact[2])
+
+
+@pytest.mark.parametrize(("family", "settings"), [("bloom", {}), ("mamba", {"state_size": 4})])
+def test_a_family_without_the_attention_interface_is_refused(family, settings):
+    with pytest.raises(ManyheadsError, match=f"{family} .* attention interface"):
+        manyheads.inspect(tiny_model(family, **settings), tokenizer=tiny_tokenizer())
+
+
+def test_the_text_side_of_a_multimodal_gemma_is_in_the_table():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = SETTINGS["gemma3_text"] | {"vocab_size": VOCABULARY}
+    model = transformers.Gemma3ForConditionalGeneration(
+        transformers.Gemma3Config(text_config=text, vision_config=vision)
+    )
+    census = manyheads.inspect(model, tokenizer=tiny_tokenizer("gemma3_text"), tokens=128)
+    assert len(census.heads) == 8
+    assert all(head.importance > 0 for head in census.heads)
+
+
+@pytest.mark.parametrize("family", ["llama", "bert", "roberta"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padding_changes_no_pattern(family, side):
+    model = tiny_model(family)
+    ids = torch.tensor([[7, 80, 9, 200, 11]])
+    padding, real = ((3, 0), slice(3, 8)) if side == "left" else ((0, 3), slice(0, 5))
+    padded = torch.nn.functional.pad(ids, padding, value=model.config.pad_token_id)
+    mask = torch.nn.functional.pad(torch.ones_like(ids), padding)
+    positions = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)} if family == "bert" else {}
+    for alone, among in zip(
+        patterns(model, input_ids=ids),
+        patterns(model, input_ids=padded, attention_mask=mask, **positions),
+        strict=True,
+    ):
+        torch.testing.assert_close(among[:, :, real, real], alone, atol=1e-5, rtol=0)
+
+
+def test_fourteen_heads_read_two_kv_heads_in_runs_of_seven():
+    model = tiny_model("qwen2", hidden_size=56, num_attention_heads=14, num_key_value_heads=2)
+    assert find_layers(model)[0].kv_of_head == (0,) * 7 + (1,) * 7
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_replay_from_any_depth_gives_the_same_outputs(family):
+    with tiny_subject(family) as subject:
+        task = Task(subject)
+        [batch] = subject.batches(task.posed([Example([0, 9, 70, 33, 5, 2]), Example([0, 8, 41, 2])], 0))
+        expected, replay = task.outputs(batch), Replay(subject, batch)
+        for block in blocks_of(subject):
+            replay = replay.advanced()
+            for parameter in block.parameters():
+                parameter.fill_(torch.nan)
+            with replay.resumed():
+                assert torch.equal(task.outputs(batch), expected)

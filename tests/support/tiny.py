@@ -1,0 +1,137 @@
+"""Tiny random models of every family, and a tokenizer for them, all built in memory."""
+
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from manyheads.data.corpus import built_in_prose
+from manyheads.models.loading import Loading
+from manyheads.models.opening import opened
+
+VOCABULARY, PAD, BOS, EOS = 512, 1, 0, 2
+_IDS = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
+_SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 160}
+_WIDE = _SHAPE | {"intermediate_size": 48}
+_GROUPED = _WIDE | {"num_key_value_heads": 2, "head_dim": 8}
+
+SETTINGS = {
+    "gpt2": _SHAPE,
+    "gpt_neox": _WIDE
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}},
+    "opt": _SHAPE | {"ffn_dim": 48, "word_embed_proj_dim": 32},
+    "llama": _GROUPED,
+    "mistral": _GROUPED | {"sliding_window": 5},
+    "qwen2": _WIDE | {"num_key_value_heads": 2},
+    "qwen3": _GROUPED | {"head_dim": 12},
+    "gemma2": _GROUPED | {"sliding_window": 5, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 6},
+    "gemma3_text": _GROUPED
+    | {
+        "sliding_window": 5,
+        "query_pre_attn_scalar": 6,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "phi3": _WIDE | {"num_key_value_heads": 2},
+    "bert": _WIDE,
+    "roberta": _WIDE,
+    "xlm-roberta": _WIDE,
+    "distilbert": _SHAPE | {"hidden_dim": 48},
+    "t5": {
+        "d_model": 32,
+        "d_kv": 6,
+        "d_ff": 48,
+        "num_layers": 2,
+        "num_heads": 4,
+        "decoder_start_token_id": PAD,
+    },
+    "bart": {"d_model": 32, "max_position_embeddings": 160}
+    | {
+        f"{side}_{name}": size
+        for side in ("encoder", "decoder")
+        for name, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 48))
+    },
+}
+FAMILIES = list(SETTINGS)
+ENCODERS = ["bert", "roberta", "xlm-roberta", "distilbert"]
+ENCODER_DECODERS = ["t5", "bart"]
+DECODERS = [family for family in FAMILIES if family not in ENCODERS + ENCODER_DECODERS]
+
+
+def tiny_model(family, auto=None, backend=None, seed=0, **overrides):
+    """A model whose patterns are far from uniform and whose biases and norms are far from their defaults."""
+    auto = auto or (
+        "ForMaskedLM"
+        if family in ENCODERS
+        else "ForSeq2SeqLM"
+        if family in ENCODER_DECODERS
+        else "ForCausalLM"
+    )
+    config = transformers.AutoConfig.for_model(family, **(_IDS | SETTINGS.get(family, _WIDE) | overrides))
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(seed)
+        auto_class = getattr(transformers, "AutoModel" + auto.removeprefix("Base"))
+        model = auto_class.from_config(config, attn_implementation=backend)
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(0.1 * torch.randn_like(parameter))
+            else:
+                parameter.normal_(0, 0.15)
+    return model.eval()
+
+
+@cache
+def _trained_pieces():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<s>", "<pad>", "</s>", "<mask>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(prose(), trainer)
+    return tokenizer.to_str()
+
+
+def tiny_tokenizer(family="gpt2"):
+    """Byte-level, with the family's habit of adding special tokens. A decoder's has no pad token."""
+    tokenizer = Tokenizer.from_str(_trained_pieces())
+    habit = "$A" if family in ("gpt2", "gpt_neox") else "<s> $A" if family in DECODERS else "<s> $A </s>"
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="$A </s>" if family == "t5" else habit,
+        pair=f"{habit} $B:1 </s>:1",
+        special_tokens=[("<s>", BOS), ("</s>", EOS)],
+    )
+    extra = {} if family in DECODERS else {"pad_token": "<pad>", "mask_token": "<mask>"}
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", **extra
+    )
+
+
+def prose():
+    return [record.text for record in built_in_prose() if record.text.strip()]
+
+
+def tiny_inputs(model, length=9, seed=0):
+    """Two rows, the second padded on the right."""
+    ids = torch.randint(4, VOCABULARY, (2, length), generator=torch.Generator().manual_seed(seed))
+    ids[1, -2:] = PAD
+    inputs = {"input_ids": ids, "attention_mask": (ids != PAD).long()}
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = ids[:, :4].flip(0)
+    return inputs
+
+
+@contextmanager
+def tiny_subject(family, auto=None, **overrides):
+    with opened(tiny_model(family, auto, **overrides), tiny_tokenizer(family), Loading()) as subject:
+        yield subject
+
+
+def tiny_folder(folder, family, auto=None, **overrides):
+    tiny_model(family, auto, **overrides).save_pretrained(folder)
+    tiny_tokenizer(family).save_pretrained(folder)
+    return folder
