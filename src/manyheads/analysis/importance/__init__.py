@@ -1,0 +1,1 @@
+"""How much each head matters, one method a module."""

@@ -1,0 +1,112 @@
+"""Reduce each layer's patterns to a few numbers a head as they pass, so that no map is kept."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from manyheads.models.batch import Batch
+from manyheads.models.layers import Layer
+from manyheads.models.subject import Subject, require_finite
+from manyheads.models.taps import Attended, tapped
+from manyheads.progress import track
+from manyheads.shapes.ids import HeadId
+
+Target = Bool[Tensor, "#batch #query #key"]
+
+
+@dataclass(frozen=True)
+class Mean:
+    """A mean over queries for each head, and what uniform attention would give."""
+
+    by_head: dict[HeadId, float]
+    chance: dict[HeadId, float]
+
+
+@dataclass(frozen=True)
+class Term:
+    """One batch's contribution to a `Mean`."""
+
+    values: Float[Tensor, "batch heads query"]
+    chance: Float[Tensor, "batch query"]
+    counted: Bool[Tensor, "batch query"]
+
+
+class View:
+    """One layer's attention on one batch, with the measures that most scores are made of."""
+
+    def __init__(self, layer: Layer, batch: Batch, seen: Attended) -> None:
+        self.layer, self.batch, self.pattern, self.visible = layer, batch, seen.pattern, seen.visible
+        self.real = batch.queries(layer)[1]
+        self.uniform = seen.visible / seen.visible.sum(-1, keepdim=True).clamp(min=1)
+        self.largest, self.looked_at = seen.pattern.max(-1)
+        queries, keys = seen.pattern.shape[-2:]
+        self.query_position = torch.arange(queries, device=self.real.device)[:, None]
+        self.key_position = torch.arange(keys, device=self.real.device)[None, :]
+        self.offset = self.key_position - self.query_position
+
+    def attention_to(self, target: Target) -> Term:
+        """The weight on the target keys, over the queries that can see one."""
+        target = target & self.visible
+        return self._toward(target, torch.einsum("bhqk,bqk->bhq", self.pattern, target.to(self.pattern)))
+
+    def hits_on(self, target: Target) -> Term:
+        """How often the largest weight falls on a target key, over the queries that can see one."""
+        target = target & self.visible
+        return self._toward(target, target.gather(2, self.looked_at.mT).mT.float())
+
+    def _toward(self, target: Tensor, values: Tensor) -> Term:
+        return Term(values, (self.uniform * target).sum(-1), target.any(-1) & self.real)
+
+
+Reducer = Callable[[View], Iterable[tuple[str, Term]]]
+
+
+def observe(
+    subject: Subject, batches: Sequence[Batch], description: str, look: Callable[[View], None]
+) -> None:
+    """Run the batches, and show each layer's attention to `look`."""
+    for batch in track(batches, description):
+
+        def show(layer: Layer, seen: Attended, batch: Batch = batch) -> None:
+            require_finite(seen.pattern, f"attention weights in {layer.name}")
+            look(View(layer, batch, seen))
+
+        with tapped(subject.model, subject.layers, show):
+            subject.run(batch)
+
+
+def mean_scores(
+    subject: Subject, batches: Sequence[Batch], description: str, reduce: Reducer
+) -> dict[str, Mean]:
+    """Average each named term. A head for which no query counted has no score of that name."""
+    totals: dict[tuple[str, Layer], Tensor] = {}
+
+    def add(view: View) -> None:
+        for name, term in reduce(view):
+            # The heads' sums, then the chance level's, then the count.
+            columns = torch.cat([term.values, term.chance[:, None], torch.ones_like(term.chance)[:, None]], 1)
+            sums = (columns * term.counted[:, None]).sum((0, 2)).cpu().double()
+            totals[name, view.layer] = totals.get((name, view.layer), 0) + sums
+
+    observe(subject, batches, description, add)
+    means: dict[str, Mean] = defaultdict(lambda: Mean({}, {}))
+    for (name, layer), sums in totals.items():
+        if sums[-1] > 0:
+            *values, chance = (sums[:-1] / sums[-1]).tolist()
+            means[name].by_head.update(zip(layer.heads, values, strict=True))
+            means[name].chance.update(dict.fromkeys(layer.heads, chance))
+    return means
+
+
+def by_head(values: dict[Layer, Tensor]) -> dict[HeadId, float]:
+    """From one number a head in each layer to one flat mapping."""
+
+    def pairs() -> Iterator[tuple[HeadId, float]]:
+        for layer, row in values.items():
+            yield from zip(layer.heads, row.tolist(), strict=True)
+
+    return dict(pairs())

@@ -1,0 +1,88 @@
+"""Roles that show on a random run of tokens said twice, where only position and identity can matter.
+
+Positional heads: Voita et al. 2019. Duplicate-token heads: Wang et al. 2022. Induction heads: Olsson et al. 2022.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from manyheads.analysis.reduction import Mean, Term, View, mean_scores
+from manyheads.analysis.roles.evidence import Evidence, Findings, judged
+from manyheads.data.repeats import longest_run, random_runs
+from manyheads.data.tokenizing import Tokenizing
+from manyheads.models.batch import Example
+from manyheads.models.subject import Subject
+from manyheads.shapes.ids import HeadId
+
+_RUNS, _RUN_LENGTH = 8, 50
+_FARTHEST_OFFSET = 8
+_POSITIONAL = 0.5
+_POSITIONAL_HITS = 0.9
+# A head that matches tokens perfectly also matches its own position, and so gives the earlier copy only half.
+_MATCHING = 0.4
+
+
+@dataclass(frozen=True)
+class RepeatProbes:
+    examples: Sequence[Example]
+    start: int  # where the first copy begins
+    length: int
+
+
+def repeat_probes(tokenizing: Tokenizing, seed: int) -> RepeatProbes:
+    length = min(_RUN_LENGTH, longest_run(tokenizing, tokenizing.subject.context))
+    runs = random_runs(tokenizing, _RUNS, length, torch.Generator().manual_seed(seed))
+    return RepeatProbes(
+        [Example(tokenizing.framed(run * 2)) for run in runs], len(tokenizing.frame[0]), length
+    )
+
+
+def repeat_roles(subject: Subject, probes: RepeatProbes) -> Findings:
+    """Previous token, next token, fixed offset, duplicate token and induction."""
+    # Offsets stop short of the run's length, where they would measure induction instead.
+    farthest = max(1, min(_FARTHEST_OFFSET, probes.length - 2))
+    offsets = range(-farthest, farthest + 1)
+
+    def reduce(view: View) -> Iterator[tuple[str, Term]]:
+        if view.layer.stack == "cross":
+            return
+        for offset in offsets:
+            yield f"at {offset}", view.attention_to(view.offset == offset)
+            yield f"hits {offset}", view.hits_on(view.offset == offset)
+        # A decoder reads the probe behind its start token.
+        second = probes.start + probes.length + view.layer.in_decoder
+        repeating = (view.query_position >= second) & (view.query_position < second + probes.length)
+        yield "duplicate_token", view.attention_to(repeating & (view.offset == -probes.length))
+        yield "induction", view.attention_to(repeating & (view.offset == 1 - probes.length))
+
+    means = mean_scores(subject, subject.batches(probes.examples), "Repeated tokens", reduce)
+    at = {offset: _positional(offset, means[f"at {offset}"], means[f"hits {offset}"]) for offset in offsets}
+    others = [at[offset] for offset in offsets if abs(offset) != 1]
+    return {
+        "previous_token": at[-1],
+        "next_token": at[1],
+        "fixed_offset": {
+            head: max((found[head] for found in others if head in found), key=lambda evidence: evidence.score)
+            for head in at[0]
+        },
+        "duplicate_token": judged(means["duplicate_token"], _MATCHING),
+        "induction": judged(means["induction"], _MATCHING),
+    }
+
+
+def _positional(offset: int, weight: Mean, hits: Mean) -> dict[HeadId, Evidence]:
+    place = f"at offset {offset:+d}" if offset else "on the token itself"
+    found = judged(
+        weight,
+        _POSITIONAL,
+        lambda head: f"Its largest weight is {place} {hits.by_head[head]:.0%} of the time.",
+    )
+    # Weights that are nearly uniform can still peak in one place, which is no speciality.
+    peaked = {head for head in found if hits.by_head[head] >= _POSITIONAL_HITS}
+    lowered = judged(weight, 0.0)
+    return {
+        head: replace(lowered[head], detail=evidence.detail) if head in peaked else evidence
+        for head, evidence in found.items()
+    }

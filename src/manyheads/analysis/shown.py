@@ -1,0 +1,113 @@
+"""Whole attention maps for the few texts that the page shows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from manyheads.analysis.reduction import View, observe
+from manyheads.data.tokenizing import Encoded, Tokenizing
+from manyheads.errors import ManyheadsError
+from manyheads.models.batch import Example
+from manyheads.models.generating import own_targets
+from manyheads.models.kinds import Kind
+from manyheads.shapes.amounts import format_bytes
+
+MOST_TOKENS = 2048
+MOST_BYTES = 256 * 2**20
+
+_DEFAULT_TEXTS = (
+    "When Clara and Daniel reached the harbour, Daniel handed the tickets to Clara.",
+    "The keeper fed the zebu, the okapi and the kea. Next day she fed the zebu, the okapi and the kea.",
+    "The bridge that the engineers (two of them Dutch) built last year has lost its roof.",
+)
+
+
+@dataclass(frozen=True)
+class Showing:
+    """A text that is ready to be shown."""
+
+    text: str
+    example: Example
+    tokens: list[str]
+    decoder_tokens: list[str] | None
+
+
+def prepare_texts(
+    tokenizing: Tokenizing, texts: Sequence[str] | None, targets: Sequence[str] | None
+) -> list[Showing]:
+    """Tokenize the texts and hold them to the page's limits, before any long work."""
+    subject = tokenizing.subject
+    if targets and not subject.has_decoder:
+        raise ManyheadsError("--target is a decoder's text, and this model is not an encoder-decoder")
+    if targets and len(targets) != len(texts or ()):
+        raise ManyheadsError(f"give one --target for each --text, not {len(targets)} for {len(texts or ())}")
+    if texts is None:
+        sources = [_within_context(tokenizing, text) for text in _DEFAULT_TEXTS]
+    else:
+        sources = [_encoded(tokenizing, text, "--text") for text in texts]
+    outputs: Sequence[str | None] = targets or [None for _ in sources]
+    showings = [_showing(tokenizing, source, target) for source, target in zip(sources, outputs, strict=True)]
+    size = 0
+    for showing in showings:
+        lengths = {False: len(showing.tokens), True: len(showing.decoder_tokens or ())}
+        size += sum(
+            len(each.numbers) * lengths[each.in_decoder] * lengths[each.stack == "dec"]
+            for each in subject.layers
+        )
+    if size > MOST_BYTES:
+        raise ManyheadsError(
+            f"the maps of these texts would take {format_bytes(size)}, past the page's limit of "
+            f"{format_bytes(MOST_BYTES)}; show less with --text, and measure long text with --data"
+        )
+    return showings
+
+
+def attention_maps(tokenizing: Tokenizing, showing: Showing) -> dict[str, NDArray[np.uint8]]:
+    """Each layer's [heads, query, key] by its name, as `255 * sqrt(weight)`, which keeps small weights apart."""
+    maps = {}
+
+    def keep(view: View) -> None:
+        maps[view.layer.name] = (view.pattern[0].sqrt() * 255).round().to(torch.uint8).cpu().numpy()
+
+    observe(tokenizing.subject, tokenizing.subject.batches([showing.example]), "Shown text", keep)
+    return maps
+
+
+def _within_context(tokenizing: Tokenizing, text: str) -> Encoded:
+    while len((encoded := tokenizing.encode(text)).ids) > tokenizing.subject.context:
+        text = text[:-1]
+    return encoded
+
+
+def _encoded(tokenizing: Tokenizing, text: str, flag: str) -> Encoded:
+    if not text.strip() or not tokenizing.bare(text):
+        raise ManyheadsError(f"{flag} is empty; give a sentence, or leave it out")
+    encoded = tokenizing.encode(text)
+    limit = min(MOST_TOKENS, tokenizing.subject.context)
+    if len(encoded.ids) > limit:
+        whose = "the page's" if limit == MOST_TOKENS else "this model's"
+        raise ManyheadsError(
+            f"{flag} has {len(encoded.ids):,} tokens, past {whose} limit of {limit:,}; shorten it, and measure "
+            "long text with --data"
+        )
+    return encoded
+
+
+def _showing(tokenizing: Tokenizing, source: Encoded, target: str | None) -> Showing:
+    subject, tokens = tokenizing.subject, tokenizing.labels(source)
+    if not subject.has_decoder:
+        return Showing(source.text, source.example, tokens, None)
+    start = subject.decoder_start_id
+    if target is None and subject.kind == Kind.SEQ2SEQ:
+        written = own_targets(subject, [source.example])[0].targets or []
+        target = tokenizing.tokenizer.decode(written, skip_special_tokens=True)
+        output = _within_context(tokenizing, target)
+    else:
+        output = source if target is None else _encoded(tokenizing, target, "--target")
+    # The decoder reads its text behind a start token, and so never reads the end token.
+    kept = min(len(output.ids) - len(tokenizing.frame[1]), subject.context - 1)
+    labels = [tokenizing.tokenizer.decode([start]), *tokenizing.labels(output)[:kept]]
+    return Showing(source.text, Example(source.ids, decoder_ids=[start, *output.ids[:kept]]), tokens, labels)

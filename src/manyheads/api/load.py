@@ -1,0 +1,16 @@
+"""`manyheads.load`."""
+
+from os import PathLike, fspath
+from typing import Any
+
+from manyheads.models.loading import Loading, load_model
+
+
+def load(
+    model: str | PathLike[str], *, device: str = "auto", dtype: str = "auto", trust_remote_code: bool = False
+) -> Any:
+    """Load a Hub name or a folder as a transformers model, with the task head that it was saved with.
+
+    A checkpoint that manyheads wrote needs no trust: its bundled modeling file is never run.
+    """
+    return load_model(fspath(model), Loading(device, dtype, trust_remote_code)).model

@@ -1,0 +1,2 @@
+def page_html(s): return ""
+def notebook_html(s): return ""

@@ -1,0 +1,87 @@
+"""`manyheads inspect`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+import manyheads
+from manyheads.cli import options
+from manyheads.cli.printing import print_json, print_table, print_text
+from manyheads.files.atomic import check_writable
+
+if TYPE_CHECKING:
+    from manyheads.api.census import Census
+
+_LISTED = 6
+
+
+def command(
+    model: options.Model,
+    text: Annotated[list[str] | None, Option(help="A sentence to show in the page. Repeatable.")] = None,
+    target: Annotated[list[str] | None, Option(help="An encoder-decoder's output for each --text.")] = None,
+    output: Annotated[Path, Option("--output", "-o", help="Where the page goes.")] = Path("report.html"),
+    csv: Annotated[Path | None, Option(help="Also write one row a head to this file.")] = None,
+    data: options.Data = None,
+    column: options.Column = None,
+    pair_column: options.PairColumn = None,
+    target_column: options.TargetColumn = None,
+    label_column: options.LabelColumn = None,
+    tokens: options.Tokens = None,
+    context: options.Context = None,
+    no_bos: options.NoBos = False,
+    device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
+    trust_remote_code: options.TrustRemoteCode = False,
+    seed: options.Seed = 0,
+    json: options.Json = False,
+) -> None:
+    """Measure every head's roles and importance, and write a page to explore them."""
+    for path in filter(None, (output, csv)):
+        check_writable(path)
+    census = manyheads.inspect(
+        model,
+        text=text,
+        target=target,
+        data=data,
+        column=column,
+        pair_column=pair_column,
+        target_column=target_column,
+        label_column=label_column,
+        tokens=tokens,
+        context=context,
+        bos=not no_bos,
+        device=device,
+        dtype=dtype,
+        seed=seed,
+        trust_remote_code=trust_remote_code,
+    )
+    census.save(output)
+    if csv:
+        census.save_csv(csv)
+    if json:
+        print_json(census.to_dict())
+    else:
+        print_text(f"{model}: {len(census.heads)} heads\n", bold=True)
+        _summarise(census)
+        print_text(f"\nOpen {output} to explore them.")
+
+
+def _summarise(census: "Census") -> None:
+    from manyheads.analysis.roles.catalogue import ROLES
+
+    measured = [role for role in ROLES if any(role in head.scores for head in census.heads)]
+    holders = {ROLES[role].title: census.with_role(role) for role in measured}
+    rows = [(title, f"{len(ids):>5}", _first_few(ids)) for title, ids in holders.items()]
+    print_table(("Role", "Heads", "Clearest first"), rows, left=3)
+    ranked = sorted(
+        (head for head in census.heads if head.importance), key=lambda head: -(head.importance or 0)
+    )
+    if ranked:
+        print_text(f"\nMost important: {' '.join(head.id for head in ranked[:_LISTED])}")
+    for note in census.notes:
+        print_text(f"\n{note}")
+
+
+def _first_few(ids: list[str]) -> str:
+    return " ".join(ids[:_LISTED]) + " …" * (len(ids) > _LISTED)

@@ -1,0 +1,188 @@
+"""The user's records, or the built-in prose, as examples that fit a model and a token budget."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from importlib.resources import files
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from manyheads.data.sampling import evenly, passages, thinned
+from manyheads.data.tokenizing import Tokenizing
+from manyheads.errors import ManyheadsError
+from manyheads.files.decoding import STANDARD_INPUT
+from manyheads.files.records import Columns, Record, read_records
+from manyheads.models.batch import Example
+from manyheads.models.kinds import Kind
+from manyheads.models.memory import require_memory
+from manyheads.models.subject import Subject
+from manyheads.shapes.amounts import parse_count
+
+# Generous against the usual 4, so that a passage fills a window and a thinned sample still fills the budget.
+_CHARACTERS_PER_TOKEN = 8
+_SHORTEST_CONTEXT = 8
+
+
+@dataclass(frozen=True)
+class TextRequest:
+    """Which text to use, and how much, as the user put it."""
+
+    data: Any = None
+    columns: Columns = field(default_factory=Columns)
+    tokens: int | str | None = None
+    context: int | str | None = None
+
+    def __post_init__(self) -> None:
+        for flag, value in (("--tokens", self.tokens), ("--context", self.context)):
+            if value is not None and parse_count(value, flag) < _SHORTEST_CONTEXT:
+                raise ManyheadsError(f"{flag} must be at least {_SHORTEST_CONTEXT}, not {value}")
+        if self.data is not None:
+            records = read_records(self.data, self.columns)
+            paths = self.data if isinstance(self.data, list | tuple) else [self.data]
+            # A wrong name or column shows now, before a model loads. A pipe can be read only once.
+            if all(
+                isinstance(path, Path) and path != STANDARD_INPUT and not path.is_fifo() for path in paths
+            ):
+                next(records)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    examples: list[Example]
+    held_out: list[Example]
+    context: int
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.examples))
+
+
+def built_in_prose() -> list[Record]:
+    text = files("manyheads.data").joinpath("prose.txt").read_text(encoding="utf-8")
+    return [Record(line, running=True) for line in text.splitlines(keepends=True)]
+
+
+def read_corpus(
+    subject: Subject, request: TextRequest, *, tokens: int, context: int, held_out: int = 0
+) -> Corpus:
+    """Examples spread evenly over the input. `tokens` and `context` are defaults for what the request leaves open.
+
+    `held_out` more tokens are set aside, or a fifth of the input where that is less.
+    """
+    tokens = tokens if request.tokens is None else parse_count(request.tokens, "--tokens")
+    context = min(tokens, window_length(subject, request, context))
+    records: Iterable[Record] = (
+        built_in_prose() if request.data is None else read_records(request.data, request.columns)
+    )
+    windowed = subject.kind in (Kind.CAUSAL, Kind.MASKED)
+    if windowed:
+        records = passages(records, context * _CHARACTERS_PER_TOKEN)
+    else:
+        records = (record for record in records if record.text.strip() or record.messages)
+    budget = 4 * _CHARACTERS_PER_TOKEN * (tokens + held_out)
+    sample, stride = thinned(
+        records, lambda record: min(_size(record), context * _CHARACTERS_PER_TOKEN), budget
+    )
+
+    tokenizing = Tokenizing(subject)
+    if windowed:
+        pool = _windows(tokenizing, sample, context, joined=stride == 1, wanted=tokens + held_out)
+    else:
+        pool = [example for record in sample if (example := _example(tokenizing, record, context))]
+    if not pool:
+        raise ManyheadsError("the data holds no text of two tokens or more; give more text")
+
+    held_out = min(held_out, sum(map(len, pool)) // 5) if len(pool) > 1 else 0
+    aside = (
+        [pool[place] for place in evenly([len(example) for example in pool], held_out)] if held_out else []
+    )
+    seen = {tuple(example.ids) for example in aside}
+    rest = [example for example in pool if tuple(example.ids) not in seen]
+    if not rest:
+        rest, aside = pool, []
+    return Corpus(
+        [rest[place] for place in evenly([len(example) for example in rest], tokens)], aside, context
+    )
+
+
+def window_length(subject: Subject, request: TextRequest, default: int) -> int:
+    context = (
+        min(default, subject.context)
+        if request.context is None
+        else parse_count(request.context, "--context")
+    )
+    if context > subject.context:
+        raise ManyheadsError(f"--context {context} is past this model's limit of {subject.context} tokens")
+    # Scores, their softmax and the reductions of one layer's maps are alive together.
+    maps = 6 * 4 * max(len(layer.numbers) for layer in subject.layers) * context**2
+    require_memory(maps, subject.device, f"attention over {context} tokens", f"try --context {context // 2}")
+    return context
+
+
+def _size(record: Record) -> int:
+    return len(record.text) + sum(len(message["content"]) for message in record.messages or ())
+
+
+def _text(tokenizing: Tokenizing, record: Record) -> str:
+    if record.messages is None:
+        return record.text
+    if tokenizing.tokenizer.chat_template is None:
+        return "\n\n".join(message["content"] for message in record.messages)
+    try:
+        return tokenizing.tokenizer.apply_chat_template(list(record.messages), tokenize=False)
+    except Exception as error:  # a template may raise anything
+        raise ManyheadsError(
+            f"{record.where}: the model's chat template refuses these messages: {error}"
+        ) from error
+
+
+def _windows(
+    tokenizing: Tokenizing, sample: list[Record], context: int, *, joined: bool, wanted: int
+) -> list[Example]:
+    room = context - sum(map(len, tokenizing.habit))
+
+    def texts() -> Iterator[tuple[str, bool]]:
+        for running, group in groupby(sample, lambda record: record.running):
+            parts = [
+                " ".join(filter(None, (_text(tokenizing, each), each.pair, each.target))) for each in group
+            ]
+            yield from ((part, running) for part in (["".join(parts)] if running and joined else parts))
+
+    windows = [
+        (Example(tokenizing.habitual(ids[start : start + room])), running and start + room > len(ids))
+        for text, running in texts()
+        for ids in [tokenizing.bare(text)]
+        for start in range(0, len(ids) - 1, room)
+    ]
+    # The stub at the end of a passage serves only where whole windows are too few.
+    whole = [example for example, stub in windows if not stub]
+    return whole if sum(map(len, whole)) >= wanted else [example for example, _ in windows]
+
+
+def _example(tokenizing: Tokenizing, record: Record, context: int) -> Example | None:
+    subject, tokenizer = tokenizing.subject, tokenizing.tokenizer
+    text = _text(tokenizing, record)
+    encoding = tokenizer(
+        text.strip() if record.running else text, record.pair, truncation=True, max_length=context
+    )
+    ids = tokenizing.checked(encoding["input_ids"])
+    if not ids:
+        return None
+    if subject.kind == Kind.SEQ2SEQ and record.target:
+        targets = tokenizer(text_target=record.target, truncation=True, max_length=context)["input_ids"]
+        return Example(ids, None, [subject.decoder_start_id, *targets[:-1]], tokenizing.checked(targets))
+    label = _label(subject, record) if subject.kind == Kind.CLASSIFIER else None
+    return Example(ids, encoding.get("token_type_ids"), label=label)
+
+
+def _label(subject: Subject, record: Record) -> int | None:
+    # GLUE and its kin mark an unlabelled row with -1.
+    if record.label is None or record.label.strip() in ("", "-1"):
+        return None
+    numbers = {str(number): number for number in subject.labels}
+    by_name = numbers | {name.casefold(): number for number, name in subject.labels.items()}
+    label = by_name.get(record.label.strip().casefold())
+    if label is None:
+        known = ", ".join(f"{number} or {name}" for number, name in subject.labels.items())
+        raise ManyheadsError(f"{record.where}: the label {record.label!r} is not one of the model's: {known}")
+    return label

@@ -1,0 +1,62 @@
+"""An even sample of input of any size, read once in bounded memory."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from manyheads.files.records import Record
+
+Item = TypeVar("Item")
+
+
+def thinned(items: Iterable[Item], size: Callable[[Item], int], budget: int) -> tuple[list[Item], int]:
+    """Every nth item, and n: the smallest power of two at which they fit the budget."""
+    kept: list[Item] = []
+    stride, total = 1, 0
+    for index, item in enumerate(items):
+        if index % stride == 0:
+            kept.append(item)
+            total += size(item)
+            if total > budget and len(kept) > 2:
+                kept, stride = kept[::2], stride * 2
+                total = sum(map(size, kept))
+    return kept, stride
+
+
+def evenly(sizes: Sequence[int], budget: int) -> list[int]:
+    """The places of evenly spread items whose sizes sum to no more than the budget; at least one."""
+    count = min(len(sizes), max(1, budget * len(sizes) // max(1, sum(sizes))))
+    while True:
+        places = [(2 * step + 1) * len(sizes) // (2 * count) for step in range(count)]
+        if count <= 1 or sum(sizes[place] for place in places) <= budget:
+            return places
+        count -= 1 + count // 200
+
+
+def passages(records: Iterable[Record], characters: int) -> Iterator[Record]:
+    """Join lines of running text, and cut long texts, into passages of about this many characters."""
+    pending: list[str] = []
+    length = 0
+    for record in records:
+        if not record.running:
+            yield from _cut(Record("".join(pending), running=True), characters)
+            yield from _cut(record, characters) if record.text and record.pair is None else [record]
+            pending, length = [], 0
+            continue
+        pending.append(record.text)
+        length += len(record.text)
+        if length >= characters:
+            *whole, rest = _cut(Record("".join(pending), running=True), characters)
+            yield from whole
+            pending, length = [rest.text], len(rest.text)
+    yield from _cut(Record("".join(pending), running=True), characters)
+
+
+def _cut(record: Record, characters: int) -> Iterator[Record]:
+    text, start = record.text, 0
+    while start < len(text):
+        # Before a space, where there is one near, so that no word is split.
+        space = text.find(" ", start + characters, start + characters + 100)
+        end = start + characters if space < 0 else space
+        yield replace(record, text=text[start:end])
+        start = end

@@ -1,0 +1,48 @@
+"""How to read a model's outputs, given as one row a prediction."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+Outputs = Float[Tensor, "predictions classes"]
+
+
+class Categorical:
+    """Each row holds logits."""
+
+    def divergence(self, reference: Outputs, outputs: Outputs) -> Float[Tensor, " predictions"]:
+        """KL divergence from `reference`, in nats."""
+        expected = reference.log_softmax(-1)
+        return (expected.exp() * (expected - outputs.log_softmax(-1))).sum(-1)
+
+    def sampled_gradient(self, outputs: Outputs, generator: torch.Generator) -> Outputs:
+        """The loss's gradient at the outputs, for labels drawn from the outputs themselves."""
+        probabilities = outputs.softmax(-1)
+        draws = torch.rand(len(outputs), 1, generator=generator).to(outputs.device)
+        cumulative = probabilities.cumsum(-1)
+        labels = torch.searchsorted(cumulative, draws * cumulative[:, -1:]).clamp(max=outputs.shape[1] - 1)
+        return probabilities.scatter_add_(1, labels, -torch.ones_like(draws))
+
+
+class FewClasses(Categorical):
+    """Logits over so few classes that a confident model would hardly ever draw an informative label."""
+
+    def sampled_gradient(self, outputs: Outputs, generator: torch.Generator) -> Outputs:
+        """A draw with the covariance of a sampled label's gradient, `diag(p) - p pᵀ`, and less noise."""
+        probabilities = outputs.softmax(-1)
+        noise = probabilities.sqrt() * _signs(outputs, generator)
+        return noise - probabilities * noise.sum(-1, keepdim=True)
+
+
+class Gaussian:
+    """Each row is the mean of a Gaussian of unit variance."""
+
+    def divergence(self, reference: Outputs, outputs: Outputs) -> Float[Tensor, " predictions"]:
+        return (reference - outputs).square().sum(-1) / 2
+
+    def sampled_gradient(self, outputs: Outputs, generator: torch.Generator) -> Outputs:
+        return _signs(outputs, generator)
+
+
+def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
+    return (torch.randint(2, like.shape, generator=generator) * 2 - 1).to(like)

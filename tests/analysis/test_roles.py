@@ -1,0 +1,116 @@
+import json
+import math
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
+
+import manyheads
+from manyheads.analysis.roles.catalogue import RESTING
+from manyheads.analysis.roles.repeats import RepeatProbes, repeat_roles
+from manyheads.models.batch import Example
+from manyheads.models.discovery import find_layers
+from manyheads.models.loading import Loading
+from manyheads.models.opening import opened
+from manyheads.models.subject import Subject
+
+from support.hand_built import hand_built
+from support.tiny import SETTINGS, VOCABULARY, prose, tiny_model, tiny_tokenizer
+
+
+@pytest.fixture(scope="module")
+def census():
+    return manyheads.inspect(hand_built(), tokenizer=tiny_tokenizer(), tokens=512, context=64)
+
+
+def test_hand_built_heads_get_their_known_scores(census):
+    assert census["L0H0"].scores["previous_token"] == pytest.approx(1, abs=1e-3)
+    # It matches its own position as well as the earlier copy.
+    assert census["L0H1"].scores["duplicate_token"] == pytest.approx(0.5, abs=0.03)
+    assert census["L0H2"].scores["fixed_offset"] == pytest.approx(1, abs=1e-3)
+    assert census["L0H3"].scores["sink"] == pytest.approx(1, abs=1e-3)
+    assert census["L1H0"].scores["induction"] == pytest.approx(1, abs=0.02)
+    assert census["L0H0"].scores["distance"] == pytest.approx(63 / 64, abs=1e-3)
+    assert census["L0H3"].scores["distance"] == pytest.approx(63 / 2, abs=1e-2)
+
+
+def test_hand_built_heads_get_their_roles_and_no_others_do(census):
+    assert census.with_role("previous_token") == ["L0H0"]
+    assert census.with_role("duplicate_token") == ["L0H1"]
+    assert census.with_role("induction") == ["L1H0"]
+    assert census.with_role("fixed_offset")[0] == "L0H2"
+    assert census.with_role("sink") == ["L0H3"]
+    assert set(census.with_role("idle")) == {"L0H3", "L1H1", "L1H2", "L1H3"}
+
+
+def test_an_even_head_scores_exactly_chance(census):
+    head = census["L1H3"]
+    for role in ("previous_token", "duplicate_token", "induction", "sink"):
+        assert head.scores[role] == pytest.approx(head.chance[role], abs=1e-6)
+    assert head.chance["induction"] == pytest.approx(sum(1 / keys for keys in range(52, 102)) / 50)
+    assert head.scores["entropy"] == pytest.approx(sum(map(math.log, range(1, 65))) / 64, abs=1e-5)
+    assert head.scores["confidence"] == pytest.approx(sum(1 / keys for keys in range(1, 65)) / 64, abs=1e-6)
+
+
+def test_a_head_built_to_seek_late_vocabulary_is_a_rare_token_head():
+    model, tokenizer = tiny_model("bert", num_hidden_layers=1), tiny_tokenizer("bert")
+    ids = tokenizer(prose()[0])["input_ids"][:100]
+    order = sorted(set(ids) - {0, 2}, key=lambda token: (-ids.count(token), token))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.fill_("LayerNorm.weight" in name)
+        embeddings = model.bert.embeddings.word_embeddings.weight
+        embeddings[:, 2], embeddings[:, 3] = 1, -1
+        embeddings[order, 0] = torch.linspace(0.01, 1, len(order))
+        embeddings[:, 1] = -embeddings[:, 0]
+        attention = find_layers(model)[0].attention
+        attention.query.bias[0], attention.key.weight[0, 0] = 100, 1
+    census = manyheads.inspect(model, tokenizer=tokenizer, data=[tokenizer.decode(ids[1:])])
+    assert census["L0H0"].scores["rare_token"] == 1
+    assert census.with_role("rare_token") == ["L0H0"]
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
+def test_a_randomly_initialised_model_has_no_specialists(family, seed):
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(family, **SETTINGS[family], vocab_size=VOCABULARY)
+    model = (AutoModelForMaskedLM if family == "bert" else AutoModelForCausalLM).from_config(config)
+    census = manyheads.inspect(model, tokenizer=tiny_tokenizer(family))
+    assert {role for head in census.heads for role in head.roles} <= set(RESTING)
+
+
+def test_a_role_that_cannot_apply_is_absent():
+    census = manyheads.inspect(tiny_model("t5"), tokenizer=tiny_tokenizer("t5"), tokens=128)
+    assert "next_token" in census["enc.L0H0"].scores
+    assert "next_token" not in census["dec.L0H0"].scores
+    assert not {"previous_token", "induction", "distance"} & set(census["cross.L0H0"].scores)
+    assert {"sink", "rare_token", "entropy"} <= set(census["cross.L0H0"].scores)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bert", "t5"])
+def test_padding_changes_no_score(family, monkeypatch):
+    def measure():
+        texts = [line[:length] for line, length in zip(prose(), (40, 200, 90), strict=False)]
+        return manyheads.inspect(
+            tiny_model(family, pad_token_id=None if family == "gpt2" else 1),
+            tokenizer=tiny_tokenizer(family),
+            data=texts,
+        ).heads
+
+    padded = measure()
+    batches = Subject.batches
+    monkeypatch.setattr(Subject, "batches", lambda self, examples, _=0: batches(self, examples, 1))
+    for together, alone in zip(padded, measure(), strict=True):
+        assert together.scores == pytest.approx(alone.scores, abs=1e-4)
+        assert together.importance == pytest.approx(alone.importance, rel=1e-3)
+
+
+@pytest.mark.hub
+def test_gpt2_scores_equal_transformer_lens(test_data):
+    reference = json.loads((test_data / "reference/gpt2.json").read_text())["roles"]
+    with opened("openai-community/gpt2", None, Loading()) as subject:
+        findings = repeat_roles(subject, RepeatProbes([Example(row) for row in reference["tokens"]], 1, 50))
+    for role, grid in reference["scores"].items():
+        scores = [findings[role][head].score for head in subject.heads]
+        assert scores == pytest.approx([score for row in grid for score in row], abs=1e-3)

@@ -1,0 +1,189 @@
+import csv
+import math
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import manyheads
+from manyheads import ManyheadsError
+from manyheads.analysis import shown
+
+from support.tiny import FAMILIES, prose, tiny_folder, tiny_inputs, tiny_model, tiny_tokenizer
+
+TASK_HEADS = [
+    ("bert", "ForSequenceClassification", {}),
+    ("bert", "ForSequenceClassification", {"num_labels": 1}),
+    ("bert", "ForSequenceClassification", {"num_labels": 3, "problem_type": "multi_label_classification"}),
+    ("bert", "ForTokenClassification", {}),
+    ("bert", "ForPreTraining", {}),
+    ("bert", "ForNextSentencePrediction", {}),
+    ("roberta", "ForMultipleChoice", {}),
+    ("roberta", "ForCausalLM", {"is_decoder": True}),
+    ("distilbert", "ForQuestionAnswering", {}),
+    ("gpt2", "ForSequenceClassification", {"pad_token_id": None}),
+    ("llama", "ForTokenClassification", {}),
+    ("llama", "ForQuestionAnswering", {}),
+    ("bart", "ForSequenceClassification", {}),
+    ("bart", "ForQuestionAnswering", {}),
+    ("bart", "ForCausalLM", {}),
+    ("t5", "ForSequenceClassification", {}),
+    ("t5", "ForTokenClassification", {}),
+]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny_folder(tmp_path_factory.mktemp("model"), "gpt2")
+
+
+@pytest.mark.parametrize(
+    ("family", "auto", "settings"), [(family, None, {}) for family in FAMILIES] + TASK_HEADS
+)
+def test_every_family_and_task_head_is_measured(cli, tmp_path, family, auto, settings):
+    result = cli(
+        "inspect", tiny_folder(tmp_path / "model", family, auto, **settings), "--tokens", 200, "--json"
+    ).json
+    assert result["format_version"] == 1
+    for head in result["heads"]:
+        assert 0 < head["importance"] < math.inf
+        assert set(head["roles"]) <= set(head["chance"]) == set(head["thresholds"]) <= set(head["scores"])
+    assert (tmp_path / "report.html").exists()
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2", "t5"])
+def test_a_model_without_a_task_head_still_gets_roles(family):
+    census = manyheads.inspect(tiny_model(family, "Base"), tokenizer=tiny_tokenizer(family), tokens=128)
+    assert all(head.importance is None and "sink" in head.scores for head in census.heads)
+    assert "no task head" in census.notes[0]
+
+
+def state_of(model):
+    modules = list(model.modules())
+    return (
+        [
+            (dict(each._forward_hooks), dict(each._forward_pre_hooks), each.training, "forward" in vars(each))
+            for each in modules
+        ],
+        [each.config._attn_implementation for each in modules if hasattr(each, "config")],
+        [(each.requires_grad, each.grad, each.dtype, each.data_ptr()) for each in model.parameters()],
+    )
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+@pytest.mark.parametrize("fail_at", [None, 1, 5, 9])
+def test_the_users_model_is_left_as_it_was(family, fail_at):
+    model = tiny_model(family).bfloat16()
+    inputs = tiny_inputs(model)
+    logits, calls = model(**inputs).logits, []
+
+    def users_hook(*_):
+        calls.append(1)
+        if len(calls) == fail_at:
+            raise KeyboardInterrupt
+
+    model.train().get_input_embeddings().requires_grad_(False)
+    next(
+        module for name, module in model.named_modules() if name.endswith((".o", "o_proj"))
+    ).register_forward_hook(users_hook)
+    before, random_state = state_of(model), torch.get_rng_state()
+    try:
+        manyheads.inspect(model, tokenizer=tiny_tokenizer(family), tokens=128)
+    except KeyboardInterrupt:
+        assert len(calls) == fail_at
+    else:
+        assert fail_at is None
+    assert state_of(model) == before
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert torch.equal(model.eval()(**inputs).logits, logits)
+
+
+def test_equal_seeds_give_equal_results_also_under_inference_mode():
+    model = tiny_model("bert")
+
+    def measure(seed):
+        return manyheads.inspect(model, tokenizer=tiny_tokenizer("bert"), tokens=128, seed=seed).to_dict()
+
+    first = measure(0)
+    with torch.inference_mode():
+        assert measure(0) == first
+    assert measure(1) != first
+
+
+def test_half_precision_overflow_is_an_error():
+    model = tiny_model("llama").half()
+    model.model.layers[0].mlp.down_proj.weight.data.fill_(6e4)
+    with pytest.raises(ManyheadsError, match=r"not finite.*fp32"):
+        manyheads.inspect(model, tokenizer=tiny_tokenizer("llama"), dtype="fp16", tokens=128)
+
+
+def test_the_users_data_replaces_the_prose(cli, folder, tmp_path):
+    (tmp_path / "mine.txt").write_text(prose()[3])
+    mine = cli("inspect", folder, "--data", "mine.txt", "--csv", "heads.csv", "--json").json
+    assert mine["tokens"] == len(tiny_tokenizer()(prose()[3])["input_ids"])
+    with (tmp_path / "heads.csv").open(encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    assert [(row["id"], float(row["sink"])) for row in rows] == [
+        (head["id"], head["scores"]["sink"]) for head in mine["heads"]
+    ]
+
+
+def test_a_person_gets_a_short_summary(cli, folder):
+    printed = cli("inspect", folder, "--tokens", 128, "-o", "page.html").out
+    assert "8 heads" in printed
+    assert "Induction" in printed
+    assert "page.html" in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--text", ""], "--text is empty"),
+        (["--text", " \n"], "--text is empty"),
+        (["--text", "word " * 200], "limit of 160"),
+        (["--text", "a", "--target", "b"], "not an encoder-decoder"),
+        (["--context", "161"], "limit of 160"),
+        (["--tokens", "3"], "at least 8"),
+        (["--data", "absent.txt"], "absent.txt"),
+        (["-o", "."], "folder"),
+        (["--colour"], "--colour"),
+    ],
+)
+def test_bad_input_gets_one_error_and_writes_nothing(cli, folder, tmp_path, arguments, cause):
+    assert cause in cli("inspect", folder, *arguments).error
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_pages_limits_hold_on_both_sides(monkeypatch):
+    def show(model, words):
+        return manyheads.inspect(model, tokenizer=tiny_tokenizer(), text=" the" * words, tokens=64)
+
+    with pytest.raises(ManyheadsError, match="2,049 tokens, past the page's limit of 2,048"):
+        show(tiny_model("llama", max_position_embeddings=4096), 2048)
+    monkeypatch.setattr(shown, "MOST_BYTES", 8 * 10 * 10)
+    assert len(show(tiny_model("gpt2"), 9).heads) == 8
+    with pytest.raises(ManyheadsError, match="maps of these texts"):
+        show(tiny_model("gpt2"), 10)
+
+
+def test_python_misuse_is_explained(folder):
+    with pytest.raises(ManyheadsError, match="bare string"):
+        manyheads.inspect(folder, data="some words")
+    with pytest.raises(ManyheadsError, match="tokenizer="):
+        manyheads.inspect(tiny_model("gpt2"))
+    with pytest.raises(ManyheadsError, match="not Linear"):
+        manyheads.inspect(torch.nn.Linear(1, 1))
+    with pytest.raises(ManyheadsError, match="belongs to this model"):
+        manyheads.inspect(tiny_model("gpt2", vocab_size=100), tokenizer=tiny_tokenizer())
+    with pytest.raises(ManyheadsError, match="the roles are previous_token"):
+        manyheads.inspect(folder, tokens=64).with_role("magic")
+
+
+def test_help_needs_no_torch():
+    script = "import sys; from manyheads.cli.app import run; run(['--help']); print(*sys.modules)"
+    printed = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    ).stdout
+    assert "inspect" in printed
+    assert not {"torch", "transformers"} & set(printed.splitlines()[-1].split())
