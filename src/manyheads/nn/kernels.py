@@ -1,0 +1,78 @@
+"""softmax(QKᵀ / sqrt(d_head)) V, twice: written out to show its patterns, and fused for speed.
+
+Neither repeats the keys and values. A KV head's query heads are folded into the query axis, so that they
+look like more queries of one head, and the KV head is read from memory once for all of them.
+"""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn import functional
+
+from manyheads.nn.masks import Visibility
+
+Queries = Float[Tensor, "batch heads query d_head"]
+Keys = Float[Tensor, "batch kv_heads key d_head"]
+
+# With more queries than this, each head has enough of its own to pay for reading the keys.
+MOST_FOLDED_QUERIES = 64
+
+
+def attend_explicitly(
+    q: Queries, k: Keys, v: Keys, visibility: Visibility, dropout: float
+) -> tuple[Queries, Float[Tensor, "batch heads query key"]]:
+    """Each head's context `z`, and its patterns before dropout."""
+    batch, heads, queries, d_head = q.shape
+    _, kv_heads, keys, _ = k.shape
+    exact = torch.promote_types(q.dtype, torch.float32)  # half-precision scores can overflow
+    scores = _fold(q.to(exact) * d_head**-0.5, kv_heads) @ k.to(exact).mT
+    scores = scores.view(batch, heads, queries, keys)
+    additive = visibility.additive(q, keys)
+    if additive is None:
+        patterns = scores.softmax(-1)
+    else:
+        additive, blind = _open_blind_rows(additive)
+        patterns = (scores + additive).softmax(-1).masked_fill(blind, 0)
+    patterns = patterns.to(v.dtype)
+    z = _fold(functional.dropout(patterns, dropout), kv_heads) @ v
+    return z.view(q.shape), patterns
+
+
+def attend_fused(q: Queries, k: Keys, v: Keys, visibility: Visibility, dropout: float) -> Queries:
+    """Each head's context `z`, through torch's fused kernel."""
+    _, heads, queries, _ = q.shape
+    _, kv_heads, keys, _ = k.shape
+    grouped = heads != kv_heads
+    sdpa = functional.scaled_dot_product_attention
+    # is_causal lines the first query up with the first key, which is right only without earlier keys.
+    if visibility.causal and visibility.by_position_only and queries == keys <= (visibility.window or keys):
+        return sdpa(q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=grouped)
+
+    first = visibility.first_key(queries, keys)
+    k, v = k[:, :, first:], v[:, :, first:]
+    additive, blind = visibility.additive(q, keys, first), None
+    if additive is not None:
+        additive, blind = _open_blind_rows(additive)
+    if grouped and queries <= MOST_FOLDED_QUERIES:
+        folded = None if additive is None else _fold_mask(additive, heads, kv_heads, queries)
+        z = sdpa(_fold(q, kv_heads), k, v, folded, dropout).reshape(q.shape)
+    else:
+        z = sdpa(q, k, v, additive, dropout, enable_gqa=grouped)
+    return z if blind is None else z.masked_fill(blind, 0)
+
+
+def _fold(per_head: Tensor, kv_heads: int) -> Tensor:
+    """(batch, heads, query, ...) to (batch, kv_heads, group * query, ...)."""
+    return per_head.unflatten(1, (kv_heads, -1)).flatten(2, 3)
+
+
+def _fold_mask(additive: Tensor, heads: int, kv_heads: int, queries: int) -> Tensor:
+    if additive.shape[1] > 1:
+        return _fold(additive.expand(-1, -1, queries, -1), kv_heads)
+    return additive.repeat(1, 1, heads // kv_heads, 1) if additive.shape[2] > 1 else additive
+
+
+def _open_blind_rows(additive: Tensor) -> tuple[Tensor, Tensor]:
+    """Let a query that may see nothing see everything, since its softmax would be NaN, and say which did."""
+    blind = additive.isneginf().all(-1, keepdim=True)
+    return additive.masked_fill(blind, 0), blind
