@@ -1,0 +1,110 @@
+"""Train one small transformer from scratch, and measure its heads as it learns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from manyheads.data.synthetic import Sequences
+from manyheads.models.batch import UNSCORED
+from manyheads.models.small import copy_into_llama, empty_llama
+from manyheads.nn.transformer import Architecture, SmallTransformer
+from manyheads.progress import track
+from manyheads.training.recipes import Material, Recipe
+from manyheads.training.watching import RoleWatcher, best_scores
+
+Row = dict[str, Any]
+
+_MEASUREMENTS = 30
+_COOLING_SHARE = 0.2  # of the steps, over which the learning rate falls to 0
+_END_SHARE = 8  # "early" and "late" are the first and the last eighth of a sequence
+_FORMED = 0.5  # the induction score that marks the jump
+
+
+@dataclass(frozen=True)
+class Run:
+    """One trained model, as a transformers Llama, with what was measured along the way.
+
+    `jump` is the first measured step with an induction score of 0.5, and `in_context_jump` the first with half
+    of the final in-context score. Both are None if no induction head formed.
+    """
+
+    heads: int
+    kv_heads: int
+    d_head: int
+    parameters: int
+    seed: int
+    jump: int | None
+    in_context_jump: int | None
+    history: list[Row] = field(repr=False)
+    model: Any = field(repr=False, compare=False)
+
+
+def train_run(shape: Architecture, recipe: Recipe, material: Material, seed: int, description: str) -> Run:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = SmallTransformer(shape)
+    # The roles are read from the model in the form in which it is saved, by the code that `inspect` uses.
+    llama = empty_llama(shape)
+    watcher = RoleWatcher(llama, material.tokenizer, seed=0)
+
+    def measure(step: int) -> Row:
+        copy_into_llama(model, llama)
+        return {
+            "step": step,
+            **_quality(model, material.held_out, recipe.batch),
+            **best_scores(watcher.scores()),
+        }
+
+    optimiser = torch.optim.AdamW(model.parameters(), recipe.learning_rate, betas=(0.9, 0.98), fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimiser, lambda done: min(1, (1 - done / recipe.steps) / _COOLING_SHARE)
+    )
+    measured = {recipe.steps * part // _MEASUREMENTS for part in range(1, _MEASUREMENTS + 1)}
+    batches = material.batches(recipe.batch, seed)
+    history = [measure(0)]
+    for step in track(range(1, recipe.steps + 1), description):
+        batch = next(batches)
+        optimiser.zero_grad()
+        functional.cross_entropy(
+            model(batch.ids).flatten(0, 1), batch.targets.flatten(), ignore_index=UNSCORED
+        ).backward()
+        optimiser.step()
+        schedule.step()
+        if step in measured:
+            history.append(measure(step))
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    d_head = shape.d_model // shape.heads
+    return Run(shape.heads, shape.kv_heads, d_head, parameters, seed, *find_jumps(history), history, llama)
+
+
+def find_jumps(history: Sequence[Row]) -> tuple[int | None, int | None]:
+    jump = next((row["step"] for row in history if row["induction"] >= _FORMED), None)
+    final = history[-1]["in_context"]
+    if jump is None or final is None or final >= 0:
+        return jump, None
+    return jump, next(row["step"] for row in history if row["in_context"] <= final / 2)
+
+
+@torch.no_grad()
+def _quality(model: SmallTransformer, held_out: Sequences, batch: int) -> Row:
+    def losses_and_hits(ids: Tensor, targets: Tensor) -> Tensor:
+        logits = model(ids)
+        losses = functional.cross_entropy(
+            logits.flatten(0, 1), targets.flatten(), ignore_index=UNSCORED, reduction="none"
+        )
+        return torch.stack([losses.view_as(targets), logits.argmax(-1) == targets])
+
+    losses, hits = torch.cat(
+        list(map(losses_and_hits, held_out.ids.split(batch), held_out.targets.split(batch))), 1
+    )
+    scored = held_out.targets != UNSCORED
+    end = losses.shape[1] // _END_SHARE
+    return {
+        "loss": losses[scored].mean().item(),
+        "accuracy": hits[scored].mean().item(),
+        "in_context": (losses[:, -end:].mean() - losses[:, :end].mean()).item() if scored.all() else None,
+    }

@@ -1,0 +1,58 @@
+"""The user's text as windows of UTF-8 bytes, with some kept out of the training."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from jaxtyping import UInt8
+from torch import Tensor
+
+from manyheads.data.sampling import evenly, passages, thinned
+from manyheads.errors import ManyheadsError
+from manyheads.files.records import Record
+
+Windows = UInt8[Tensor, "windows context"]
+
+HELD_OUT_BYTES = 16_384
+_HELD_OUT_SHARE = 10  # of a short text, one window in this many
+_WINDOWS_PER_PASSAGE = 8
+
+
+def byte_windows(records: Iterable[Record], context: int, budget: int) -> tuple[Windows, Windows]:
+    """Up to `budget` bytes to train on, and the held-out windows, both spread evenly over the input."""
+    pieces = passages(_as_running_text(records), _WINDOWS_PER_PASSAGE * context)
+    # Thinning can halve the sample, so it aims at more than is needed.
+    sample, _ = thinned(
+        (piece.text.encode(errors="replace") for piece in pieces), len, 3 * (budget + HELD_OUT_BYTES)
+    )
+    text = b"".join(sample)
+    # A window that occurs twice counts once, so that none is both trained on and scored.
+    starts = range(0, len(text) - context + 1, context)
+    windows = list(dict.fromkeys(text[start : start + context] for start in starts))
+    if len(windows) < 2:
+        raise ManyheadsError(
+            f"training needs at least two different windows of {context} bytes, one of them to hold out, and "
+            f"the data has {len(windows)}; give more text or a smaller --context"
+        )
+    held_out_bytes = min(HELD_OUT_BYTES, context * len(windows) // _HELD_OUT_SHARE)
+    aside = set(evenly([context] * len(windows), held_out_bytes))
+    rest = [window for place, window in enumerate(windows) if place not in aside]
+    training = [rest[place] for place in evenly([context] * len(rest), budget)]
+    return _stacked(training), _stacked([windows[place] for place in sorted(aside)])
+
+
+def _as_running_text(records: Iterable[Record]) -> Iterator[Record]:
+    for record in records:
+        if record.running:
+            yield record
+        else:
+            parts = [
+                record.text,
+                record.pair,
+                record.target,
+                *(turn["content"] for turn in record.messages or ()),
+            ]
+            yield Record("".join(f"{part}\n" for part in parts if part), running=True)
+
+
+def _stacked(windows: list[bytes]) -> Windows:
+    return torch.frombuffer(bytearray().join(windows), dtype=torch.uint8).view(len(windows), -1)
