@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from manyheads.errors import ManyheadsError
 from manyheads.shapes import pruned
 from manyheads.shapes.dialects import CHUNKED, FULL, LINEAR, SLIDING
-from manyheads.shapes.families import DIM, FAMILIES, IRREGULAR, KV, TYPES, WINDOW, Family
+from manyheads.shapes.families import BOTH_WAYS, DIM, FAMILIES, IRREGULAR, KV, TYPES, WINDOW, Family
 from manyheads.shapes.fields import Fields
-from manyheads.shapes.heads import MAX_WIDTH, head_width
+from manyheads.shapes.heads import head_width
 from manyheads.shapes.layers import AttentionLayer, Latent, ModelShape
 
 _NESTS = ("text_config", "llm_config", "language_config", "thinker_config")
@@ -89,19 +90,25 @@ def _text_model(fields: Fields) -> Fields:
 
 def _unlisted(fields: Fields) -> tuple[Family, Fields]:
     """Accept an unknown family only if it is a decoder that says everything, and nothing unusual."""
-    unknown = "in a family that calc does not know"
+    name = _family_name(fields)
+    unknown = f"and calc does not know the family {name[:40]!r}" if name else "and it has no model_type"
     if fields.get("use_sliding_window") is False:
         fields = fields.updated({WINDOW: None})
     if fields.get(TYPES) is not None and set(fields.words(TYPES)) == {FULL}:
         fields = fields.updated({TYPES: None, WINDOW: None})
-    for name, value in fields.values.items():
-        if value and _SUSPECT.search(name) and not _HARMLESS.match(name):
-            raise fields.unreadable(name, unknown)
+    for key, value in fields.values.items():
+        if value and _SUSPECT.search(str(key)) and not _HARMLESS.match(str(key)):
+            raise fields.unreadable(key, unknown)
     family = Family(needs=("hidden_size", "num_attention_heads", "num_hidden_layers", KV))
     _standardised(fields, family)
-    is_decoder = "use_cache" in fields or "CausalLM" in str(fields.get("architectures"))
-    if _family_name(fields) in IRREGULAR or (fields.get("model_type") and not is_decoder):
-        raise fields.unreadable("model_type", "a family whose attention calc does not know")
+    classes = fields.get("architectures")
+    is_decoder = (
+        re.search("CausalLM|ConditionalGeneration", str(classes)) if classes else "use_cache" in fields
+    )
+    if name in IRREGULAR or ((name or classes) and not is_decoder):
+        raise fields.unreadable(
+            "model_type" if name else "architectures", "a family whose attention calc does not know"
+        )
     return family, fields
 
 
@@ -111,8 +118,10 @@ def _standardised(fields: Fields, family: Family) -> Fields:
     for name in family.needs:
         if name not in fields or (name == TYPES and fields.get(name) is None):
             raise fields.missing(name)
-    if fields.get("use_bidirectional_attention") not in (None, False, "vision"):
-        raise fields.unreadable("use_bidirectional_attention")
+    if BOTH_WAYS not in family.ignores and fields.get(BOTH_WAYS) not in (None, False, "vision"):
+        raise fields.unreadable(BOTH_WAYS)
+    if fields.get("kv_lora_rank") and family.kind != "latent":
+        raise fields.unreadable("kv_lora_rank", "but its model_type has no latent attention")
     translated = family.dialect(fields) if family.dialect else {}
     if fields.get("per_layer_config") and "per_layer_config" not in translated:
         raise fields.unreadable("per_layer_config", "which this family's layers may not obey")
@@ -131,14 +140,20 @@ def _layers(fields: Fields, family: Family) -> list[AttentionLayer]:
 
 def _encoder_decoder(fields: Fields, *, is_t5: bool) -> list[AttentionLayer]:
     def side(name: str, stack: str) -> list[AttentionLayer]:
-        if is_t5:
-            own_depth = name == "decoder" and fields.get("num_decoder_layers") is not None
-            depth = fields.layer_count("num_decoder_layers" if own_depth else "num_layers")
-            shape = {"num_attention_heads": fields.count("num_heads"), DIM: fields.count("d_kv")}
-        else:
-            depth = fields.layer_count(f"{name}_layers")
-            shape = {"num_attention_heads": fields.count(f"{name}_attention_heads")}
-        shape |= {"hidden_size": fields.count("d_model"), "num_hidden_layers": depth}
+        heads, depth = ("num_heads", "num_layers") if is_t5 else (f"{name}_attention_heads", f"{name}_layers")
+        if is_t5 and name == "decoder" and fields.get("num_decoder_layers") is not None:
+            depth = "num_decoder_layers"
+        # transformers takes Llama's names for the encoder's numbers.
+        shape = {
+            "hidden_size": fields.count("d_model", "hidden_size"),
+            "num_attention_heads": fields.count(
+                heads, heads if "decoder" in heads else "num_attention_heads"
+            ),
+            "num_hidden_layers": fields.layer_count(
+                depth, depth if "decoder" in depth else "num_hidden_layers"
+            ),
+            DIM: fields.count("d_kv") if is_t5 else None,
+        }
         return _stack(Fields(shape, fields.prefix), stack, keeps_cache=name == "decoder")
 
     # Half of such a model keeps the whole config: T5 is used as an encoder, and BART as a decoder.
@@ -206,6 +221,8 @@ def _latent_layer(fields: Fields) -> AttentionLayer:
 
 
 def _max_context(fields: Fields) -> int | None:
-    # Only a default and a warning rest on this, so an odd value is passed over.
-    values = (fields.get(name) for name in _CONTEXT_FIELDS)
-    return next((value for value in values if type(value) is int and 0 < value <= MAX_WIDTH), None)
+    for name in _CONTEXT_FIELDS:
+        # Only a default and a warning rest on this, and some families write -1 for no limit.
+        with suppress(ManyheadsError):
+            return fields.count(name)
+    return None

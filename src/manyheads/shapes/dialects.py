@@ -176,6 +176,11 @@ def gemma4(fields: Fields) -> Standard:
     return {"layer_types": kinds, "per_layer_config": per_layer}
 
 
+def rounded_down(fields: Fields) -> Standard:
+    width = fields.count("hidden_size") // fields.count("num_attention_heads")
+    return {"head_dim": fields.optional_count("head_dim") or width}
+
+
 def longcat(fields: Fields) -> Standard:
     # Each of its layers holds two attention blocks.
     return {"num_hidden_layers": 2 * fields.count("num_layers"), "num_layers": None}

@@ -8,12 +8,13 @@ from manyheads.shapes import dialects
 from manyheads.shapes.dialects import LINEAR, Adjustment, Dialect, full_every
 
 KV, DIM, TYPES, WINDOW = "num_key_value_heads", "head_dim", "layer_types", "sliding_window"
+BOTH_WAYS = "use_bidirectional_attention"
 
 
 @dataclass(frozen=True)
 class Family:
     kind: Literal["decoder", "latent", "encoder", "bart", "t5", "recurrent"] = "decoder"
-    # Fields that the family's code never reads, whatever the config says.
+    # Fields that do not change this family's shapes, whatever the config says.
     ignores: tuple[str, ...] = ()
     # Fields whose absence means a number of the family's own, not "as many as the heads" or "none".
     needs: tuple[str, ...] = ()
@@ -48,15 +49,16 @@ _TABLE: dict[str, Family] = {
     # Grouped heads, with one kind of layer.
     "llama": Family(defaults=_SEVEN_B),
     "mistral": Family(defaults={**_SEVEN_B, KV: 8, WINDOW: 4096}),
-    "gemma": Family(needs=(KV,), defaults={DIM: 256}),
+    "gemma": Family(ignores=(BOTH_WAYS,), needs=(KV,), defaults={DIM: 256}),
     "apertus apertus1p5_text arcee aria_text cohere diffllama flex_olmo granite granitemoe granitemoeshared "
     "hunyuan_v1_dense hunyuan_v1_moe hyperclovax jais2 nanochat nemotron olmo olmo2 phi phi3": _LLAMA,
     "olmoe": Family(ignores=(DIM,)),
     "bitnet stablelm": Family(ignores=(DIM,), needs=(KV,)),
-    "emu3_text_model ernie4_5_moe exaone falcon_h1 glm4_moe mixtral phi4_multimodal phimoe starcoder2": _GQA,
+    "emu3_text_model ernie4_5_moe exaone falcon_h1 mixtral phi4_multimodal phimoe starcoder2": _GQA,
     "ernie4_5 glm glm4 helium hy_v3 internlm3 iquestcoder minimax_m2 ministral3 param2moe qwen3_vl_text "
     "sarvam_moe seed_oss solar_open": _GQA_DIM,
     "minicpm5_moe": replace(_GQA_DIM, adjust=dialects.gated),
+    "glm4_moe": replace(_GQA, dialect=dialects.rounded_down),
     "ministral": Family(needs=(KV, WINDOW)),
     # Grouped heads in other words.
     "falcon RefinedWeb RefinedWebModel": replace(
@@ -73,7 +75,7 @@ _TABLE: dict[str, Family] = {
     "qwen2_moe": replace(_GQA, dialect=dialects.qwen2_moe),
     "qwen3_moe qwen3_vl_moe_text": replace(_GQA, dialect=dialects.qwen3_moe),
     "smollm3": replace(_GQA, dialect=dialects.smollm3),
-    "gemma2 vaultgemma": Family(defaults=_GEMMA2, dialect=full_every(2)),
+    "gemma2 vaultgemma": Family(ignores=(BOTH_WAYS,), defaults=_GEMMA2, dialect=full_every(2)),
     "gemma3_text": Family(defaults=_GEMMA2, dialect=full_every(6, "sliding_window_pattern")),
     "gemma3n_text": replace(_GQA_DIM, dialect=full_every(5), adjust=dialects.shared_cache),
     "gemma4_text gemma4_unified_text": replace(
@@ -101,23 +103,24 @@ _TABLE: dict[str, Family] = {
     "recurrent_gemma": Family(ignores=(DIM,), dialect=dialects.recurrent_gemma),
     "falcon_mamba mamba mamba2 rwkv xlstm": Family("recurrent"),
     # Latent attention.
-    "axk1 deepseek_v2 deepseek_v3 glm4_moe_lite kimi_k2 minicpm3 sarvam_mla youtu": _LATENT,
+    "axk1 deepseek_v2 deepseek_v3 glm4_moe_lite kimi_k2 minicpm3 mistral4 sarvam_mla youtu": _LATENT,
     "deepseek_v32 glm_moe_dsa": replace(_LATENT, adjust=dialects.indexed),
     "kimi_linear": replace(_LATENT, dialect=dialects.kimi_linear),
     "longcat_flash": replace(_LATENT, dialect=dialects.longcat),
     # Encoders, unless the config says is_decoder.
     "beit bert bert-generation camembert clip_text_model clip_vision_model data2vec-text deberta "
     "deberta-v2 deit dinov2 distilbert electra ernie esm hubert layoutlm megatron-bert mpnet rembert roberta "
-    "roberta-prelayernorm roc_bert roformer siglip_text_model vit vit_mae wav2vec2 xlm-roberta "
+    "roberta-prelayernorm roc_bert roformer vit vit_mae wav2vec2 xlm-roberta "
     "xlm-roberta-xl": _ENCODER,
+    "eurobert": Family("encoder"),
     "albert": replace(_ENCODER, adjust=dialects.albert),
     "modernbert": replace(_ENCODER, dialect=dialects.modernbert),
     # Encoder-decoders.
-    "bart blenderbot blenderbot-small fsmt m2m_100 marian mbart mvp nllb-moe pegasus plbart speech_to_text "
-    "whisper": Family("bart", ignores=(KV, DIM)),
-    "mt5 pop2piano switch_transformers t5 umt5": Family("t5", ignores=(KV, DIM)),
+    "bart bigbird_pegasus blenderbot blenderbot-small fsmt m2m_100 marian mbart mvp nllb-moe pegasus "
+    "pegasus_x plbart speech_to_text whisper": Family("bart", ignores=(KV, DIM)),
+    "longt5 mt5 pop2piano switch_transformers t5 umt5": Family("t5", ignores=(KV, DIM)),
 }
 FAMILIES = {name: family for names, family in _TABLE.items() for name in names.split()}
 
 # Their configs look like Llama's, but their attention is not.
-IRREGULAR = frozenset({"doge", "moshi", "zaya"})
+IRREGULAR = frozenset({"csm_depth_decoder_model", "deepseek_ocr2_encoder", "doge", "moshi", "zaya"})

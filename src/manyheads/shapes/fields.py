@@ -39,9 +39,10 @@ class Fields:
             raise self.malformed(name, "an object")
         return Fields(self.values[name], f"{self.prefix}{name}.")
 
-    def count(self, name: str, *, least: int = 1) -> int:
+    def count(self, name: str, *synonyms: str, least: int = 1) -> int:
         """A whole number, under its own name or a synonym."""
-        given = [key for key in (name, *_SYNONYMS.get(name, ())) if self.get(key) is not None] or [name]
+        names = (name, *synonyms, *_SYNONYMS.get(name, ()))
+        given = [key for key in names if self.get(key) is not None] or [name]
         first, *others = (self._whole(key, self.get(key), least) for key in given)
         if any(other != first for other in others):
             clash = " and ".join(f"{self.prefix}{key} ({self.values[key]})" for key in given)
@@ -51,8 +52,8 @@ class Fields:
     def optional_count(self, name: str, *, least: int = 1) -> int | None:
         return None if self.get(name) is None else self.count(name, least=least)
 
-    def layer_count(self, name: str = "num_hidden_layers") -> int:
-        return self.within_layer_limit(name, self.count(name))
+    def layer_count(self, name: str = "num_hidden_layers", *synonyms: str) -> int:
+        return self.within_layer_limit(name, self.count(name, *synonyms))
 
     def within_layer_limit(self, name: str, layers: int) -> int:
         if layers > MAX_LAYERS:
@@ -78,7 +79,8 @@ class Fields:
         return items
 
     def missing(self, name: str) -> ManyheadsError:
-        return ManyheadsError(f"the config lacks {self.prefix}{name}; add it, or {BY_NUMBERS}")
+        others = f" (or {', '.join(_SYNONYMS[name][:3])})" if name in _SYNONYMS else ""
+        return ManyheadsError(f"the config lacks {self.prefix}{name}{others}; add it, or {BY_NUMBERS}")
 
     def malformed(self, name: str, wanted: str) -> ManyheadsError:
         if self.get(name) is None:

@@ -18,7 +18,7 @@ def _number(text: str, panel: str) -> object:
 
 def command(
     model: Annotated[
-        str | None, Argument(metavar="[MODEL]", help="A Hub name, a local folder or a config.json.")
+        str | None, Argument(metavar="MODEL", help="A Hub name, a local folder or a config.json.")
     ] = None,
     d_model: Annotated[str | None, _number("The model's width.", _SHAPE)] = None,
     heads: Annotated[str | None, _number("Query heads in a layer.", _SHAPE)] = None,
