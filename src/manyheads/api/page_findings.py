@@ -1,0 +1,106 @@
+"""The few sentences that open the page, and the head that it opens on."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from manyheads.analysis.roles.catalogue import RESTING, ROLES
+from manyheads.analysis.survey import Survey
+from manyheads.shapes.ids import HeadId
+
+_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    headline: str
+    text: str  # the page links the head ids in it
+
+
+def findings(survey: Survey) -> list[Finding]:
+    return [*_specialists(survey), *_induction(survey), *_importance(survey), *_resting(survey)]
+
+
+def opening_head(survey: Survey) -> HeadId:
+    """The clearest induction head, else the clearest of another speciality, else the most important head."""
+    for role in ("induction", *ROLES):
+        if role not in RESTING and (holders := _holders(survey, role)):
+            return holders[0]
+    return max(survey.heads, key=lambda head: survey.measured.importance.get(head, 0.0))
+
+
+def opening_text(survey: Survey, head: HeadId) -> int:
+    """The text on which this head does most, which is where it rests least on the first token."""
+    layer = next(layer for layer in survey.layers if head in layer.heads)
+    resting = [maps[layer.name][layer.heads.index(head), :, 0].mean() for _, maps in survey.texts]
+    return resting.index(min(resting))
+
+
+def _specialists(survey: Survey) -> Iterator[Finding]:
+    jobs = {role: holders for role in ROLES if role not in RESTING and (holders := _holders(survey, role))}
+    if not jobs:
+        yield Finding("No head has a speciality", "None passed the threshold of any role that was measured.")
+        return
+    count = len({head for holders in jobs.values() for head in holders})
+    commonest = sorted(jobs, key=lambda role: -len(jobs[role]))[:_NAMED]
+    listed = _listing([f"{ROLES[role].title.lower()} ({len(jobs[role])})" for role in commonest])
+    lead = "The commonest are" if len(jobs) > _NAMED else "They are" if len(jobs) > 1 else "It is"
+    yield Finding(
+        f"{count} of {len(survey.heads)} heads {'has' if count == 1 else 'have'} a speciality",
+        f"{lead} {listed}.",
+    )
+
+
+def _induction(survey: Survey) -> Iterator[Finding]:
+    holders = _holders(survey, "induction")
+    if not holders:
+        return
+    score = survey.measured.findings["induction"][holders[0]].score
+    yield Finding(
+        _counted(len(holders), "induction head"),
+        f"In repeated text, {holders[0]} gives {score:.0%} of its attention to what came next the last time.",
+    )
+
+
+def _importance(survey: Survey) -> Iterator[Finding]:
+    importance = survey.measured.importance
+    total = sum(importance.values())
+    if not total > 0:
+        return
+    ranked = sorted(importance, key=lambda head: -importance[head])
+    running = list(accumulate(importance[head] / total for head in ranked))
+    count = next(place for place, share in enumerate(running, start=1) if share >= 0.5)
+    text = (
+        f"{_listing([str(head) for head in ranked[:_NAMED]])} {'matter' if ranked[1:] else 'matters'} most."
+    )
+    if half := len(ranked) // 2:
+        text += f" The lesser half of the heads holds {max(0.0, 1 - running[-half - 1]):.0%}."
+    share = "half" if running[count - 1] < 0.55 else f"{running[count - 1]:.0%} of"
+    yield Finding(
+        f"{_counted(count, 'head')} {'holds' if count == 1 else 'hold'} {share} the importance", text
+    )
+
+
+def _resting(survey: Survey) -> Iterator[Finding]:
+    sinks, idle = _holders(survey, "sink"), _holders(survey, "idle")
+    if sinks:
+        text = "A sink parks much of its attention on the first token or on separators."
+        and_idle = f", {len(idle)} idle" if idle else ""
+        yield Finding(_counted(len(sinks), "sink head") + and_idle, text)
+    elif idle:
+        yield Finding(_counted(len(idle), "idle head"), "An idle head's output hardly varies or matters.")
+
+
+def _holders(survey: Survey, role: str) -> list[HeadId]:
+    """The clearest case first."""
+    found = survey.measured.findings.get(role, {})
+    earned = [head for head, evidence in found.items() if evidence.earned]
+    return sorted(earned, key=lambda head: -abs(found[head].score - found[head].threshold))
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _listing(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))

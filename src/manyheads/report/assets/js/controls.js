@@ -1,0 +1,71 @@
+// The small parts that every view is made of.
+
+function openHead(head) {
+  const arriving = state.view !== "heads";
+  update({ view: "heads", head });
+  const panel = byId("panel");
+  if (arriving || panel.getBoundingClientRect().top < 0) panel.scrollIntoView({ block: "nearest" });
+}
+
+/** The attributes that make an element a link to a head's panel. */
+function linkTo(head) {
+  const onclick = (event) => {
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    openHead(head);
+  };
+  // In a notebook's frame a fragment would load the notebook itself.
+  const address = window.top === window ? { href: `#${head.id}` } : { role: "link", tabindex: 0 };
+  return { ...address, "data-head": head.id, onclick };
+}
+
+const headLink = (id) => el("a.head-link", linkTo(headsById.get(id)), id);
+
+/** A sentence, with the head ids in it as links. */
+const linked = (text) =>
+  text.split(/((?:(?:enc|dec|cross)\.)?L\d+H\d+)/).map((part) => (headsById.has(part) ? headLink(part) : part));
+
+/** Buttons of which one is pressed. `options` are [value, label] pairs. */
+function segmented(label, options, chosen, choose) {
+  const buttons = options.map(([value, text]) => {
+    const onclick = ({ currentTarget }) => {
+      buttons.forEach((button) => button.setAttribute("aria-pressed", button === currentTarget));
+      choose(value);
+    };
+    return el("button", { "aria-pressed": value === chosen, onclick }, text);
+  });
+  return el("div.segmented", { role: "group", "aria-label": label }, buttons);
+}
+
+const section = (title, note, ...body) =>
+  el("section.block", el("header", el("h3", title), note && el("p.note", note)), body);
+
+const intro = (title, ...text) => el("header.intro", el("h2", title), el("p", text));
+
+function table(header, rows) {
+  return el(
+    "div.table",
+    el(
+      "table",
+      el("thead", el("tr", header.map((title) => el("th", { scope: "col" }, title)))),
+      el("tbody", rows.map((cells) => el("tr", cells.map((cell) => el("td", cell))))),
+    ),
+  );
+}
+
+/** A bar from zero to `value`, on a scale from `least` to `most`, crossed by a tick for each entry of `ticks`. */
+function gauge(value, { least = 0, most = 1, strong = true, ticks = {} } = {}) {
+  const at = (point) => 100 * clamp((point - least) / (most - least || 1), 0, 1);
+  const bar = { left: `${at(Math.min(value, 0))}%`, width: `${Math.abs(at(value) - at(0))}%` };
+  return el(
+    "span.gauge",
+    el("span.bar", { class: [strong && "strong", value < 0 && "negative"], style: bar }),
+    Object.entries(ticks).map(
+      ([kind, point]) => point !== null && el("span.tick", { class: kind, style: { left: `${at(point)}%` } }),
+    ),
+  );
+}
+
+const tickKey = (kind, label) => el("span.tick-key", el("span.tick", { class: kind }), label);
+
+const figureOf = (value, label, hint) => el("div.figure", { title: hint }, el("dt", label), el("dd", value));

@@ -1,0 +1,147 @@
+// The layer-by-head map, with its choice of colour and its filter by role.
+// A head's column is its number in the original model, so pruning leaves gaps.
+
+const LABEL_WIDTH = 26;
+const widest = Math.max(...heads.map((head) => head.number)) + 1;
+
+function colourPicker() {
+  const groups = groupBy(measures, ([, each]) => each.group);
+  const select = el(
+    "select",
+    { id: "colour", onchange: () => update({ colour: select.value }) },
+    [...groups].map(([label, members]) =>
+      el("optgroup", { label }, members.map(([value, each]) => el("option", { value }, each.title))),
+    ),
+  );
+  const key = el("div");
+  const meaning = el("p.note.meaning");
+  watch(["colour", "theme"], () => {
+    const chosen = measures.get((select.value = colourName()));
+    fill(key, colourKey(chosen.labels, chosen.least));
+    meaning.textContent = chosen.meaning;
+  });
+  return [el("div.map-controls", el("label.field", el("span", "Colour by"), select), key), meaning];
+}
+
+function mapCell(head) {
+  const hint = () => {
+    const { title, valueOf, show } = measures.get(colourName());
+    const value = valueOf(head);
+    return headHint(head, `${title}: ${Number.isFinite(value) ? show(value) : "does not apply"}`);
+  };
+  const onclick = () => {
+    update({ head });
+    const panel = byId("panel");
+    // Beside the map, a panel that has scrolled away comes back. Below it, the reader is taken there.
+    const { top } = panel.getBoundingClientRect();
+    if (top < -innerHeight / 2 || top > innerHeight - 120) panel.scrollIntoView();
+  };
+  const label = [head.id, roleTitles(head)].filter(Boolean).join(", ");
+  return el("button.cell", { "data-head": head.id, "aria-label": label, onclick, ...hinted(hint) });
+}
+
+function stackGrid(stack, members, cells) {
+  const axis = (number) => el("span.axis", { class: number % 2 === 1 && "odd" }, number);
+  const row = (layer) => {
+    const byNumber = new Map(layer.heads.map((head) => [head.number, cells.get(head)]));
+    const gap = () => el("span.gap", { title: "No head here" });
+    return [el("span.axis.layer-name", `L${layer.index}`), range(widest).map((n) => byNumber.get(n) ?? gap())];
+  };
+  return [
+    stack && el("h3.stack-title", STACK_TITLES[stack]),
+    el("div.grid", el("span.axis.layer-name", "H"), range(widest).map(axis), members.map(row)),
+  ];
+}
+
+function headMap() {
+  const cells = new Map(heads.map((head) => [head, mapCell(head)]));
+  const map = el(
+    "div.map",
+    { id: "map", role: "group", "aria-label": "Heads by layer", style: { "--columns": widest } },
+    [...stacks].map(([stack, members]) => stackGrid(stack, members, cells)),
+  );
+
+  // Cells are square where there is room, and flatter in a deep model, so that the map stays in view.
+  new ResizeObserver(() => {
+    if (!map.clientWidth) return;
+    const width = clamp((map.clientWidth - LABEL_WIDTH) / widest, 9, 56);
+    const height = clamp((560 - 44 * (stacks.size - 1)) / layers.length, Math.min(width, 16), Math.min(width, 40));
+    map.style.setProperty("--cell-width", `${width}px`);
+    map.style.setProperty("--cell-height", `${Math.floor(height)}px`);
+    map.dataset.room = width < 19 ? "tight" : width < 30 ? "one" : "two";
+  }).observe(map);
+
+  watch(["colour", "theme"], () => {
+    const { valueOf, level } = measures.get(colourName());
+    for (const [head, cell] of cells) {
+      const applies = Number.isFinite(valueOf(head));
+      cell.classList.toggle("absent", !applies);
+      cell.style.cssText = "";
+      if (applies) furnish(cell, [], [{ style: shadedStyle(level(valueOf(head))) }]);
+    }
+  });
+
+  watch(["role", "query"], () => {
+    const matching = new Set(searchHeads(state.query));
+    for (const [head, cell] of cells) {
+      const filtered = head.roles.includes(state.role);
+      const specialities = head.roles.filter(isSpeciality);
+      const shown = filtered ? [state.role] : specialities.length ? specialities : head.roles.slice(-1);
+      fill(cell, shown.slice(0, 2).map(roleMark));
+      cell.classList.toggle("dimmed", !matching.has(head) || (state.role !== null && !filtered));
+    }
+  });
+
+  watch(["head"], () => {
+    for (const [head, cell] of cells) {
+      cell.setAttribute("aria-pressed", head === state.head);
+      cell.tabIndex = head === state.head ? 0 : -1;
+    }
+    if (map.contains(document.activeElement)) cells.get(state.head).focus();
+  });
+  return map;
+}
+
+/** Select the next head along a row or a column, passing over gaps and empty layers. */
+function moveInMap(across, down) {
+  const { layer, slot, number } = state.head;
+  const filled = layers.filter((each) => each.heads.length);
+  const distance = (head) => Math.abs(head.number - number);
+  const head = across
+    ? layer.heads[slot + across]
+    : filled[filled.indexOf(layer) + down]?.heads.toSorted((a, b) => distance(a) - distance(b))[0];
+  if (head) update({ head });
+}
+
+function roleFilter() {
+  const roles = Object.keys(survey.roles);
+  const held = roles.filter((role) => holdersOf(role).length);
+  const missing = roles.filter((role) => !held.includes(role));
+  const buttons = held.map((role) => {
+    const onclick = () => {
+      if (state.role === role) return update({ role: null });
+      update({ role, head: state.head.roles.includes(role) ? state.head : clearestFirst(role)[0] });
+    };
+    return el(
+      "button.chip",
+      { "data-role": role, title: survey.roles[role].meaning, onclick },
+      roleMark(role),
+      survey.roles[role].title,
+      el("span.count", holdersOf(role).length),
+    );
+  });
+  watch(["role"], () => buttons.forEach((each) => each.setAttribute("aria-pressed", each.dataset.role === state.role)));
+  const titles = missing.map((role) => survey.roles[role].title.toLowerCase());
+  return [
+    el("div.chips", { role: "group", "aria-label": "Filter by role" }, buttons),
+    missing.length > 0 && el("p.note", `Looked for and not found: ${titles.join(", ")}.`),
+  ];
+}
+
+function mapColumn() {
+  const [controls, meaning] = colourPicker();
+  const column = el("aside.map-column", controls, headMap(), meaning, roleFilter());
+  // A column taller than the window sticks by its foot, so that all of it can be reached.
+  new ResizeObserver(() => column.style.setProperty("--height", `${column.offsetHeight}px`)).observe(column);
+  return column;
+}

@@ -1,0 +1,66 @@
+// A pattern as a grid, with a row for each query and a column for each key.
+
+const SMALLEST_LABELLED_CELL = 9.5;
+const LARGEST_CELL = 34;
+
+/** Every token where there is room, and otherwise some round positions. */
+function axisLabels(tokens, cell, side) {
+  const labelled = cell >= SMALLEST_LABELLED_CELL;
+  const step = labelled ? 1 : [5, 10, 20, 50, 100, 200, 500].find((each) => each * cell >= 40);
+  return el(
+    `div.${side}`,
+    { class: !labelled && "positions" },
+    tokens.map((token, place) => {
+      const attributes = { "data-place": place, style: { "--at": `${(place + 0.5) * cell}px` } };
+      return place % step === 0 && el("span", attributes, el("bdi", labelled ? tokenLabel(token) : place));
+    }),
+  );
+}
+
+function heatmapView(pattern, pointing, width, tallest) {
+  const [rows, columns] = [pattern.queries.length, pattern.keys.length];
+  const cellWith = (margin) => Math.min(LARGEST_CELL, (width - margin - 12) / columns, (tallest - margin) / rows);
+  const labelled = cellWith(70) >= SMALLEST_LABELLED_CELL;
+  const margin = labelled ? 70 : 34;
+  const cell = labelled ? cellWith(margin) : Math.min(cellWith(margin), SMALLEST_LABELLED_CELL - 0.1);
+
+  const cellAt = (event) => {
+    const { left, top } = canvas.getBoundingClientRect();
+    const along = (offset, count) => clamp(Math.floor(offset / cell), 0, count - 1);
+    return [along(event.clientY - top, rows), along(event.clientX - left, columns)];
+  };
+  const onpointermove = (event) => {
+    const [query, key] = cellAt(event);
+    const named = (tokens, place) => [el("bdi.quoted", tokenLabel(tokens[place])), el("span.note", ` ${place} `)];
+    const hidden = pattern.head.layer.causal && key > query;
+    pointing.point(query);
+    showTooltip(
+      event,
+      el("strong", hidden ? "Not yet seen" : percent(weightOf(pattern.row(query)[key]))),
+      el("p", named(pattern.queries, query), "→ ", named(pattern.keys, key)),
+    );
+  };
+  const canvas = el("canvas", {
+    role: "img",
+    "aria-label": `Attention of ${pattern.head.id}, ${rows} queries by ${columns} keys`,
+    onpointermove,
+    onpointerleave: () => {
+      pointing.point(null);
+      hideTooltip();
+    },
+    onclick: (event) => pointing.pin(cellAt(event)[0]),
+  });
+  paintPattern(canvas, pattern, Math.max(1, columns * cell), Math.max(1, rows * cell));
+
+  const rowLabels = furnish(axisLabels(pattern.queries, cell, "rows"), [], [pointing.atTokens]);
+  const band = el("div.band");
+  const style = { "--cell": `${cell}px`, "--margin": `${margin}px` };
+  const plot = el("div.heatmap", { style }, axisLabels(pattern.keys, cell, "columns"), rowLabels, canvas, band);
+
+  function show(query) {
+    band.hidden = query === null;
+    band.style.top = `${query * cell}px`;
+    for (const label of rowLabels.children) label.classList.toggle("focus", Number(label.dataset.place) === query);
+  }
+  return { node: el("figure.heatmap-figure", plot), show };
+}

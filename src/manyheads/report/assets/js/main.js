@@ -1,0 +1,51 @@
+// Put the page together. A view is offered if the survey has its data, and built when it is first opened.
+
+const VIEWS = present([
+  { name: "heads", title: "Heads", build: headsView },
+  !survey.cache.absent && { name: "cache", title: "Cache", build: cacheView },
+]);
+
+function modelFacts() {
+  const sizes = new Set(layers.map((layer) => layer.heads.length));
+  const kvHeads = sum(layers.map((layer) => layer.groups.size));
+  const depth = counted(layers.length, stacks.size > 1 ? "attention layer" : "layer");
+  return present([
+    capitalised(survey.kind),
+    `${counted(heads.length, "head")} in ${depth}${sizes.size === 1 ? ` of ${layers[0].heads.length}` : ""}`,
+    kvHeads < heads.length && counted(kvHeads, "KV head"),
+  ]).join(" · ");
+}
+
+function colophon() {
+  const text = survey.built_in_text ? "built-in prose" : "the given data";
+  return [
+    present([survey.notes, survey.cache.absent]).map((note) => el("p", linked(note))),
+    el("p", `Measured by manyheads on ${counted(survey.tokens, "token")} of ${text}, and on generated probes.`),
+  ];
+}
+
+function startViews() {
+  const built = new Map();
+  const tabs = VIEWS.map(({ name, title }) =>
+    el("button", { "data-view": name, onclick: () => update({ view: name }) }, title),
+  );
+  fill(byId("tabs"), tabs);
+  watch(["view"], () => {
+    hideTooltip();
+    tabs.forEach((tab) => tab.setAttribute("aria-current", tab.dataset.view === state.view));
+    built.forEach((node, name) => (node.hidden = name !== state.view));
+    if (built.has(state.view)) return;
+    const node = byId("views").appendChild(el("div.view", { id: `view-${state.view}` }));
+    built.set(state.view, node);
+    fill(node, VIEWS.find((view) => view.name === state.view).build());
+  });
+}
+
+fill(byId("facts"), modelFacts());
+fill(byId("colophon"), colophon());
+followTheme();
+followWidth();
+followAddress(VIEWS.map((view) => view.name));
+startViews();
+startSearch();
+startKeyboard();

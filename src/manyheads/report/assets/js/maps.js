@@ -1,0 +1,70 @@
+// Attention maps. A layer is inflated when it is first shown, and only the latest few are kept.
+// A stored level is 255 times the square root of the weight, which keeps small weights apart.
+
+const KEPT_LAYERS = 6;
+const inflated = new Map();
+
+async function inflate(packed) {
+  const text = atob(packed);
+  const bytes = new Uint8Array(text.length);
+  for (let place = 0; place < text.length; place++) bytes[place] = text.charCodeAt(place);
+  const stream = new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"));
+  return new Uint8Array(await new Response(stream).arrayBuffer());
+}
+
+const weightOf = (level) => (level / 255) ** 2;
+
+/** For each head of a layer: its tokens, and `row(query)`, the levels that a query gives to the keys. */
+async function patternsOf(layer, textNumber) {
+  const name = `maps-${textNumber}-${layer.name}`;
+  const pending = inflated.get(name) ?? inflate(byId(name).textContent);
+  inflated.delete(name);
+  inflated.set(name, pending);
+  if (inflated.size > KEPT_LAYERS) inflated.delete(inflated.keys().next().value);
+
+  const levels = await pending;
+  const { queries, keys } = tokensOf(layer, textNumber);
+  return layer.heads.map((head) => ({
+    head,
+    queries,
+    keys,
+    row(query) {
+      const start = (head.slot * queries.length + query) * keys.length;
+      return levels.subarray(start, start + keys.length);
+    },
+  }));
+}
+
+/** Draw a pattern over a whole canvas. Where tokens outnumber pixels, a pixel shows its largest weight. */
+function paintPattern(canvas, pattern, width, height) {
+  const context = sizedContext(canvas, width, height);
+  const [queries, keys] = [pattern.queries.length, pattern.keys.length];
+  const [rows, columns] = [Math.min(queries, canvas.height), Math.min(keys, canvas.width)];
+  const pooled = new Int16Array(rows * columns).fill(-1);
+  const columnOf = Uint16Array.from(range(keys), (key) => (key * columns) / keys);
+  for (let query = 0; query < queries; query++) {
+    const [levels, start] = [pattern.row(query), Math.floor((query * rows) / queries) * columns];
+    const seen = pattern.head.layer.causal ? query + 1 : keys;
+    for (let key = state.hideFirst ? 1 : 0; key < seen; key++) {
+      if (levels[key] > pooled[start + columnOf[key]]) pooled[start + columnOf[key]] = levels[key];
+    }
+  }
+
+  const palette = patternPalette();
+  const image = new ImageData(columns, rows);
+  const pixels = new Uint32Array(image.data.buffer);
+  for (let place = 0; place < pooled.length; place++) {
+    if (pooled[place] >= 0) pixels[place] = palette[pooled[place]];
+  }
+  const source = el("canvas", { width: columns, height: rows });
+  source.getContext("2d").putImageData(image, 0, 0);
+  context.imageSmoothingEnabled = false;
+  context.drawImage(source, 0, 0, width, height);
+}
+
+const palettes = {};
+
+function patternPalette() {
+  const opaque = (level) => [...shade(level / 255), 255];
+  return (palettes[state.theme] ??= new Uint32Array(Uint8Array.from(range(256).flatMap(opaque)).buffer));
+}

@@ -1,0 +1,41 @@
+// What the reader has chosen. Parts of the page watch the fields that they draw from.
+
+const OPENING = {
+  view: "heads",
+  head: headsById.get(survey.opening.head),
+  text: survey.opening.text,
+  colour: null, // the map's first measure
+  role: null,
+};
+
+const state = {
+  ...OPENING,
+  query: "",
+  pinned: null, // a token's position
+  hideFirst: false,
+  theme: "light",
+  width: 0,
+};
+
+const watchers = [];
+
+/** Call `redraw` now, and whenever one of these fields changes. */
+function watch(fields, redraw) {
+  watchers.push({ fields, redraw });
+  redraw();
+}
+
+/** The same for a part of one view, which is left alone while that view is hidden. */
+function watchIn(view, fields, redraw) {
+  watch(["view", "width", ...fields], () => state.view === view && redraw());
+}
+
+function update(changes) {
+  const changed = Object.keys(changes).filter((field) => state[field] !== changes[field]);
+  const tokensChange = changed.includes("text") || (changes.head ?? state.head).layer.stack !== state.head.layer.stack;
+  Object.assign(state, changes, tokensChange && { pinned: null });
+  // Drawing a view for the first time adds watchers, which have then already drawn.
+  for (const { fields, redraw } of [...watchers]) {
+    if (fields.some((field) => changed.includes(field))) redraw();
+  }
+}

@@ -1,0 +1,43 @@
+// The embedded data, with each head tied to its layer.
+
+const survey = JSON.parse(byId("data").textContent);
+
+const STACK_TITLES = { enc: "Encoder", dec: "Decoder", cross: "Cross-attention" };
+const stacks = groupBy(survey.layers, (layer) => layer.stack);
+const layers = [...stacks.values()].flat();
+const heads = layers.flatMap((layer) => layer.heads);
+const headsById = new Map(heads.map((head) => [head.id, head]));
+
+for (const layer of layers) {
+  layer.index = Number(layer.name.match(/\d+$/)[0]);
+  layer.groups = groupBy(layer.heads, (head) => head.kv);
+  layer.shared = layer.groups.size < layer.heads.length;
+  layer.heads.forEach((head, slot) => Object.assign(head, { layer, slot }));
+}
+
+const ranked = heads.filter((head) => head.importance !== null).sort((a, b) => b.importance - a.importance);
+const meanImportance = sum(ranked.map((head) => head.importance)) / ranked.length;
+ranked.forEach((head, place) => {
+  head.rank = place + 1;
+  head.weight = meanImportance ? head.importance / meanImportance : 0;
+});
+
+const isSpeciality = (role) => !survey.roles[role].resting;
+const holdersOf = (role) => heads.filter((head) => head.roles.includes(role));
+
+/** The head that `L5H10`, `5.10` or `enc.l2h3` names, if the model has it. */
+function findHead(text) {
+  const match = text.trim().match(/^((?:enc|dec|cross)\.)?(?:l(\d+)h|(\d+)\.)(\d+)$/i);
+  if (!match) return undefined;
+  const [, stack = "", layer, dottedLayer, head] = match;
+  return headsById.get(`${stack.toLowerCase()}L${Number(layer ?? dottedLayer)}H${Number(head)}`);
+}
+
+/** The tokens that look, and those that are looked at. */
+function tokensOf(layer, textNumber) {
+  const { tokens, decoder_tokens } = survey.texts[textNumber];
+  return {
+    queries: layer.stack === "dec" || layer.stack === "cross" ? decoder_tokens : tokens,
+    keys: layer.stack === "dec" ? decoder_tokens : tokens,
+  };
+}
