@@ -1,24 +1,51 @@
-"""Measure every head: its roles, its statistics and its importance."""
+"""Measure every head: its roles, its statistics, its importance and its circuits."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from random import Random
 
+from manyheads.analysis.circuits.assembly import Scope, read_wiring, require_circuits
+from manyheads.analysis.circuits.likeness import PatternProducts, likeness
 from manyheads.analysis.circuits.wiring import Wiring
-from manyheads.analysis.importance.fisher import fisher
-from manyheads.analysis.outputs import head_outputs
+from manyheads.analysis.importance.methods import Ranker
+from manyheads.analysis.importance.ov_norm import writes_little
 from manyheads.analysis.reduction import Term, View, mean_scores
+from manyheads.analysis.roles.bracket import bracket_role
 from manyheads.analysis.roles.catalogue import ROLES, STATISTICS
-from manyheads.analysis.roles.evidence import Findings, judged
+from manyheads.analysis.roles.coreference import coreference_role
+from manyheads.analysis.roles.evidence import Findings, UnmeasurableError, judged, unmeasurable_if_refused
 from manyheads.analysis.roles.idle import idle_role
 from manyheads.analysis.roles.linguistic import CoreferenceScore, RelationScore
+from manyheads.analysis.roles.name_movers import name_mover_roles
 from manyheads.analysis.roles.rare_token import rare_token_role
 from manyheads.analysis.roles.repeats import repeat_probes, repeat_roles
 from manyheads.analysis.roles.sink import separator_ids, sink_term
+from manyheads.analysis.roles.successor import successor_role
+from manyheads.analysis.roles.syntax import syntactic_role
 from manyheads.analysis.statistics import pattern_statistics
+from manyheads.analysis.tracing import trace_effects
+from manyheads.data.grammar import parsed_sentences, pronoun_pairs
+from manyheads.data.questions import Question
+from manyheads.data.templates import fits
 from manyheads.data.tokenizing import Tokenizing
+from manyheads.files.coref import CorefExample
+from manyheads.files.treebank import Sentence
 from manyheads.models.batch import Example
 from manyheads.shapes.ids import HeadId
 from manyheads.tasks.task import Task
+
+_SENTENCES, _PRONOUN_PAIRS = 56, 24
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What the user may add to a census. Files take the place of the built-in probes."""
+
+    treebank: Sequence[Sentence] | None = None
+    coref: Sequence[CorefExample] | None = None
+    methods: Sequence[str] = ()
+    questions: Sequence[Question] = ()
 
 
 @dataclass
@@ -39,29 +66,111 @@ class Measurements:
 
 def probe_roles(tokenizing: Tokenizing, seed: int) -> Findings:
     """Only the roles that are measured on built-in probes, and so need no text."""
-    return repeat_roles(tokenizing.subject, repeat_probes(tokenizing, seed))
+    measured = Measurements({}, {})
+    _add_probed_roles(measured, tokenizing, seed, Extras())
+    return measured.findings
 
 
-def take_census(tokenizing: Tokenizing, examples: Sequence[Example], seed: int) -> Measurements:
-    subject = tokenizing.subject
-    separators = separator_ids(tokenizing)
+def take_census(
+    tokenizing: Tokenizing, examples: Sequence[Example], seed: int, extras: Extras | None = None
+) -> Measurements:
+    subject, extras, measured = tokenizing.subject, extras or Extras(), Measurements({}, {})
+    ranker, unscorable = Ranker(subject, examples, seed), Task(subject).unscorable
+    for method in extras.methods:
+        ranker.require(method)
+    if unscorable:
+        measured.notes.append(f"Importance and idleness were not measured: {unscorable}.")
+    _add_probed_roles(measured, tokenizing, seed, extras)
+    measured.findings |= rare_token_role(tokenizing, examples)
+    patterns = _add_patterns(measured, tokenizing, examples)
+    if not unscorable:
+        measured.importance = ranker.scores("fisher")
+        measured.findings |= idle_role(ranker.outputs.variation, measured.importance, measured.findings)
+        measured.statistics["output_size"] = ranker.outputs.variation
+
+    with _noting(measured, "Circuits were"):
+        with unmeasurable_if_refused():
+            require_circuits(subject)
+        alike = likeness(patterns.totals, ranker.outputs.covariance)
+        wiring = read_wiring(tokenizing, measured.findings, alike, seed, Scope())
+        measured.statistics["ov_norm"] = {head: each.ov_norm for head, each in wiring.heads.items()}
+        measured.statistics["ov_copying"] = {
+            head: each.ov_copying for head, each in wiring.heads.items() if each.ov_copying is not None
+        }
+        measured.wiring = replace(
+            wiring, writes_little=writes_little(measured.statistics, measured.importance)
+        )
+
+    # The other two are measured above.
+    for method in dict.fromkeys(method for method in extras.methods if method not in ("fisher", "ov-norm")):
+        measured.statistics[method] = ranker.scores(method)
+    if extras.questions:
+        effects = trace_effects(subject, extras.questions)
+        measured.statistics |= {"direct_effect": effects.direct, "patch_effect": effects.patched}
+        measured.notes += effects.notes
+    measured.statistics = {name: found for name in STATISTICS if (found := measured.statistics.get(name))}
+    return measured
+
+
+def _add_probed_roles(measured: Measurements, tokenizing: Tokenizing, seed: int, extras: Extras) -> None:
+    with _noting(measured, "Positional, duplicate-token and induction heads were"):
+        with unmeasurable_if_refused():
+            probes = repeat_probes(tokenizing, seed)
+        measured.findings |= repeat_roles(tokenizing.subject, probes)
+    with _noting(measured, "Syntax was"):
+        sentences = extras.treebank or [
+            each
+            for each in parsed_sentences(_SENTENCES, Random(seed))
+            if fits(tokenizing, tokenizing.encode(each.text))
+        ]
+        found, measured.syntax, skipped = syntactic_role(tokenizing, sentences)
+        measured.findings |= found
+        if skipped:
+            measured.notes.append(
+                f"{skipped:,} of the treebank's {len(sentences):,} sentences are past the model's context and were "
+                "left out."
+            )
+    with _noting(measured, "Coreference was"):
+        pronouns = extras.coref or [
+            each
+            for each in pronoun_pairs(_PRONOUN_PAIRS, Random(seed))
+            if fits(tokenizing, tokenizing.encode(each.text))
+        ]
+        found, measured.coreference, skipped = coreference_role(tokenizing, pronouns)
+        measured.findings |= found
+        if skipped:
+            measured.notes.append(
+                f"{skipped:,} of {len(pronouns):,} pronouns were left out: the text is past the model's context, or "
+                "the pronoun cannot see both candidates."
+            )
+    for what, role in (
+        ("Bracket matching was", bracket_role),
+        ("Name movers were", name_mover_roles),
+        ("Successor heads were", successor_role),
+    ):
+        with _noting(measured, what):
+            measured.findings |= role(tokenizing, Random(seed))
+
+
+def _add_patterns(
+    measured: Measurements, tokenizing: Tokenizing, examples: Sequence[Example]
+) -> PatternProducts:
+    subject, separators, products = tokenizing.subject, separator_ids(tokenizing), PatternProducts(tokenizing)
 
     def reduce(view: View) -> Iterator[tuple[str, Term]]:
+        products.add(view)
         yield from pattern_statistics(view)
         yield "sink", sink_term(view, separators)
 
-    findings = probe_roles(tokenizing, seed)
-    findings |= rare_token_role(tokenizing, examples)
     means = mean_scores(subject, subject.batches(sorted(examples, key=len)), "Patterns", reduce)
-    findings["sink"] = judged(means["sink"], 0.0)
-    measured = Measurements(findings, {name: means[name].by_head for name in STATISTICS if name in means})
+    measured.findings["sink"] = judged(means["sink"], 0.0)
+    measured.statistics |= {name: means[name].by_head for name in STATISTICS if name in means}
+    return products
 
-    task = Task(subject)
-    if task.unscorable:
-        measured.notes.append(f"Importance and idleness were not measured: {task.unscorable}.")
-        return measured
-    batches = subject.batches(sorted(task.posed(examples, seed), key=len))
-    outputs = head_outputs(subject, batches)
-    measured.importance = fisher(task, batches, outputs.means, seed)
-    measured.findings |= idle_role(outputs.variation, measured.importance, measured.findings)
-    return measured
+
+@contextmanager
+def _noting(measured: Measurements, what: str) -> Iterator[None]:
+    try:
+        yield
+    except UnmeasurableError as reason:
+        measured.notes.append(f"{what} not measured: {reason}.")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from manyheads.analysis.reduction import by_head
@@ -19,19 +20,23 @@ from manyheads.shapes.ids import HeadId
 
 @dataclass
 class _Moments:
+    """Weighted sums over tokens of one vector a head, and of the products of each pair of heads' vectors."""
+
     weight: float = 0.0
     first: Tensor = field(default_factory=lambda: torch.zeros((), dtype=torch.float64))
     second: Tensor = field(default_factory=lambda: torch.zeros((), dtype=torch.float64))
 
-    def add(self, z: Tensor, weights: Tensor) -> None:
-        weighted = z * weights[:, None, None]
+    def add(self, vectors: Float[Tensor, "heads tokens size"], weights: Tensor) -> None:
+        by_token = vectors.transpose(0, 1)
         self.weight += weights.sum().item()
-        self.first = self.first + weighted.sum(0).cpu().double()
-        self.second = self.second + torch.einsum("thd,the->hde", weighted, z).cpu().double()
+        self.first = self.first + (weights @ vectors).cpu().double()
+        self.second = (
+            self.second + weights.cpu().double() @ (by_token @ by_token.mT).flatten(1).cpu().double()
+        )
 
     @property
-    def scatter(self) -> Tensor:
-        return self.second - self.first[:, :, None] * self.first[:, None, :] / max(self.weight, 1e-30)
+    def scatter(self) -> Float[Tensor, "heads heads"]:
+        return self.second.view(len(self.first), -1) - self.first @ self.first.T / max(self.weight, 1e-30)
 
 
 @dataclass(frozen=True)
@@ -40,11 +45,13 @@ class HeadOutputs:
     # The root mean square of what a head writes, less its mean, as a share of the residual stream's size.
     # Empty where the output weights or the stream cannot be read.
     variation: dict[HeadId, float]
+    covariance: dict[Layer, Tensor]  # [heads, heads], of the same; its diagonal is the variation squared
 
 
 def head_outputs(subject: Subject, batches: Sequence[Batch]) -> HeadOutputs:
     layers = subject.live_layers
-    plain = {layer: _Moments() for layer in layers}
+    sums = {layer: torch.zeros(len(layer.numbers), layer.d_head, dtype=torch.float64) for layer in layers}
+    counts = dict.fromkeys(layers, 0)
     relative = {layer: _Moments() for layer in layers if layer.site and is_plain(layer.out)}
     outputs: dict[Layer, Tensor] = {}
     stream_sizes: dict[Layer, Tensor] = {}
@@ -62,16 +69,15 @@ def head_outputs(subject: Subject, batches: Sequence[Batch]) -> HeadOutputs:
                 real = batch.queries(layer)[1]
                 z = outputs.pop(layer)[real].float()
                 require_finite(z, f"head outputs in {layer.name}")
-                plain[layer].add(z, torch.ones_like(z[:, 0, 0]))
+                sums[layer] += z.sum(0).cpu()
+                counts[layer] += len(z)
                 if layer in relative:
                     # Each token counts against its own stream, since the first token's is far the largest.
                     share = (scales.get(layer, 1) / stream_sizes[layer]).nan_to_num(posinf=0)
-                    relative[layer].add(z, share[real].square())
+                    W_O = matrix_of(layer.out).float().unflatten(0, z.shape[1:])
+                    relative[layer].add(z.transpose(0, 1) @ W_O, share[real].square())
 
-    variation = {}
-    for layer, moments in relative.items():
-        W_O = matrix_of(layer.out).float().unflatten(0, (len(layer.numbers), layer.d_head))
-        variance = (moments.scatter * (W_O @ W_O.mT).cpu()).sum((1, 2)) / plain[layer].weight
-        variation[layer] = variance.clamp(min=0).sqrt()
-    means = {layer: (moments.first / moments.weight).float() for layer, moments in plain.items()}
-    return HeadOutputs(means, by_head(variation))
+    covariance = {layer: moments.scatter / counts[layer] for layer, moments in relative.items()}
+    variation = {layer: matrix.diagonal().clamp(min=0).sqrt() for layer, matrix in covariance.items()}
+    means = {layer: (total / counts[layer]).float() for layer, total in sums.items()}
+    return HeadOutputs(means, by_head(variation), covariance)

@@ -3,18 +3,21 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
+from typing import TypeVar
 
 import torch
 from jaxtyping import Bool, Float
-from torch import Tensor
+from torch import Tensor, nn
 
-from manyheads.models.batch import Batch
+from manyheads.models.batch import Batch, Example
 from manyheads.models.layers import Layer
 from manyheads.models.subject import Subject, require_finite
 from manyheads.models.taps import Attended, tapped
 from manyheads.progress import track
 from manyheads.shapes.ids import HeadId
 
+Item = TypeVar("Item")
 Target = Bool[Tensor, "#batch #query #key"]
 
 
@@ -66,7 +69,11 @@ Reducer = Callable[[View], Iterable[tuple[str, Term]]]
 
 
 def observe(
-    subject: Subject, batches: Sequence[Batch], description: str, look: Callable[[View], None]
+    subject: Subject,
+    batches: Sequence[Batch],
+    description: str,
+    look: Callable[[View], None],
+    until: nn.Module | None = None,
 ) -> None:
     """Run the batches, and show each layer's attention to `look`."""
     for batch in track(batches, description):
@@ -76,11 +83,15 @@ def observe(
             look(View(layer, batch, seen))
 
         with tapped(subject.model, subject.layers, show):
-            subject.run(batch)
+            subject.run(batch, until)
 
 
 def mean_scores(
-    subject: Subject, batches: Sequence[Batch], description: str, reduce: Reducer
+    subject: Subject,
+    batches: Sequence[Batch],
+    description: str,
+    reduce: Reducer,
+    until: nn.Module | None = None,
 ) -> dict[str, Mean]:
     """Average each named term. A head for which no query counted has no score of that name."""
     totals: dict[tuple[str, Layer], Tensor] = {}
@@ -92,7 +103,7 @@ def mean_scores(
             sums = (columns * term.counted[:, None]).sum((0, 2)).cpu().double()
             totals[name, view.layer] = totals.get((name, view.layer), 0) + sums
 
-    observe(subject, batches, description, add)
+    observe(subject, batches, description, add, until)
     means: dict[str, Mean] = defaultdict(lambda: Mean({}, {}))
     for (name, layer), sums in totals.items():
         if sums[-1] > 0:
@@ -100,6 +111,16 @@ def mean_scores(
             means[name].by_head.update(zip(layer.heads, values, strict=True))
             means[name].chance.update(dict.fromkeys(layer.heads, chance))
     return means
+
+
+def batched(
+    subject: Subject, items: Iterable[Item], example: Callable[[Item], Example]
+) -> dict[Batch, list[Item]]:
+    """Batch the items by length, and keep with each batch the items of its rows."""
+    ordered = sorted(items, key=lambda item: len(example(item)))
+    rest = iter(ordered)
+    batches = subject.batches([example(item) for item in ordered])
+    return {batch: list(islice(rest, len(batch.examples))) for batch in batches}
 
 
 def by_head(values: dict[Layer, Tensor]) -> dict[HeadId, float]:

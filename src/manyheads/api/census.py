@@ -7,6 +7,8 @@ from typing import Any
 
 from manyheads.analysis.roles.catalogue import ROLES
 from manyheads.analysis.survey import Survey
+from manyheads.api.circuits import FoundCircuit
+from manyheads.api.ids import with_ids
 from manyheads.api.page import notebook_html, page_html
 from manyheads.api.result import Result
 from manyheads.errors import ManyheadsError
@@ -25,13 +27,36 @@ class InspectedHead:
     importance: float | None
 
 
+@dataclass(frozen=True)
+class RelationHead:
+    head: str
+    direction: str
+    accuracy: float
+    baseline: float  # the accuracy of the best fixed offset...
+    offset: int  # ...which is this many words
+    count: int
+
+
+@dataclass(frozen=True)
+class CoreferenceHead:
+    head: str
+    accuracy: float
+    baseline: float  # the accuracy of the nearer candidate
+    count: int
+
+
 class Census(Result):
     """Every head's roles, scores and importance. `census["L5H5"]` is one head."""
 
     def __init__(self, survey: Survey) -> None:
         self._survey = survey
         self.heads = [self._describe(head) for head in survey.heads]
-        self.notes = survey.measured.notes
+        measured = survey.measured
+        self.syntax = {relation: RelationHead(**with_ids(best)) for relation, best in measured.syntax.items()}
+        self.coreference = CoreferenceHead(**with_ids(measured.coreference)) if measured.coreference else None
+        circuits = measured.wiring.induction_circuits if measured.wiring else []
+        self.induction_circuits = [FoundCircuit(**with_ids(circuit)) for circuit in circuits]
+        self.notes = measured.notes
 
     def __getitem__(self, head: str) -> InspectedHead:
         wanted = parse_head(head)
@@ -69,10 +94,15 @@ class Census(Result):
 
     def _fields(self) -> dict[str, Any]:
         survey = self._survey
+        verdicts = survey.measured.wiring.writes_little if survey.measured.wiring else {}
         return {
             "model": survey.model,
             "tokens": survey.tokens,
             "heads": [vars(head) for head in self.heads],
+            "syntax": {relation: vars(best) for relation, best in self.syntax.items()},
+            "coreference": vars(self.coreference) if self.coreference else None,
+            "induction_circuits": [vars(circuit) for circuit in self.induction_circuits],
+            "writes_little": {name: with_ids(verdict) for name, verdict in verdicts.items()},
             "notes": self.notes,
         }
 

@@ -1,15 +1,22 @@
 """`manyheads.inspect`."""
 
 from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
-from manyheads.analysis.census import take_census
+from manyheads.analysis.census import Extras, take_census
+from manyheads.analysis.importance.methods import require_method
 from manyheads.analysis.shown import attention_maps, prepare_texts
 from manyheads.analysis.survey import LayerOutline, Survey
 from manyheads.api.census import Census
+from manyheads.api.trace import PromptSource, given_prompts
 from manyheads.data.corpus import TextRequest, read_corpus
+from manyheads.data.questions import pose_prompts
 from manyheads.data.tokenizing import Tokenizing
+from manyheads.files.coref import read_coref
 from manyheads.files.records import Columns
+from manyheads.files.treebank import read_treebank
 from manyheads.models.loading import Loading
 from manyheads.models.opening import ModelSource, opened
 
@@ -29,22 +36,38 @@ def inspect(
     label_column: str | None = None,
     tokens: int | str | None = None,
     context: int | str | None = None,
+    treebank: str | PathLike[str] | None = None,
+    coref: str | PathLike[str] | None = None,
+    rank: str | Sequence[str] | None = None,
+    prompts: PromptSource | None = None,
     bos: bool = True,
     device: str = "auto",
     dtype: str = "auto",
     seed: int = 0,
     trust_remote_code: bool = False,
 ) -> Census:
-    """Measure every head's roles and importance.
+    """Measure every head's roles, importance and circuits.
 
     `text` is what the page shows, with `target` as the decoder's side in an encoder-decoder. `data` is what is
-    measured, in place of the built-in prose.
+    measured, in place of the built-in prose; `treebank` and `coref` likewise replace the built-in probes of syntax
+    and coreference. `rank` names further methods of importance, and `prompts` adds what `trace` measures.
     """
     request = TextRequest(data, Columns(column, pair_column, target_column, label_column), tokens, context)
+    methods = _listed(rank) or ()
+    for method in methods:
+        require_method(method)
+    sentences = None if treebank is None else list(read_treebank(Path(treebank)))
+    pronouns = None if coref is None else list(read_coref(Path(coref)))
+    task_prompts = None if prompts is None else given_prompts(prompts)
     with opened(model, tokenizer, Loading(device, dtype, trust_remote_code)) as subject:
         tokenizing = Tokenizing(subject, bos)
         showings = prepare_texts(tokenizing, _listed(text), _listed(target))
         corpus = read_corpus(subject, request, tokens=_TOKENS, context=_CONTEXT)
+        questions, notes = pose_prompts(tokenizing, task_prompts) if task_prompts else ([], [])
+        measured = take_census(
+            tokenizing, corpus.examples, seed, Extras(sentences, pronouns, methods, questions)
+        )
+        measured.notes += notes
         survey = Survey(
             subject.name,
             subject.kind,
@@ -55,7 +78,7 @@ def inspect(
             ],
             corpus.tokens,
             data is None,
-            take_census(tokenizing, corpus.examples, seed),
+            measured,
             [(showing, attention_maps(tokenizing, showing)) for showing in showings],
         )
     return Census(survey)

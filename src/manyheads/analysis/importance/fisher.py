@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from manyheads.analysis.gradients import head_gradients
 from manyheads.analysis.reduction import by_head
@@ -13,11 +14,16 @@ from manyheads.progress import track
 from manyheads.shapes.ids import HeadId
 from manyheads.tasks.task import Task
 
+_WINDOW = 4
+
 
 def fisher(
-    task: Task, batches: Sequence[Batch], means: Mapping[Layer, Tensor], seed: int
+    task: Task, batches: Sequence[Batch], means: Mapping[Layer, Tensor] | None, seed: int
 ) -> dict[HeadId, float]:
-    """Half the sum of `(gradient · (z - mean z))²`, in nats a prediction, with labels drawn from the model."""
+    """Half the sum of `(gradient · (z - mean z))²`, in nats a prediction, with labels drawn from the model.
+
+    Without `means` it estimates ablation to zero.
+    """
     generator = torch.Generator().manual_seed(seed)
     totals = {
         layer: torch.zeros(len(layer.numbers), dtype=torch.float64) for layer in task.subject.live_layers
@@ -29,8 +35,17 @@ def fisher(
         )
         predictions += count
         for layer, (z, gradient) in found.items():
-            effects = (gradient * (z - means[layer].to(z))).sum(-1)
+            effects = (gradient * (z if means is None else z - means[layer].to(z))).sum(-1).cpu().double()
             # With one prediction an example, all its tokens push the same label, so they add up before squaring.
-            effects = effects if task.per_token else effects.sum(1, keepdim=True)
-            totals[layer] += effects.cpu().double().square().sum((0, 1))
+            effects = _in_windows(effects) if task.per_token else effects.sum(1, keepdim=True)
+            totals[layer] += effects.square().sum((0, 1))
     return by_head({layer: total / (2 * predictions) for layer, total in totals.items()})
+
+
+def _in_windows(effects: Tensor) -> Tensor:
+    """Sums over every run of a few tokens, scaled so that independent effects keep their sum of squares.
+
+    Neighbours push the same predictions, which squaring each token alone would miss. Squaring a whole text's sum
+    would miss nothing, but leave one noisy sample a text.
+    """
+    return pad(effects, (0, 0, _WINDOW - 1, _WINDOW - 1)).unfold(1, _WINDOW, 1).sum(-1) / _WINDOW**0.5

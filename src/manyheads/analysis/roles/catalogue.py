@@ -74,7 +74,7 @@ STATISTICS = {
         "The divergence, in nats, when it is the only head left in its layer. Low means that it suffices.",
     ),
     "michel": Description("Michel", "The mean absolute gradient at its gate, normalised in each layer."),
-    "lrp": Description("LRP", "Its share of the layer's relevance to the top logit."),
+    "lrp": Description("LRP", "The mean absolute relevance of its output to the top logit."),
     "direct_effect": Description(
         "Direct effect",
         "What it adds directly to the right answer's logit over the wrong one's, on your prompts.",

@@ -1,10 +1,16 @@
 """A role's score for one head, with what it takes to judge it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from manyheads.analysis.reduction import Mean
+from manyheads.errors import ManyheadsError
+from manyheads.models.embeddings import has_unembedding
+from manyheads.models.subject import Subject
+from manyheads.models.weights import require_weights
 from manyheads.shapes.ids import HeadId
+from manyheads.tasks.task import Task
 
 # In a short context chance itself is high, so every label also asks for this much more than chance.
 MARGIN = 0.3
@@ -21,6 +27,27 @@ class Evidence:
 
 # By role, then by head. A role that cannot apply to a head has no entry for it.
 Findings = dict[str, dict[HeadId, Evidence]]
+
+
+class UnmeasurableError(ManyheadsError):
+    """Why one part of a census cannot be taken on this model. The census notes it and goes on."""
+
+
+@contextmanager
+def unmeasurable_if_refused() -> Iterator[None]:
+    try:
+        yield
+    except ManyheadsError as refusal:
+        raise UnmeasurableError(str(refusal)) from refusal
+
+
+def require_logits(subject: Subject) -> None:
+    """For roles that are defined by what a head adds to the logits."""
+    with unmeasurable_if_refused():
+        require_weights(subject, "a direct effect")
+        Task(subject).require_scorable("a direct effect")
+    if not has_unembedding(subject):
+        raise UnmeasurableError("the unembedding is not a plain matrix")
 
 
 def judged(

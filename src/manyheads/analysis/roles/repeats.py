@@ -51,11 +51,11 @@ def repeat_roles(subject: Subject, probes: RepeatProbes) -> Findings:
         for offset in offsets:
             yield f"at {offset}", view.attention_to(view.offset == offset)
             yield f"hits {offset}", view.hits_on(view.offset == offset)
-        # A decoder reads the probe behind its start token.
-        second = probes.start + probes.length + view.layer.in_decoder
-        repeating = (view.query_position >= second) & (view.query_position < second + probes.length)
-        yield "duplicate_token", view.attention_to(repeating & (view.offset == -probes.length))
-        yield "induction", view.attention_to(repeating & (view.offset == 1 - probes.length))
+        yield (
+            "duplicate_token",
+            view.attention_to(_second_copy(view, probes) & (view.offset == -probes.length)),
+        )
+        yield "induction", induction_term(view, probes)
 
     means = mean_scores(subject, subject.batches(probes.examples), "Repeated tokens", reduce)
     at = {offset: _positional(offset, means[f"at {offset}"], means[f"hits {offset}"]) for offset in offsets}
@@ -70,6 +70,16 @@ def repeat_roles(subject: Subject, probes: RepeatProbes) -> Findings:
         "duplicate_token": judged(means["duplicate_token"], _MATCHING),
         "induction": judged(means["induction"], _MATCHING),
     }
+
+
+def induction_term(view: View, probes: RepeatProbes) -> Term:
+    return view.attention_to(_second_copy(view, probes) & (view.offset == 1 - probes.length))
+
+
+def _second_copy(view: View, probes: RepeatProbes) -> torch.Tensor:
+    # A decoder reads the probe behind its start token.
+    second = probes.start + probes.length + view.layer.in_decoder
+    return (view.query_position >= second) & (view.query_position < second + probes.length)
 
 
 def _positional(offset: int, weight: Mean, hits: Mean) -> dict[HeadId, Evidence]:

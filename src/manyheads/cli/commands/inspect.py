@@ -13,7 +13,7 @@ from manyheads.files.atomic import check_writable
 if TYPE_CHECKING:
     from manyheads.api.census import Census
 
-_LISTED = 6
+_LISTED, _RELATIONS = 6, 20
 
 
 def command(
@@ -22,6 +22,14 @@ def command(
     target: Annotated[list[str] | None, Option(help="An encoder-decoder's output for each --text.")] = None,
     output: Annotated[Path, Option("--output", "-o", help="Where the page goes.")] = Path("report.html"),
     csv: Annotated[Path | None, Option(help="Also write one row a head to this file.")] = None,
+    treebank: Annotated[Path | None, Option(help="Score syntax on this CoNLL-U file.")] = None,
+    coref: Annotated[Path | None, Option(help="Score coreference on this table, laid out like GAP.")] = None,
+    rank: Annotated[
+        list[str] | None, Option(metavar="METHOD", help="Add ablation, solo, michel or lrp. Repeatable.")
+    ] = None,
+    prompts: Annotated[
+        Path | None, Option(help="Add each head's effect on these prompts, as in trace.")
+    ] = None,
     data: options.Data = None,
     column: options.Column = None,
     pair_column: options.PairColumn = None,
@@ -36,7 +44,7 @@ def command(
     seed: options.Seed = 0,
     json: options.Json = False,
 ) -> None:
-    """Measure every head's roles and importance, and write a page to explore them."""
+    """Measure every head's roles, importance and circuits, and write a page to explore them."""
     for path in filter(None, (output, csv)):
         check_writable(path)
     census = manyheads.inspect(
@@ -50,6 +58,10 @@ def command(
         label_column=label_column,
         tokens=tokens,
         context=context,
+        treebank=treebank,
+        coref=coref,
+        rank=rank,
+        prompts=prompts,
         bos=not no_bos,
         device=device,
         dtype=dtype,
@@ -64,6 +76,15 @@ def command(
     else:
         print_text(f"{model}: {len(census.heads)} heads\n", bold=True)
         _summarise(census)
+        if treebank and census.syntax:
+            _print_syntax(census)
+        if coref and (best := census.coreference):
+            print_text(
+                f"\nCoreference: {best.head} is right on {best.accuracy:.1%} of {best.count:,} pronouns, and the "
+                f"nearer candidate on {best.baseline:.1%}."
+            )
+        for note in census.notes:
+            print_text(f"\n{note}")
         print_text(f"\nOpen {output} to explore them.")
 
 
@@ -79,8 +100,22 @@ def _summarise(census: "Census") -> None:
     )
     if ranked:
         print_text(f"\nMost important: {' '.join(head.id for head in ranked[:_LISTED])}")
-    for note in census.notes:
-        print_text(f"\n{note}")
+
+
+def _print_syntax(census: "Census") -> None:
+    rows = [
+        (
+            relation,
+            best.head,
+            best.direction,
+            f"{best.accuracy:.1%}",
+            f"{best.baseline:.1%}",
+            f"{best.count:,}",
+        )
+        for relation, best in list(census.syntax.items())[:_RELATIONS]
+    ]
+    print_text("")
+    print_table(("Relation", "Best head", "Direction", "Accuracy", "Fixed offset", "Arcs"), rows, left=3)
 
 
 def _first_few(ids: list[str]) -> str:

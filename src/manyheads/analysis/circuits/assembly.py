@@ -1,0 +1,150 @@
+"""Read every head's circuits from the weights, and put them together."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from manyheads.analysis.circuits.composition import Ends, composition
+from manyheads.analysis.circuits.induction import induction_circuits
+from manyheads.analysis.circuits.likeness import PatternProducts, likeness
+from manyheads.analysis.circuits.maps import layer_maps
+from manyheads.analysis.circuits.vocabulary import Vocabulary
+from manyheads.analysis.circuits.wiring import PORTS, HeadCircuit, Likeness, Partner, Wiring
+from manyheads.analysis.outputs import head_outputs
+from manyheads.analysis.reduction import observe
+from manyheads.analysis.roles.evidence import Findings, UnmeasurableError, unmeasurable_if_refused
+from manyheads.analysis.roles.repeats import repeat_probes, repeat_roles
+from manyheads.data.tokenizing import Tokenizing
+from manyheads.models.batch import Example
+from manyheads.models.embeddings import has_unembedding
+from manyheads.models.kinds import Kind
+from manyheads.models.memory import require_memory
+from manyheads.models.norms import Streams, output_norm, query_key_norms
+from manyheads.models.rotary import has_rope
+from manyheads.models.subject import Subject
+from manyheads.models.weights import require_weights
+from manyheads.progress import track
+from manyheads.shapes.ids import HeadId
+
+_STRONGEST = 5
+
+
+@dataclass(frozen=True)
+class Scope:
+    """How much to read. The defaults suit a page."""
+
+    heads: Collection[HeadId] | None = None  # None is all, here and below
+    partners: int | None = _STRONGEST
+    words: int | None = 2048
+    offset: int = 0
+
+
+def require_circuits(subject: Subject) -> None:
+    require_weights(subject, "circuits")
+    # Four float32 factors a head, and room for their tiles.
+    numbers = sum(len(layer.numbers) * layer.d_head for layer in subject.layers) * subject.d_model
+    require_memory(5 * 4 * numbers, subject.device, "circuits", "use a machine or a device with more")
+
+
+def study_circuits(tokenizing: Tokenizing, examples: Sequence[Example], seed: int, scope: Scope) -> Wiring:
+    """The wiring without a census around it."""
+    subject, patterns = tokenizing.subject, PatternProducts(tokenizing)
+    findings: Findings = {}
+    notes = []
+    try:
+        with unmeasurable_if_refused():
+            probes = repeat_probes(tokenizing, seed)
+        findings = repeat_roles(subject, probes)
+    except UnmeasurableError as reason:
+        notes.append(f"Induction circuits were not sought: {reason}.")
+    batches = subject.batches(sorted(examples, key=len))
+    observe(subject, batches, "Patterns", patterns.add)
+    alike = likeness(patterns.totals, head_outputs(subject, batches).covariance)
+    wiring = read_wiring(tokenizing, findings, alike, seed, scope)
+    return replace(wiring, notes=notes + wiring.notes)
+
+
+def read_wiring(
+    tokenizing: Tokenizing, findings: Findings, alike: dict[str, Likeness], seed: int, scope: Scope
+) -> Wiring:
+    """`findings` name the previous-token and induction heads."""
+    subject = tokenizing.subject
+    streams = Streams(subject)
+    vocabulary = Vocabulary(tokenizing, streams, scope.words)
+    heads, ends = {}, []
+    for layer in track(subject.live_layers, "Circuits"):
+        maps = layer_maps(subject, streams, layer, scope.offset)
+        ends.append(Ends.of(layer, maps))
+        places = [
+            place for place, head in enumerate(layer.heads) if scope.heads is None or head in scope.heads
+        ]
+        if not places:
+            continue
+        maps = maps if scope.heads is None else maps.of_heads(places)
+        ov_spectra = maps.ov.spectrum
+        columns = (
+            ov_spectra.norm(dim=-1).tolist(),
+            vocabulary.copying(layer, maps),
+            maps.qk.spectrum.tolist(),
+            ov_spectra.tolist(),
+            vocabulary.looks_for(layer, maps),
+            vocabulary.writes(layer, maps),
+        )
+        for place, *row in zip(places, *columns, strict=True):
+            norm, copying, qk_spectrum, ov_spectrum, looks_for, writes = row
+            heads[layer.heads[place]] = HeadCircuit(
+                norm, copying, qk_spectrum, ov_spectrum, looks_for, writes, {}, {}
+            )
+
+    scores, everyone = composition(streams, ends), subject.heads
+    for place, head in enumerate(everyone):
+        if head in heads:
+            heads[head] = replace(
+                heads[head],
+                composes_with={
+                    port: _partners(everyone, scores[port][:, place], scope.partners) for port in PORTS
+                },
+                feeds={port: _partners(everyone, scores[port][place], _STRONGEST) for port in PORTS},
+            )
+    circuits = []
+    if "induction" in findings:
+        circuits = induction_circuits(subject, streams, repeat_probes(tokenizing, seed), findings)
+    notes = list(_approximations(subject, scope.offset))
+    return Wiring(heads, subject.d_model**-0.5, circuits, alike, {}, notes)
+
+
+def _partners(heads: list[HeadId], scores: Tensor, most: int | None) -> list[Partner]:
+    values, places = scores.nan_to_num(-1).sort(descending=True, stable=True)
+    ranked = zip(places[:most].tolist(), values[:most].tolist(), strict=True)
+    return [Partner(heads[place], score) for place, score in ranked if score >= 0]
+
+
+def _approximations(subject: Subject, offset: int) -> Iterator[str]:
+    layer = subject.layers[0]
+    yield (
+        "Circuits follow direct paths only: they leave out the MLPs, biases and position embeddings, so the tokens "
+        "that a deep head looks for and writes are approximate."
+    )
+    if has_rope(subject):
+        yield (
+            "Under RoPE the QK map depends on the offset. Its spectrum, its tokens and Q- and K-composition are for "
+            f"a key {offset} tokens behind the query, which `circuits --offset` sets; induction circuits use the "
+            "distance of their probes."
+        )
+    if not layer.pre_norm:
+        yield (
+            "This model is post-norm. What a head writes is carried through the scale of every norm on the way to "
+            "its reader, with each norm's divisor held fixed, so scores across many layers are approximate."
+        )
+    if query_key_norms(layer)[0].module is not None:
+        yield "The QK-norm's scale is folded in and its divisor is not, so QK figures are approximate."
+    if output_norm(layer).module is not None:
+        yield (
+            "The scale of the norm after attention is folded in and its divisor is not, so OV norms compare only "
+            "within a layer."
+        )
+    if not has_unembedding(subject):
+        yield "The model has no trained unembedding, so there is no copying score and no written token."
+    elif subject.kind == Kind.MASKED:
+        yield "Copying and written tokens skip the dense layer before the unembedding, and are approximate."

@@ -1,0 +1,96 @@
+"""Q-, K- and V-composition, `|AB| / (|A| |B|)`, between all heads (Elhage et al. 2021).
+
+`|AB|²` is the inner product of `AᵀA` with `BBᵀ`. Each head's matrix is formed once, a tile at a time and only above
+the diagonal, so a pair of heads costs `d_model² / 2` multiplications rather than `d_model · d_head²`.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations_with_replacement
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from manyheads.analysis.circuits.maps import Factor, Maps
+from manyheads.analysis.circuits.wiring import PORTS
+from manyheads.models.layers import Layer
+from manyheads.models.norms import Inlet, Streams
+from manyheads.progress import track
+
+_TILE = 128
+
+
+@dataclass(frozen=True)
+class Ends:
+    """What a layer's heads write and, by port, what they read."""
+
+    layer: Layer
+    writing: Factor
+    reading: dict[str, Factor]
+
+    @classmethod
+    def of(cls, layer: Layer, maps: Maps) -> "Ends":
+        return cls(layer, maps.ov.writing, {"q": maps.qk.reading, "k": maps.qk.writing, "v": maps.ov.reading})
+
+
+@dataclass(frozen=True)
+class _Reader:
+    place: int  # of its layer
+    port: str
+    inlet: Inlet
+
+
+def composition(streams: Streams, layers: Sequence[Ends]) -> dict[str, Float[Tensor, "earlier later"]]:
+    """By port, over the heads of `layers` in order. NaN where the one head's output cannot reach the other."""
+    sizes = [len(ends.writing) for ends in layers]
+    numbers = torch.arange(sum(sizes)).split(sizes)
+    scores = {port: torch.full((sum(sizes), sum(sizes)), torch.nan) for port in PORTS}
+    # Readers at one depth of one stream see the same writes. A pre-norm stream has only one depth.
+    stages = defaultdict(list)
+    for place, ends in enumerate(layers):
+        for port in PORTS:
+            inlet = streams.query_inlet(ends.layer) if port == "q" else streams.key_inlet(ends.layer)
+            stages[inlet.in_decoder, inlet.depth].append(_Reader(place, port, inlet))
+
+    written = [(ends.writing, streams.depth(ends.layer)) for ends in layers]
+    for (side, depth), readers in sorted(stages.items()):
+        writers = [place for place in range(readers[-1].place) if layers[place].layer.in_decoder == side]
+        for place in writers:
+            if written[place][1] < depth:
+                written[place] = streams.carried(*written[place], readers[0].inlet), depth
+        earlier = [[place for place in writers if place < reader.place] for reader in readers]
+        fed = [(reader, places) for reader, places in zip(readers, earlier, strict=True) if places]
+        if not fed:
+            continue
+        blocks = _scores(
+            [written[place][0] for place in writers],
+            [
+                (layers[reader.place].reading[reader.port], sum(sizes[p] for p in places))
+                for reader, places in fed
+            ],
+        )
+        for (reader, places), block in zip(fed, blocks, strict=True):
+            rows = torch.cat([numbers[place] for place in places])
+            scores[reader.port][rows[:, None], numbers[reader.place]] = block.cpu()
+    return scores
+
+
+def _scores(writing: list[Factor], reading: list[tuple[Factor, int]]) -> list[Tensor]:
+    """Each reading factor against the first so many of the writing heads."""
+    squares = [factor.new_zeros(count, len(factor)) for factor, count in reading]
+    starts = range(0, writing[0].shape[-1], _TILE)
+    for row, column in track(list(combinations_with_replacement(starts, 2)), "Composition"):
+        tiles = torch.cat([_tile(factor, row, column) for factor in writing])
+        for square, (factor, count) in zip(squares, reading, strict=True):
+            square.addmm_(tiles[:count], _tile(factor, row, column).T, alpha=1 if row == column else 2)
+    norms = torch.cat([factor.norm(dim=(1, 2)) for factor in writing])
+    return [
+        (square.clamp(min=0).sqrt() / norms[:count, None] / factor.norm(dim=(1, 2))).nan_to_num(0, posinf=0)
+        for square, (factor, count) in zip(squares, reading, strict=True)
+    ]
+
+
+def _tile(factor: Factor, row: int, column: int) -> Float[Tensor, "heads entries"]:
+    return (factor[..., row : row + _TILE].mT @ factor[..., column : column + _TILE]).flatten(1)

@@ -1,0 +1,72 @@
+"""Each head's QK and OV maps, with the norms folded in and never multiplied out (Elhage et al. 2021)."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from manyheads.models.layers import Layer
+from manyheads.models.norms import Streams, output_norm, query_key_norms
+from manyheads.models.rotary import rotated
+from manyheads.models.subject import Subject
+from manyheads.models.weights import read_weights
+
+Factor = Float[Tensor, "heads d_head d_model"]
+
+
+@dataclass(frozen=True)
+class Factored:
+    """One map a head, `leftᵀ right`, from the stream to the stream."""
+
+    left: Factor
+    right: Factor
+
+    @property
+    def reading(self) -> Factor:
+        """The map with its right side turned into `d_head` dimensions, which keeps the norm of any `x @ map`."""
+        return self._roots[1].to(self.left) @ self.left
+
+    @property
+    def writing(self) -> Factor:
+        """The same for its left side, and the norm of any `map @ x`."""
+        return self._roots[0].to(self.right) @ self.right
+
+    @property
+    def spectrum(self) -> Float[Tensor, "heads d_head"]:
+        left, right = self._roots
+        return torch.linalg.svdvals(left @ right.mT)
+
+    @cached_property
+    def _roots(self) -> tuple[Tensor, Tensor]:
+        return gram_root(self.left), gram_root(self.right)
+
+
+@dataclass(frozen=True)
+class Maps:
+    qk: Factored  # queries on the left
+    ov: Factored  # the attended token on the left
+
+    def of_heads(self, places: list[int]) -> "Maps":
+        return Maps(*(Factored(each.left[places], each.right[places]) for each in (self.qk, self.ov)))
+
+
+def layer_maps(subject: Subject, streams: Streams, layer: Layer, offset: int = 0) -> Maps:
+    """`offset` is how far the key lies behind the query, which matters under RoPE."""
+    weights, shared = read_weights(layer), list(layer.kv_of_head)
+    query_norm, key_norm = query_key_norms(layer)
+    queries = rotated(subject, layer, weights.W_Q * query_norm.scale, offset)
+    keys = rotated(subject, layer, weights.W_K * key_norm.scale, 0)
+    before_queries, before_keys = streams.query_inlet(layer).norm, streams.key_inlet(layer).norm
+    written = streams.end(layer.in_decoder).norm.centred(output_norm(layer).passed(weights.W_O))
+    return Maps(
+        Factored(before_queries.folded(queries.mT.contiguous()), before_keys.folded(keys.mT[shared])),
+        Factored(before_keys.folded(weights.W_V.mT[shared]), written),
+    )
+
+
+def gram_root(factor: Float[Tensor, "heads d_head n"]) -> Float[Tensor, "heads d_head d_head"]:
+    """`R`, in float64 on the CPU, with `Rᵀ R = factor factorᵀ`. Unlike Cholesky's it exists for a dead head."""
+    values, vectors = torch.linalg.eigh((factor @ factor.mT).cpu().double())
+    return values.clamp(min=0).sqrt()[..., None] * vectors.mT

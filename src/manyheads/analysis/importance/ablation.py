@@ -1,0 +1,69 @@
+"""The exact divergence from the intact model without one head, or with only one left in its layer."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from manyheads.analysis.sweep import Trial, sweep
+from manyheads.models.batch import Batch
+from manyheads.models.gates import ablated
+from manyheads.models.layers import Layer
+from manyheads.shapes.ids import HeadId
+from manyheads.tasks.distributions import Categorical, Outputs
+from manyheads.tasks.task import Task
+
+Means = Mapping[Layer, Tensor] | None  # None ablates to zero
+
+_CACHED_LOGITS = 2**18
+
+
+def ablation(task: Task, batches: Sequence[Batch], means: Means) -> dict[HeadId, float]:
+    """Nats a prediction."""
+    return _divergences(task, batches, means, "Ablating", lambda _, head: {head})
+
+
+def solo(task: Task, batches: Sequence[Batch], means: Means) -> dict[HeadId, float]:
+    """Nats a prediction, so that a head which suffices for its layer scores low (Michel et al. 2019)."""
+    return _divergences(task, batches, means, "Each head alone", lambda layer, head: {*layer.heads} - {head})
+
+
+def _divergences(
+    task: Task,
+    batches: Sequence[Batch],
+    means: Means,
+    description: str,
+    removed: Callable[[Layer, HeadId], set[HeadId]],
+) -> dict[HeadId, float]:
+    predictions = []
+
+    def prepare(batch: Batch) -> Trial:
+        reference = task.outputs(batch)
+        predictions.append(len(reference))
+        divergence = _divergence_from(task, reference)
+
+        def trial(layer: Layer, head: HeadId) -> float:
+            with ablated([layer], removed(layer, head), means):
+                return divergence(task.outputs(batch))
+
+        return trial
+
+    totals = sweep(task.subject, batches, description, prepare)
+    # Rounding can leave a head that changes nothing just below zero.
+    return {head: max(total, 0.0) / sum(predictions) for head, total in totals.items()}
+
+
+def _divergence_from(task: Task, reference: Outputs) -> Callable[[Outputs], float]:
+    if not isinstance(task.distribution, Categorical):
+        return lambda outputs: task.distribution.divergence(reference, outputs).sum().item()
+    # Over a vocabulary this would cost as much as several blocks, so the reference's half of the work is done
+    # once, and the rest in pieces that stay in the processor's cache.
+    rows = max(1, _CACHED_LOGITS // reference.shape[1]) if reference.is_cpu else len(reference)
+    expected = [(piece, piece.exp()) for piece in reference.log_softmax(-1).split(rows)]
+
+    def divergence(outputs: Outputs) -> float:
+        pieces = zip(outputs.split(rows), expected, strict=True)
+        sums = [piece.log_softmax(-1).sub_(logs).mul_(weights).sum() for piece, (logs, weights) in pieces]
+        return -torch.stack(sums).sum().item()
+
+    return divergence

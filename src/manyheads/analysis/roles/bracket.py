@@ -1,0 +1,53 @@
+"""Heads that take a closing bracket to its own opening one."""
+
+from collections import Counter
+from collections.abc import Iterator
+from random import Random
+
+import torch
+
+from manyheads.analysis.reduction import Term, View, batched, mean_scores
+from manyheads.analysis.roles.evidence import Evidence, Findings, UnmeasurableError
+from manyheads.data.templates import nestings
+from manyheads.data.tokenizing import Tokenizing
+from manyheads.shapes.ids import HeadId
+
+_PROBES = 8
+_AT_LEAST, _ABOVE_BASELINE = 0.3, 0.1
+
+
+def bracket_role(tokenizing: Tokenizing, random: Random) -> Findings:
+    probes = nestings(tokenizing, _PROBES, random)
+    if len(probes) < _PROBES // 2:
+        raise UnmeasurableError("its probes do not fit this model's context or tokenizer")
+    batches = batched(tokenizing.subject, probes, lambda probe: probe.encoded.example)
+
+    def reduce(view: View) -> Iterator[tuple[str, Term]]:
+        if view.layer.stack == "cross":
+            return
+        own, latest = torch.zeros(2, *view.visible.shape, dtype=torch.bool)
+        shift = view.layer.in_decoder  # a decoder reads the probe behind its start token
+        for row, probe in enumerate(batches[view.batch]):
+            for opening, closing in probe.pairs:
+                last = max(other for other, _ in probe.pairs if other < closing)
+                own[row, closing + shift, opening + shift] = True
+                latest[row, closing + shift, last + shift] = last != opening
+        own, latest = own.to(view.real.device), latest.to(view.real.device)
+        yield "all", view.attention_to(own)
+        yield "outer", view.attention_to(own & latest.any(-1, keepdim=True))
+        yield "latest", view.attention_to(latest)
+
+    means = mean_scores(tokenizing.subject, list(batches), "Brackets", reduce)
+    distances = Counter(closing - opening for probe in probes for opening, closing in probe.pairs)
+    baseline = max(distances.values()) / distances.total()
+    threshold = max(_AT_LEAST, baseline + _ABOVE_BASELINE)
+
+    def judge(head: HeadId, score: float) -> Evidence:
+        outer, latest = (means[name].by_head.get(head, 0.0) for name in ("outer", "latest"))
+        detail = (
+            f"Where another pair lies inside, it gives {outer:.2f} to its own opening bracket and {latest:.2f} to "
+            "the latest one; a label needs more for its own."
+        )
+        return Evidence(score, baseline, threshold, score >= threshold and outer > latest, detail)
+
+    return {"bracket": {head: judge(head, score) for head, score in means["all"].by_head.items()}}

@@ -1,0 +1,227 @@
+"""`manyheads.circuits`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+from manyheads.analysis.circuits.assembly import Scope, require_circuits, study_circuits
+from manyheads.analysis.circuits.wiring import PORTS, HeadCircuit, Partner, Wiring
+from manyheads.api.ids import with_ids
+from manyheads.api.result import Result
+from manyheads.data.corpus import TextRequest, read_corpus
+from manyheads.data.tokenizing import Tokenizing
+from manyheads.errors import ManyheadsError
+from manyheads.files.records import Columns
+from manyheads.models.loading import Loading
+from manyheads.models.opening import ModelSource, opened
+from manyheads.models.rotary import has_rope
+from manyheads.report.tables import html_table
+from manyheads.shapes.ids import parse_head, parse_heads, require_known
+
+_TOKENS, _CONTEXT = 512, 128
+_SHOWN, _IN_A_CELL = 10, 5
+
+Table = tuple[list[str], list[list[str]]]
+
+
+@dataclass(frozen=True)
+class Composition:
+    id: str
+    score: float
+
+
+@dataclass(frozen=True)
+class CircuitHead:
+    id: str
+    ov_norm: float
+    ov_copying: float | None
+    qk_spectrum: list[float]
+    ov_spectrum: list[float]
+    looks_for: list[tuple[str, str]]  # a query token, and the key token that it scores highest
+    writes: list[tuple[str, str]]  # an attended token, and the token whose logit that raises most
+    composes_with: dict[str, list[Composition]]  # by q, k and v: every earlier head, strongest first
+    feeds: dict[str, list[Composition]]  # the same for its strongest later readers
+
+
+@dataclass(frozen=True)
+class FoundCircuit:
+    """A previous-token head that feeds an induction head's keys."""
+
+    upstream: str
+    downstream: str
+    composition: float
+    induction: float  # the downstream head's score...
+    ablated: float  # ...and the same with the upstream head mean-ablated
+    confirmed: bool
+
+
+@dataclass(frozen=True)
+class LayerLikeness:
+    """Cosines between each pair of a layer's heads."""
+
+    heads: list[str]
+    pattern: list[list[float]]
+    output: list[list[float]]
+
+
+class Circuits(Result):
+    """Each head's QK and OV circuits, and how heads feed one another. `circuits["L5H5"]` is one head."""
+
+    def __init__(self, model: str, wiring: Wiring, offset: int | None) -> None:
+        self.model, self.offset, self.chance, self.notes = model, offset, wiring.chance, wiring.notes
+        self._order = list(wiring.heads)
+        self.heads = [_described(str(head), circuit) for head, circuit in wiring.heads.items()]
+        self.induction_circuits = [
+            FoundCircuit(**with_ids(circuit))
+            for circuit in wiring.induction_circuits
+            if circuit.upstream in wiring.heads or circuit.downstream in wiring.heads
+        ]
+        self.likeness = {
+            name: LayerLikeness(list(map(str, layer.heads)), layer.pattern, layer.output)
+            for name, layer in wiring.likeness.items()
+            if any(head in wiring.heads for head in layer.heads)
+        }
+
+    def __getitem__(self, head: str) -> CircuitHead:
+        wanted = parse_head(head)
+        require_known([wanted], self._order)
+        return self.heads[self._order.index(wanted)]
+
+    def __repr__(self) -> str:
+        return f"<Circuits of {len(self.heads)} heads of {self.model}>"
+
+    def _repr_html_(self) -> str:
+        return "".join(html_table(*table) for table in summary(self)) + html_table([], [], self.notes)
+
+    def _fields(self) -> dict[str, Any]:
+        def listed(ports: dict[str, list[Composition]]) -> dict[str, Any]:
+            return {port: [vars(partner) for partner in partners] for port, partners in ports.items()}
+
+        return {
+            "model": self.model,
+            "chance": self.chance,
+            "offset": self.offset,
+            "heads": [
+                vars(head)
+                | {name: listed(getattr(head, name)) for name in ("composes_with", "feeds")}
+                | {name: list(map(list, getattr(head, name))) for name in ("looks_for", "writes")}
+                for head in self.heads
+            ],
+            "induction_circuits": [vars(circuit) for circuit in self.induction_circuits],
+            "likeness": {name: vars(layer) for name, layer in self.likeness.items()},
+            "notes": self.notes,
+        }
+
+
+def _described(name: str, circuit: HeadCircuit) -> CircuitHead:
+    def named(ports: dict[str, list[Partner]]) -> dict[str, list[Composition]]:
+        return {port: [Composition(str(each.head), each.score) for each in ports[port]] for port in PORTS}
+
+    partners: dict[str, Any] = {"composes_with": named(circuit.composes_with), "feeds": named(circuit.feeds)}
+    return CircuitHead(name, **vars(circuit) | partners)
+
+
+def summary(found: Circuits) -> list[Table]:
+    """A few heads in full, or else the strongest links; then the induction circuits and the most alike heads."""
+    links = sorted(
+        (
+            (partner.score, partner.id, head.id, port.upper())
+            for head in found.heads
+            for port in PORTS
+            for partner in head.composes_with[port][:_SHOWN]
+        ),
+        reverse=True,
+    )
+    strongest = (
+        ["Strongest links", "Into", f"Composition (chance {found.chance:.3f})"],
+        [[f"{earlier} → {later}", port, f"{score:.3f}"] for score, earlier, later, port in links[:_SHOWN]],
+    )
+    induction = (
+        ["Induction circuit", "Confirmed", "K-composition", "Induction", "Upstream ablated"],
+        [
+            [f"{each.upstream} → {each.downstream}", "yes" if each.confirmed else "no"]
+            + [f"{figure:.3f}" for figure in (each.composition, each.induction, each.ablated)]
+            for each in found.induction_circuits[:_SHOWN]
+        ],
+    )
+    asked = {head.id for head in found.heads}
+    pairs = [
+        (layer.output[one][other], layer.pattern[one][other], layer.heads[one], layer.heads[other])
+        for layer in found.likeness.values()
+        for one, other in combinations(range(len(layer.heads)), 2)
+        if layer.heads[one] in asked or layer.heads[other] in asked
+    ]
+    alike = (
+        ["Most alike", "And", "In output", "In pattern"],
+        [
+            [*heads, f"{output:.2f}", f"{pattern:.2f}"]
+            for output, pattern, *heads in sorted(pairs)[::-1][:_IN_A_CELL]
+        ],
+    )
+    first = (
+        [_in_full(head, found.chance) for head in found.heads] if len(asked) <= _IN_A_CELL else [strongest]
+    )
+    return [table for table in (*first, induction, alike) if table[1]]
+
+
+def _in_full(head: CircuitHead, chance: float) -> Table:
+    cells = {
+        "OV norm": [f"{head.ov_norm:.3g}"],
+        "Copying": [] if head.ov_copying is None else [f"{head.ov_copying:+.2f}"],
+        "QK spectrum": [f"{value:.3g}" for value in head.qk_spectrum],
+        "OV spectrum": [f"{value:.3g}" for value in head.ov_spectrum],
+        "Looks for": [f"{query} → {key}" for query, key in head.looks_for],
+        "Writes": [f"{seen} → {raised}" for seen, raised in head.writes],
+    }
+    for title, ports in (("{} reads", head.composes_with), ("Feeds {} of", head.feeds)):
+        cells |= {
+            title.format(port.upper()): [f"{each.id} {each.score:.3f}" for each in ports[port]]
+            for port in PORTS
+        }
+    rows = [[name, ", ".join(values[:_IN_A_CELL])] for name, values in cells.items() if values]
+    return [head.id, ""], [*rows, ["Chance", f"{chance:.3f}"]]
+
+
+def circuits(
+    model: ModelSource,
+    *,
+    tokenizer: Any = None,
+    head: str | Iterable[str] | None = None,
+    offset: int = 0,
+    data: Any = None,
+    column: str | None = None,
+    pair_column: str | None = None,
+    target_column: str | None = None,
+    tokens: int | str | None = None,
+    context: int | str | None = None,
+    bos: bool = True,
+    device: str = "auto",
+    dtype: str = "auto",
+    seed: int = 0,
+    trust_remote_code: bool = False,
+) -> Circuits:
+    """Read each head's QK and OV circuits from the weights, with the composition between all heads.
+
+    `head` keeps only these heads, and seeks their tokens in the whole vocabulary. Under RoPE, `offset` is how far the
+    key lies behind the query. `data` is the text on which heads' likeness is measured.
+    """
+    chosen = None if head is None else parse_heads(head)
+    if chosen == []:
+        raise ManyheadsError("--head names no head; write L5H5, or leave it out for all")
+    request = TextRequest(data, Columns(column, pair_column, target_column), tokens, context)
+    with opened(model, tokenizer, Loading(device, dtype, trust_remote_code)) as subject:
+        require_circuits(subject)
+        require_known(chosen or (), subject.heads)
+        if offset and not has_rope(subject):
+            raise ManyheadsError(
+                f"{subject.name} has no RoPE, so its QK maps have no offset; leave --offset out"
+            )
+        if not 0 <= offset < subject.context:
+            raise ManyheadsError(
+                f"--offset counts tokens back, from 0 to {subject.context - 1:,}, not {offset}"
+            )
+        examples = read_corpus(subject, request, tokens=_TOKENS, context=_CONTEXT).examples
+        scope = Scope(chosen, None, None if chosen else Scope.words, offset)
+        wiring = study_circuits(Tokenizing(subject, bos), examples, seed, scope)
+        return Circuits(subject.name, wiring, offset if has_rope(subject) else None)

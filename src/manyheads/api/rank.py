@@ -1,0 +1,115 @@
+"""`manyheads.rank`."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from manyheads.analysis.importance.methods import Ranker, require_method
+from manyheads.api.result import Result
+from manyheads.data.corpus import TextRequest, read_corpus
+from manyheads.errors import ManyheadsError
+from manyheads.files.records import Columns
+from manyheads.models.loading import Loading
+from manyheads.models.opening import ModelSource, opened
+from manyheads.report.tables import html_table
+from manyheads.shapes.ids import HeadId, parse_head, require_known
+
+_TOKENS, _CONTEXT = 2048, 128
+_SHOWN = 15
+
+_MEANINGS = {
+    "fisher": "An estimate of the divergence, in nats a prediction, when the head is ablated to {}.",
+    "ablation": "The divergence, in nats a prediction, when the head is ablated to {}.",
+    "solo": "The divergence, in nats a prediction, when the layer's other heads are ablated to {}; low comes first.",
+    "michel": "The mean absolute gradient at the head's gate, normalised in each layer.",
+    "lrp": "The mean absolute relevance of the head's output to the top logit.",
+    "ov-norm": "The Frobenius norm of the head's OV map.",
+}
+
+
+@dataclass(frozen=True)
+class RankedHead:
+    id: str
+    importance: float
+
+
+class Ranking(Result):
+    """Every head's importance, the most important first. `ranking["L5H5"]` is one head."""
+
+    def __init__(
+        self, model: str, method: str, ablation: str, tokens: int, scores: dict[HeadId, float]
+    ) -> None:
+        self.model, self.method, self.tokens = model, method, tokens
+        self.ablation = ablation if "{}" in _MEANINGS[method] else None
+        self._order = sorted(scores, key=scores.__getitem__, reverse=method != "solo")
+        self.heads = [RankedHead(str(head), scores[head]) for head in self._order]
+
+    def __getitem__(self, head: str) -> RankedHead:
+        wanted = parse_head(head)
+        require_known([wanted], self._order)
+        return self.heads[self._order.index(wanted)]
+
+    def __repr__(self) -> str:
+        return f"<Ranking of {len(self.heads)} heads of {self.model} by {self.method}>"
+
+    def _repr_html_(self) -> str:
+        return html_table(*summary(self))
+
+    def _fields(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "method": self.method,
+            "ablation": self.ablation,
+            "tokens": self.tokens,
+            "heads": [vars(head) for head in self.heads],
+        }
+
+
+def summary(ranking: Ranking) -> tuple[list[str], list[list[str]], list[str]]:
+    """The header, rows and notes of a table of the two ends of the ranking."""
+    rows = [[head.id, str(place), f"{head.importance:.3g}"] for place, head in enumerate(ranking.heads, 1)]
+    if len(rows) > 2 * _SHOWN:
+        rows[_SHOWN:-_SHOWN] = [["…", "", ""]]
+    meaning = _MEANINGS[ranking.method].format("zero" if ranking.ablation == "zero" else "the mean")
+    return ["Head", "Rank", ranking.method], rows, [meaning]
+
+
+def rank(
+    model: ModelSource,
+    *,
+    tokenizer: Any = None,
+    method: str = "fisher",
+    ablation: Literal["mean", "zero"] = "mean",
+    data: Any = None,
+    column: str | None = None,
+    pair_column: str | None = None,
+    target_column: str | None = None,
+    label_column: str | None = None,
+    tokens: int | str | None = None,
+    context: int | str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    seed: int = 0,
+    trust_remote_code: bool = False,
+) -> Ranking:
+    """Measure how much each head matters on `data`, or on the built-in prose. Labels are optional.
+
+    `method` is fisher, ablation, solo, michel, lrp or ov-norm. The first three replace a head's output by its mean,
+    or by zero with `ablation="zero"`.
+    """
+    require_method(method)
+    if ablation not in ("mean", "zero"):
+        raise ManyheadsError(f"ablation is 'mean' or 'zero', not {ablation!r}")
+    if ablation == "zero" and "{}" not in _MEANINGS[method]:
+        raise ManyheadsError(
+            f"{method} ablates nothing; leave --ablation out, or use fisher, ablation or solo"
+        )
+    request = TextRequest(data, Columns(column, pair_column, target_column, label_column), tokens, context)
+    reads_text = method != "ov-norm"
+    with opened(
+        model, tokenizer, Loading(device, dtype, trust_remote_code), needs_text=reads_text
+    ) as subject:
+        examples = (
+            read_corpus(subject, request, tokens=_TOKENS, context=_CONTEXT).examples if reads_text else []
+        )
+        scores = Ranker(subject, examples, seed, ablation == "zero").scores(method)
+    return Ranking(subject.name, method, ablation, sum(map(len, examples)), scores)

@@ -1,0 +1,137 @@
+"""Prompts as tokens, with the two logits that each one compares."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from manyheads.data.tokenizing import Tokenizing
+from manyheads.errors import ManyheadsError
+from manyheads.files.prompts import Prompt
+from manyheads.models.batch import Example
+from manyheads.models.kinds import LANGUAGE_MODELS, Kind
+from manyheads.models.subject import Subject
+
+_SEVERAL_TOKENS = "Answers of several tokens are compared at the first token in which they differ"
+_NO_SPACE = (
+    "An answer follows the prompt's last word with no space, which makes it another token than ' word'"
+)
+_UNEQUAL = "A corrupted prompt of another length is aligned with the clean one at both ends"
+_NO_CORRUPT = "Patch effects leave out the prompts that have no corrupted form"
+
+
+@dataclass(frozen=True)
+class Question:
+    example: Example
+    position: int  # of the prediction, in the decoder if there is one; a classifier has no use for it
+    answer: int
+    wrong: int
+    corrupt: "Question | None" = None
+
+
+def pose_prompts(tokenizing: Tokenizing, prompts: Sequence[Prompt]) -> tuple[list[Question], list[str]]:
+    """The questions, and notes on how they were read."""
+    subject = tokenizing.subject
+    if subject.kind not in (*LANGUAGE_MODELS, Kind.CLASSIFIER):
+        raise ManyheadsError(
+            f"tracing compares the logits of two tokens or labels, and {subject.name} is a {subject.kind}; "
+            "use rank for it"
+        )
+    if subject.untrained:
+        raise ManyheadsError(f"tracing needs the model's predictions, but {subject.untrained}")
+    questions, remarks = [], defaultdict(list)
+    any_corrupt = any(prompt.corrupt for prompt in prompts)
+    for prompt in prompts:
+        answer, wrong = _answer(tokenizing, prompt, "answer"), _answer(tokenizing, prompt, "wrong")
+        shared = answer[: agreement(answer, wrong)]
+        if shared in (answer, wrong):
+            raise ManyheadsError(
+                f"{prompt.where}: the tokens of {prompt.answer!r} and {prompt.wrong!r} never differ, since they are "
+                "equal or one begins the other; change one"
+            )
+        logits = answer[len(shared)], wrong[len(shared)]
+        clean = _asked(tokenizing, prompt, "prompt", shared)
+        corrupt = (
+            Question(*_asked(tokenizing, prompt, "corrupt", shared), *logits) if prompt.corrupt else None
+        )
+        questions.append(Question(*clean, *logits, corrupt))
+        applies = {
+            _SEVERAL_TOKENS: max(len(answer), len(wrong)) > 1,
+            _NO_SPACE: subject.kind == Kind.CAUSAL and _lacks_space(tokenizing, prompt),
+            _UNEQUAL: corrupt is not None and len(corrupt.example) != len(clean[0]),
+            _NO_CORRUPT: any_corrupt and corrupt is None,
+        }
+        for remark in filter(applies.__getitem__, applies):
+            remarks[remark].append(prompt.where)
+    return questions, [
+        f"{remark} ({places[0]}{f' and {len(places) - 1} more' if places[1:] else ''})."
+        for remark, places in remarks.items()
+    ]
+
+
+def agreement(first: Sequence[int], second: Sequence[int]) -> int:
+    """The number of tokens with which both begin."""
+    differing = (place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differing, min(len(first), len(second)))
+
+
+def _answer(tokenizing: Tokenizing, prompt: Prompt, field: str) -> list[int]:
+    subject, text = tokenizing.subject, getattr(prompt, field)
+    if subject.kind == Kind.CLASSIFIER:
+        return [_label(subject, text, prompt.where)]
+    tokens = tokenizing.bare(text)
+    if subject.kind == Kind.CAUSAL:
+        # Some tokenizers read a text's first word unlike the same word later on.
+        start, joined = tokenizing.bare(prompt.prompt), tokenizing.bare(prompt.prompt + text)
+        tokens = joined[len(start) :] if joined[: len(start)] == start else tokens
+    unknown = tokenizing.tokenizer.unk_token_id
+    if not tokens or (unknown in tokens and tokenizing.tokenizer.unk_token not in text):
+        raise ManyheadsError(
+            f"{prompt.where}: the tokenizer has no token for the {field} {text!r}; change it"
+        )
+    if subject.kind == Kind.MASKED and len(tokens) > 1:
+        raise ManyheadsError(
+            f"{prompt.where}: the {field} {text!r} is {len(tokens)} tokens, and a mask stands for one; "
+            "choose a word of one token"
+        )
+    return tokens
+
+
+def _label(subject: Subject, text: str, where: str) -> int:
+    for number, name in subject.labels.items():
+        if text.strip().casefold() in (str(number), name.casefold()):
+            return number
+    known = ", ".join(f"{number} or {name}" for number, name in subject.labels.items())
+    raise ManyheadsError(f"{where}: the label {text!r} is not one of the model's: {known}")
+
+
+def _asked(tokenizing: Tokenizing, prompt: Prompt, field: str, begun: list[int]) -> tuple[Example, int]:
+    subject, tokenizer = tokenizing.subject, tokenizing.tokenizer
+    ids = tokenizing.encode(getattr(prompt, field)).ids
+    example, position = Example(ids), 0
+    if subject.kind == Kind.CAUSAL:
+        example, position = Example(ids + begun), len(ids) + len(begun) - 1
+    elif subject.kind == Kind.SEQ2SEQ:
+        written = [subject.decoder_start_id, *tokenizing.frame[0], *begun]
+        example, position = replace(example, decoder_ids=written), len(written) - 1
+    elif subject.kind == Kind.MASKED:
+        if ids.count(tokenizer.mask_token_id) != 1:
+            raise ManyheadsError(
+                f"{prompt.where}: the {field} must hold {tokenizer.mask_token} once, where the answer goes"
+            )
+        position = ids.index(tokenizer.mask_token_id)
+    length = max(len(example), position + 1)
+    if not ids or length > subject.context:
+        raise ManyheadsError(
+            f"{prompt.where}: the {field} has {length:,} tokens, and this model takes 1 to {subject.context:,}; "
+            "change its length"
+        )
+    return example, position
+
+
+def _lacks_space(tokenizing: Tokenizing, prompt: Prompt) -> bool:
+    seam = prompt.prompt[-1] + prompt.answer[0]
+    return (
+        seam.isascii()
+        and seam.isalpha()
+        and tokenizing.bare(prompt.answer) != tokenizing.bare(f" {prompt.answer}")
+    )
