@@ -4,7 +4,10 @@ import argparse
 import time
 from pathlib import Path
 
+import torch
+
 from manyheads.api.train import summary, title, train
+from manyheads.training.recipes import lookup_material
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:
@@ -36,6 +39,24 @@ def compare(task: str, **settings: object) -> None:
     print_table(*summary(training))
 
 
+def one_heads_weights(seeds: int, steps: int | None) -> None:
+    """How a lone head divides its attention between the two facts that a question asks for."""
+    material = lookup_material()
+    ids, rows = material.held_out.ids, []
+    for run in train("lookup", shapes=1, seeds=seeds, steps=steps).runs:
+        run.model.set_attn_implementation("eager")
+        patterns = run.model(ids, output_attentions=True).attentions[0][:, 0].detach()
+        weights = []
+        for pattern, row in zip(patterns, ids.tolist(), strict=True):
+            words = material.tokenizer.convert_ids_to_tokens(row)
+            place_of = {word[0]: place for place, word in enumerate(words) if "=" in word}
+            asked = [(place, word) for place, word in enumerate(words) if word.endswith("?")]
+            weights += [pattern[place, [place_of[key] for key in word[:2]]] for place, word in asked]
+        lighter, heavier = torch.stack(weights).sort(1).values.mean(0).tolist()
+        rows.append([str(run.seed), f"{heavier:.2f}", f"{lighter:.2f}"])
+    print_table(["Seed", "Weight on the heavier fact", "On the lighter"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=["induction", "lookup"])
@@ -50,6 +71,7 @@ def main() -> None:
         elif task == "lookup":
             compare(task, shapes="1,2,4,8,16,4:1", seeds=seeds, steps=steps)
             compare(task, shapes="1,16", seeds=seeds, steps=steps or 3000)
+            one_heads_weights(seeds, steps)
         else:
             compare(task, shapes="1,4,16,4:1", data=arguments.data, seeds=seeds, steps=steps)
 

@@ -3,8 +3,7 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import manyheads
-from manyheads.errors import ManyheadsError
-from manyheads.training.callback import RoleCallback
+from manyheads import ManyheadsError, RoleCallback
 
 from support.tiny import VOCABULARY, tiny_model, tiny_tokenizer
 

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import manyheads
-from manyheads.api.train import train
+from manyheads import train
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +87,17 @@ def test_text_is_learned_and_scored_on_held_out_windows(cli):
     history = json.loads(Path("out/history.json").read_text())["runs"][0]["history"]
     assert history[0]["loss"] == pytest.approx(math.log(258), abs=0.5) and history[-1]["loss"] < 2.5
     assert len(cli("inspect", "out", "--text", "東京 🙂", "--tokens", 64, "--json").json["heads"]) == 8
+
+
+def test_the_table_gives_means_and_spreads_on_one_line_of_a_terminal(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    lines = cli("train", "--shapes", "16:2", "--seeds", 2, "--steps", 1, "-o", "out").out.splitlines()
+    first, second = (
+        run["history"][-1]["loss"] for run in json.loads(Path("out/history.json").read_text())["runs"]
+    )
+    (row,) = [line.split() for line in lines if line.startswith("16:2")]
+    assert row[3:5] == [f"{(first + second) / 2:.3f}", f"±{abs(first - second) / 2**0.5:.3f}"]
+    assert (row[1], row[-1]) == ("4", "none")
 
 
 def test_equal_seeds_give_equal_runs_and_the_callers_state_is_kept():

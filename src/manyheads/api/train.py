@@ -152,29 +152,29 @@ def title(training: Training) -> str:
 
 
 def summary(training: Training) -> tuple[list[str], list[list[str]]]:
-    """A table with one row a shape: final scores, with their standard deviation if there are several seeds."""
+    """A table of final scores with one row a shape, narrow enough for 80 columns."""
     measures = _measures(training.task)
-    shows_jump = "induction" in measures
+    shows_jump = training.task == "induction" or any(run.jump is not None for run in training.runs)
     rows = []
-    for counts, group in groupby(training.runs, lambda run: (run.heads, run.kv_heads)):
+    for (heads, kv_heads), group in groupby(training.runs, lambda run: (run.heads, run.kv_heads)):
         runs = list(group)
-        row = [shape_name(*counts), str(runs[0].d_head), f"{runs[0].parameters:,}"]
-        row += [_spread([run.history[-1][measure] for run in runs]) for measure in measures]
-        rows.append(
-            row + [" ".join("none" if run.jump is None else str(run.jump) for run in runs)] * shows_jump
-        )
-    return [
-        "Shape",
-        "d_head",
-        "Parameters",
-        *(_HEADINGS[name] for name in measures),
-        *["Jump"] * shows_jump,
-    ], rows
+        row = [f"{heads}:{kv_heads}", str(runs[0].d_head), f"{runs[0].parameters:,}"]
+        for measure in measures:
+            values = [run.history[-1][measure] for run in runs]
+            shows_spread = len(runs) > 1 and measure in ("loss", "accuracy")
+            row.append(f"{fmean(values):.3f}" + (f" ±{stdev(values):.3f}" if shows_spread else ""))
+        rows.append(row + [_jumps(runs)] * shows_jump)
+    scores = [_HEADINGS[measure] for measure in measures]
+    return ["Heads:KV", "d_head", "Params", *scores, *["Jump"] * shows_jump], rows
 
 
 def _measures(task: str) -> tuple[str, ...]:
     return ("loss", "accuracy") if task == "lookup" else ("loss", "induction", "in_context")
 
 
-def _spread(values: list[float]) -> str:
-    return f"{fmean(values):.3f}" + (f" ±{stdev(values):.3f}" if len(values) > 1 else "")
+def _jumps(runs: list[Run]) -> str:
+    steps = sorted(run.jump for run in runs if run.jump is not None)
+    if not steps:
+        return "none"
+    span = str(steps[0]) if steps[0] == steps[-1] else f"{steps[0]}-{steps[-1]}"
+    return span if len(steps) == len(runs) else f"{span} in {len(steps)} of {len(runs)}"
