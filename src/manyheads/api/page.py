@@ -1,12 +1,12 @@
 """A survey as the plain data from which the page draws itself."""
 
-from dataclasses import asdict
 from typing import Any
 
 from manyheads.analysis.roles.catalogue import RESTING, ROLES, STATISTICS
 from manyheads.analysis.survey import Survey
 from manyheads.api.page_cache import cache_data
 from manyheads.api.page_findings import findings, opening_head, opening_text
+from manyheads.api.page_wiring import wiring_data
 from manyheads.report.page import framed, render_page
 from manyheads.shapes.ids import HeadId
 
@@ -32,8 +32,8 @@ def _page_data(survey: Survey) -> dict[str, Any]:
         "tokens": survey.tokens,
         "built_in_text": survey.built_in_text,
         "notes": measured.notes,
-        "findings": [asdict(finding) for finding in findings(survey)],
-        "opening": {"head": str(first), "text": opening_text(survey, first)},
+        "findings": findings(survey),
+        "opening": {"head": first, "text": opening_text(survey, first)},
         "roles": {
             name: {"title": role.title, "meaning": role.meaning, "resting": name in RESTING}
             for name, role in ROLES.items()
@@ -60,6 +60,9 @@ def _page_data(survey: Survey) -> dict[str, Any]:
             {"text": showing.text, "tokens": showing.tokens, "decoder_tokens": showing.decoder_tokens}
             for showing, _ in survey.texts
         ],
+        "wiring": measured.wiring and wiring_data(measured.wiring),
+        "syntax": measured.syntax,
+        "coreference": measured.coreference,
         "cache": cache_data(survey.config),
     }
 
@@ -67,11 +70,11 @@ def _page_data(survey: Survey) -> dict[str, Any]:
 def _head_data(survey: Survey, head: HeadId, kv: int) -> dict[str, Any]:
     measured = survey.measured
     return {
-        "id": str(head),
+        "id": head,
         "number": head.head,
         "kv": kv,
         "roles": measured.roles_of(head),
         "importance": measured.importance.get(head),
-        "evidence": {role: asdict(found[head]) for role, found in measured.findings.items() if head in found},
+        "evidence": {role: found[head] for role, found in measured.findings.items() if head in found},
         "statistics": {name: values[head] for name, values in measured.statistics.items() if head in values},
     }

@@ -18,7 +18,10 @@ class Finding:
 
 
 def findings(survey: Survey) -> list[Finding]:
-    return [*_specialists(survey), *_induction(survey), *_importance(survey), *_resting(survey)]
+    highlights = [*_induction(survey), *_syntax(survey)]
+    # Induction is the better-known story of a causal model, and syntax of an encoder.
+    highlight = highlights[:1] if survey.layers[0].causal else highlights[-1:]
+    return [*_specialists(survey), *highlight, *_importance(survey), *_resting(survey)]
 
 
 def opening_head(survey: Survey) -> HeadId:
@@ -46,7 +49,7 @@ def _specialists(survey: Survey) -> Iterator[Finding]:
     listed = _listing([f"{ROLES[role].title.lower()} ({len(jobs[role])})" for role in commonest])
     lead = "The commonest are" if len(jobs) > _NAMED else "They are" if len(jobs) > 1 else "It is"
     yield Finding(
-        f"{count} of {len(survey.heads)} heads {'has' if count == 1 else 'have'} a speciality",
+        f"{count:,} of {len(survey.heads):,} heads {'has' if count == 1 else 'have'} a speciality",
         f"{lead} {listed}.",
     )
 
@@ -55,16 +58,37 @@ def _induction(survey: Survey) -> Iterator[Finding]:
     holders = _holders(survey, "induction")
     if not holders:
         return
-    score = survey.measured.findings["induction"][holders[0]].score
-    yield Finding(
-        _counted(len(holders), "induction head"),
-        f"In repeated text, {holders[0]} gives {score:.0%} of its attention to what came next the last time.",
-    )
+    best, wiring = holders[0], survey.measured.wiring
+    score = survey.measured.findings["induction"][best].score
+    text = f"In repeated text, {best} gives {score:.0%} of its attention to what came next the last time."
+    circuits = [each for each in wiring.induction_circuits if each.confirmed] if wiring else []
+    if circuit := next((each for each in circuits if each.downstream == best), None):
+        text = (
+            f"The clearest is {best}, fed by {circuit.upstream}: without that head its score falls from "
+            f"{circuit.induction:.2f} to {circuit.ablated:.2f}."
+        )
+    yield Finding(_counted(len(holders), "induction head"), text)
+
+
+def _syntax(survey: Survey) -> Iterator[Finding]:
+    holders = _holders(survey, "syntactic")
+    scores = {name: score for name, score in survey.measured.syntax.items() if score.head in holders}
+    if scores:
+        # By arcs gained, so that a rare relation does not win by luck.
+        name, best = max(
+            scores.items(), key=lambda item: item[1].count * (item[1].accuracy - item[1].baseline)
+        )
+        yield Finding(
+            _counted(len(holders), "syntactic head"),
+            f"{best.head} finds {best.accuracy:.0%} of `{name}` arcs, where a fixed offset finds {best.baseline:.0%}.",
+        )
 
 
 def _importance(survey: Survey) -> Iterator[Finding]:
     importance = survey.measured.importance
     total = sum(importance.values())
+    if not importance:
+        yield Finding("Importance was not measured", "The notes at the foot of the page say why.")
     if not total > 0:
         return
     ranked = sorted(importance, key=lambda head: -importance[head])

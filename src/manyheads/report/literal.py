@@ -3,7 +3,10 @@
 import math
 import unicodedata
 from collections.abc import Mapping
+from dataclasses import is_dataclass
 from typing import Any
+
+from manyheads.shapes.ids import HeadId
 
 _SYMBOLS = {"\n": "↵", "\r": "␍", "\t": "⇥"}
 _UNSEEN = {"Cc", "Cf", "Cs", "Zl", "Zp"}
@@ -28,13 +31,15 @@ def visible(text: str) -> str:
 
 
 def displayable(value: Any) -> Any:
-    """Nested data with its strings made visible, and its floats cut to the digits that a reader is shown."""
-    if isinstance(value, str):
-        return visible(value)
+    """Nested data as JSON's types, with strings made visible and floats cut to the digits that are shown."""
+    if isinstance(value, str | HeadId):
+        return visible(str(value))
+    if is_dataclass(value):
+        return displayable(vars(value))
     if isinstance(value, float):
         return float(f"{value:.{_DIGITS}g}") if math.isfinite(value) else None
     if isinstance(value, Mapping):
-        return {key: displayable(each) for key, each in value.items()}
+        return {visible(key): displayable(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return [displayable(each) for each in value]
     return value

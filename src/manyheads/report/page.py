@@ -32,7 +32,7 @@ def render_page(data: Mapping[str, Any], maps: Mapping[str, NDArray[np.uint8]]) 
 def framed(page: str) -> str:
     """The page for a notebook cell. A frame keeps its ids, styles and keys apart from the notebook's."""
     return (
-        '<iframe title="Attention heads" style="width:100%;height:860px;border:0;display:block" '
+        '<iframe title="Attention heads" style="width:100%;height:860px;border:0;resize:vertical" '
         f'srcdoc="{escape(page)}"></iframe>'
     )
 

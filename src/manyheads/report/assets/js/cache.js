@@ -20,8 +20,19 @@ function kvLabel(design) {
 
 /** A slider over powers of two, beside a field for any exact number. */
 function countControl(label, value, largest, change) {
-  const field = el("input", { type: "number", min: 1, max: LARGEST_COUNT, required: "", value, "aria-label": label });
-  const slider = el("input", { type: "range", max: Math.ceil(Math.log2(largest)), "aria-label": `${label}, doubling` });
+  const field = el("input", {
+    type: "number",
+    min: 1,
+    max: LARGEST_COUNT,
+    required: "",
+    value,
+    "aria-label": label,
+  });
+  const slider = el("input", {
+    type: "range",
+    max: Math.ceil(Math.log2(largest)),
+    "aria-label": `${label}, doubling`,
+  });
   slider.value = Math.log2(value);
   slider.addEventListener("input", () => change((field.value = 2 ** slider.valueAsNumber)));
   field.addEventListener("input", () => {
@@ -60,10 +71,13 @@ function sharingDiagram(design) {
 function cacheRemarks(design, load) {
   const { max_context, source_context, notes } = survey.cache;
   const windowed = design.layers.filter((layer) => layer.window && layer.window < load.context);
-  const stop = ({ count, window }) => `The window of ${whole(window)} tokens caps ${counted(count, "layer")}.`;
+  const stop = ({ count, window }) =>
+    `The window of ${whole(window)} tokens caps ${counted(count, "layer")}.`;
   const source = counted(source_context ?? load.context, "token");
   return present([
-    max_context && load.context > max_context && `The model itself stops at ${counted(max_context, "token")}.`,
+    max_context &&
+      load.context > max_context &&
+      `The model itself stops at ${counted(max_context, "token")}.`,
     windowed.map(stop),
     design.layers.some((layer) => layer.cross) && `Cross-attention is counted for a source of ${source}.`,
     notes,
@@ -84,7 +98,10 @@ function cacheAnswer(design, load) {
   ];
   return [
     el("p.headline", size("total", total)),
-    el("p.note", `for ${counted(load.batch, "sequence")} of ${counted(load.context, "token")}, in ${load.dtype}`),
+    el(
+      "p.note",
+      `for ${counted(load.batch, "sequence")} of ${counted(load.context, "token")}, in ${load.dtype}`,
+    ),
     el(
       "dl.figures",
       figureOf(size("per-token", perToken), "For each token"),
@@ -120,8 +137,16 @@ function cacheView() {
         "div.controls",
         countControl("Context", context, Math.max(2 ** 20, context), choose("context")),
         countControl("Batch", 1, 2 ** 10, choose("batch")),
-        choice("Precision", "dtype", dtypes.map((each) => [each, each])),
-        choice("KV heads", "design", designs.map((each) => [each, kvLabel(each)])),
+        choice(
+          "Precision",
+          "dtype",
+          dtypes.map((each) => [each, each]),
+        ),
+        choice(
+          "KV heads",
+          "design",
+          designs.map((each) => [each, kvLabel(each)]),
+        ),
         diagram,
       ),
       answer,

@@ -37,6 +37,9 @@ function colourKey(labels, least = 0) {
   return el(
     "div.colour-key",
     el("div", { style: { background: `linear-gradient(to right, ${stops.join(",")})` } }),
-    el("p", labels.map((label) => el("span", label))),
+    el(
+      "p",
+      labels.map((label) => el("span", label)),
+    ),
   );
 }

@@ -1,10 +1,11 @@
 // The small parts that every view is made of.
 
+/** Select a head, and bring the top of its panel into sight if it is not. */
 function openHead(head) {
-  const arriving = state.view !== "heads";
   update({ view: "heads", head });
-  const panel = byId("panel");
-  if (arriving || panel.getBoundingClientRect().top < 0) panel.scrollIntoView({ block: "nearest" });
+  const { top } = byId("panel").getBoundingClientRect();
+  // scrollIntoView would scroll a notebook too.
+  if (top < 0 || top > innerHeight - 160) scrollBy(0, top - 16);
 }
 
 /** The attributes that make an element a link to a head's panel. */
@@ -15,15 +16,20 @@ function linkTo(head) {
     openHead(head);
   };
   // In a notebook's frame a fragment would load the notebook itself.
-  const address = window.top === window ? { href: `#${head.id}` } : { role: "link", tabindex: 0 };
-  return { ...address, "data-head": head.id, onclick };
+  const target = window.top === window ? { href: `#${head.id}` } : { role: "link", tabindex: 0 };
+  return { ...target, "data-head": head.id, onclick };
 }
 
 const headLink = (id) => el("a.head-link", linkTo(headsById.get(id)), id);
 
-/** A sentence, with the head ids in it as links. */
-const linked = (text) =>
-  text.split(/((?:(?:enc|dec|cross)\.)?L\d+H\d+)/).map((part) => (headsById.has(part) ? headLink(part) : part));
+/** One of our own sentences, with its head ids as links and its `commands` as code. */
+function linked(text) {
+  const parts = text.split(/((?:(?:enc|dec|cross)\.)?L\d+H\d+|`[^`]+`)/);
+  return parts.map((part) => {
+    if (headsById.has(part)) return headLink(part);
+    return /^`.+`$/.test(part) ? el("code", part.slice(1, -1)) : part;
+  });
+}
 
 /** Buttons of which one is pressed. `options` are [value, label] pairs. */
 function segmented(label, options, chosen, choose) {
@@ -47,8 +53,22 @@ function table(header, rows) {
     "div.table",
     el(
       "table",
-      el("thead", el("tr", header.map((title) => el("th", { scope: "col" }, title)))),
-      el("tbody", rows.map((cells) => el("tr", cells.map((cell) => el("td", cell))))),
+      el(
+        "thead",
+        el(
+          "tr",
+          header.map((title) => el("th", { scope: "col" }, title)),
+        ),
+      ),
+      el(
+        "tbody",
+        rows.map((cells) =>
+          el(
+            "tr",
+            cells.map((cell) => el("td", cell)),
+          ),
+        ),
+      ),
     ),
   );
 }

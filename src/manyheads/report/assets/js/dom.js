@@ -57,10 +57,10 @@ function sizedContext(canvas, width, height) {
   return context;
 }
 
-/** Scroll a box, and never the page around it, until a child is in sight. */
+/** Scroll a box, and never the page around it, to a child that is out of sight. */
 function reveal(box, child) {
   const outer = box.getBoundingClientRect();
   const inner = child.getBoundingClientRect();
-  box.scrollTop += Math.min(0, inner.top - outer.top) || Math.max(0, inner.bottom - outer.bottom);
-  box.scrollLeft += Math.min(0, inner.left - outer.left) || Math.max(0, inner.right - outer.right);
+  if (inner.top >= outer.top && inner.bottom <= outer.bottom) return;
+  box.scrollTop += (inner.top + inner.bottom - outer.top - outer.bottom) / 2;
 }

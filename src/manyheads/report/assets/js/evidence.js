@@ -6,24 +6,31 @@ function evidenceGauge(role, { score, chance, threshold, earned }) {
 }
 
 const benchmarks = ({ chance, threshold }) => [
-  chance !== null && tickKey("chance", `chance ${brief(chance)}`),
+  chance !== null && tickKey("chance", `chance ${fixed(chance)}`),
   tickKey("threshold", `threshold ${brief(threshold)}`),
 ];
 
 /** Why a head has its roles. Resting roles are spelled out only where it has no other. */
 function earnedRoles(head) {
-  const specialities = head.roles.filter(isSpeciality);
+  const specialities = specialitiesOf(head);
   const rows = (specialities.length ? specialities : head.roles).map((role) => {
     const { title, meaning } = survey.roles[role];
     const evidence = head.evidence[role];
     return el(
       "div.earned",
       { "data-role": role },
-      el("p", el("strong", `${title}. `), `${meaning} `, linked(evidence.detail)),
-      el("div.verdict", el("b", brief(evidence.score)), evidenceGauge(role, evidence), el("p", benchmarks(evidence))),
+      el("p", el("strong", `${title}. `), `${meaning} `, linked(evidence.detail), circuitRemark(head, role)),
+      el(
+        "div.verdict",
+        el("b", brief(evidence.score)),
+        evidenceGauge(role, evidence),
+        el("p", benchmarks(evidence)),
+      ),
     );
   });
-  return rows.length ? rows : el("p.earned.note", "No role: none of its scores reaches the threshold for a label.");
+  return rows.length
+    ? rows
+    : el("p.earned.note", "No role: none of its scores reaches the threshold for a label.");
 }
 
 function allScores(head) {

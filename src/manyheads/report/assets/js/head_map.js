@@ -1,7 +1,7 @@
 // The layer-by-head map, with its choice of colour and its filter by role.
 // A head's column is its number in the original model, so pruning leaves gaps.
 
-const LABEL_WIDTH = 26;
+const MAP_MARGINS = 31; // the layers' names and the padding, as in map.css
 const widest = Math.max(...heads.map((head) => head.number)) + 1;
 
 function colourPicker() {
@@ -10,7 +10,11 @@ function colourPicker() {
     "select",
     { id: "colour", onchange: () => update({ colour: select.value }) },
     [...groups].map(([label, members]) =>
-      el("optgroup", { label }, members.map(([value, each]) => el("option", { value }, each.title))),
+      el(
+        "optgroup",
+        { label },
+        members.map(([value, each]) => el("option", { value }, each.title)),
+      ),
     ),
   );
   const key = el("div");
@@ -30,11 +34,9 @@ function mapCell(head) {
     return headHint(head, `${title}: ${Number.isFinite(value) ? show(value) : "does not apply"}`);
   };
   const onclick = () => {
-    update({ head });
-    const panel = byId("panel");
-    // Beside the map, a panel that has scrolled away comes back. Below it, the reader is taken there.
-    const { top } = panel.getBoundingClientRect();
-    if (top < -innerHeight / 2 || top > innerHeight - 120) panel.scrollIntoView();
+    // Beside the map the panel keeps its place, so that one part of it can be compared from head to head.
+    if (byId("panel").offsetLeft > byId("map").offsetWidth) update({ head });
+    else openHead(head);
   };
   const label = [head.id, roleTitles(head)].filter(Boolean).join(", ");
   return el("button.cell", { "data-head": head.id, "aria-label": label, onclick, ...hinted(hint) });
@@ -45,7 +47,10 @@ function stackGrid(stack, members, cells) {
   const row = (layer) => {
     const byNumber = new Map(layer.heads.map((head) => [head.number, cells.get(head)]));
     const gap = () => el("span.gap", { title: "No head here" });
-    return [el("span.axis.layer-name", `L${layer.index}`), range(widest).map((n) => byNumber.get(n) ?? gap())];
+    return [
+      el("span.axis.layer-name", `L${layer.index}`),
+      range(widest).map((n) => byNumber.get(n) ?? gap()),
+    ];
   };
   return [
     stack && el("h3.stack-title", STACK_TITLES[stack]),
@@ -64,8 +69,12 @@ function headMap() {
   // Cells are square where there is room, and flatter in a deep model, so that the map stays in view.
   new ResizeObserver(() => {
     if (!map.clientWidth) return;
-    const width = clamp((map.clientWidth - LABEL_WIDTH) / widest, 9, 56);
-    const height = clamp((560 - 44 * (stacks.size - 1)) / layers.length, Math.min(width, 16), Math.min(width, 40));
+    const width = clamp((map.clientWidth - MAP_MARGINS) / widest, 9, 56);
+    const height = clamp(
+      (560 - 44 * (stacks.size - 1)) / layers.length,
+      Math.min(width, 16),
+      Math.min(width, 40),
+    );
     map.style.setProperty("--cell-width", `${width}px`);
     map.style.setProperty("--cell-height", `${Math.floor(height)}px`);
     map.dataset.room = width < 19 ? "tight" : width < 30 ? "one" : "two";
@@ -85,7 +94,7 @@ function headMap() {
     const matching = new Set(searchHeads(state.query));
     for (const [head, cell] of cells) {
       const filtered = head.roles.includes(state.role);
-      const specialities = head.roles.filter(isSpeciality);
+      const specialities = specialitiesOf(head);
       const shown = filtered ? [state.role] : specialities.length ? specialities : head.roles.slice(-1);
       fill(cell, shown.slice(0, 2).map(roleMark));
       cell.classList.toggle("dimmed", !matching.has(head) || (state.role !== null && !filtered));
@@ -130,7 +139,9 @@ function roleFilter() {
       el("span.count", holdersOf(role).length),
     );
   });
-  watch(["role"], () => buttons.forEach((each) => each.setAttribute("aria-pressed", each.dataset.role === state.role)));
+  watch(["role"], () =>
+    buttons.forEach((each) => each.setAttribute("aria-pressed", each.dataset.role === state.role)),
+  );
   const titles = missing.map((role) => survey.roles[role].title.toLowerCase());
   return [
     el("div.chips", { role: "group", "aria-label": "Filter by role" }, buttons),

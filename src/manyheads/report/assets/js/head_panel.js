@@ -2,7 +2,7 @@
 
 function panelHeader(head) {
   const facts = [
-    head.rank && `Importance: ${head.rank} of ${ranked.length}, ${IMPORTANCE.show(head.weight)}`,
+    head.rank && `Importance: ${head.rank} of ${whole(ranked.length)}, ${IMPORTANCE.show(head.weight)}`,
     head.layer.shared && `KV head ${head.kv}`,
   ];
   return el(
@@ -19,16 +19,16 @@ function headPanel() {
   const panel = el("article.panel", { id: "panel" }, summary, pattern.node, layer.node, details);
   let latest;
 
-  watchIn("heads", ["head", "text", "theme", "hideFirst"], async () => {
+  whenShown("heads", ["head", "text", "theme", "hideFirst"], async () => {
     const { head, text } = state;
     const request = (latest = patternsOf(head.layer, text));
     panel.setAttribute("aria-busy", true);
     const patterns = await request;
-    if (request !== latest || state.view !== "heads") return;
+    if (request !== latest || panel.clientWidth < NARROWEST) return;
     fill(summary, panelHeader(head), earnedRoles(head));
     pattern.draw(patterns[head.slot]);
     layer.draw(patterns);
-    fill(details, allScores(head));
+    fill(details, allScores(head), headCircuit(head), headLikeness(head));
     panel.dataset.head = head.id;
     panel.setAttribute("aria-busy", false);
   });

@@ -1,6 +1,6 @@
 // A pattern as a grid, with a row for each query and a column for each key.
 
-const SMALLEST_LABELLED_CELL = 9.5;
+const SMALLEST_LABELLED_CELL = 7.5;
 const LARGEST_CELL = 34;
 
 /** Every token where there is room, and otherwise some round positions. */
@@ -19,9 +19,11 @@ function axisLabels(tokens, cell, side) {
 
 function heatmapView(pattern, pointing, width, tallest) {
   const [rows, columns] = [pattern.queries.length, pattern.keys.length];
-  const cellWith = (margin) => Math.min(LARGEST_CELL, (width - margin - 12) / columns, (tallest - margin) / rows);
-  const labelled = cellWith(70) >= SMALLEST_LABELLED_CELL;
-  const margin = labelled ? 70 : 34;
+  const cellWith = (margin) =>
+    Math.min(LARGEST_CELL, (width - margin - 12) / columns, (tallest - margin) / rows);
+  const labelMargin = width < 420 ? 52 : 70;
+  const labelled = cellWith(labelMargin) >= SMALLEST_LABELLED_CELL;
+  const margin = labelled ? labelMargin : 34;
   const cell = labelled ? cellWith(margin) : Math.min(cellWith(margin), SMALLEST_LABELLED_CELL - 0.1);
 
   const cellAt = (event) => {
@@ -31,7 +33,10 @@ function heatmapView(pattern, pointing, width, tallest) {
   };
   const onpointermove = (event) => {
     const [query, key] = cellAt(event);
-    const named = (tokens, place) => [el("bdi.quoted", tokenLabel(tokens[place])), el("span.note", ` ${place} `)];
+    const named = (tokens, place) => [
+      el("bdi.quoted", tokenLabel(tokens[place])),
+      el("span.note", ` ${place} `),
+    ];
     const hidden = pattern.head.layer.causal && key > query;
     pointing.point(query);
     showTooltip(
@@ -55,12 +60,20 @@ function heatmapView(pattern, pointing, width, tallest) {
   const rowLabels = furnish(axisLabels(pattern.queries, cell, "rows"), [], [pointing.atTokens]);
   const band = el("div.band");
   const style = { "--cell": `${cell}px`, "--margin": `${margin}px` };
-  const plot = el("div.heatmap", { style }, axisLabels(pattern.keys, cell, "columns"), rowLabels, canvas, band);
+  const plot = el(
+    "div.heatmap",
+    { style },
+    axisLabels(pattern.keys, cell, "columns"),
+    rowLabels,
+    canvas,
+    band,
+  );
 
   function show(query) {
     band.hidden = query === null;
     band.style.top = `${query * cell}px`;
-    for (const label of rowLabels.children) label.classList.toggle("focus", Number(label.dataset.place) === query);
+    for (const label of rowLabels.children)
+      label.classList.toggle("focus", Number(label.dataset.place) === query);
   }
   return { node: el("figure.heatmap-figure", plot), show };
 }

@@ -60,5 +60,4 @@ function followWidth() {
   const measureWidth = () => update({ width: byId("views").clientWidth });
   measureWidth();
   addEventListener("resize", measureWidth);
-  document.documentElement.classList.toggle("framed", framed);
 }

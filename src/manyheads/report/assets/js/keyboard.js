@@ -19,7 +19,8 @@ const SHORTCUTS = {
 function actionOf({ key, target }) {
   if (target.matches("input[type=search], input[type=number], select")) return undefined;
   if (key in ARROW_MOVES && target.closest("#map")) return () => moveInMap(...ARROW_MOVES[key]);
-  if (key === "Enter" && target.matches("[role=link]")) return () => openHead(headsById.get(target.dataset.head));
+  if (key === "Enter" && target.matches("[role=link]"))
+    return () => openHead(headsById.get(target.dataset.head));
   return SHORTCUTS[key];
 }
 

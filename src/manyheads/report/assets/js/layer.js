@@ -8,7 +8,12 @@ function thumbnail(pattern, size) {
   paintPattern(canvas, pattern, size, clamp((size * queries.length) / keys.length, size / 3, size));
   return el(
     "button.thumbnail",
-    { "data-head": head.id, "aria-label": head.id, onclick: () => update({ head }), ...hinted(() => headHint(head)) },
+    {
+      "data-head": head.id,
+      "aria-label": head.id,
+      onclick: () => update({ head }),
+      ...hinted(() => headHint(head)),
+    },
     canvas,
     el("span", `H${head.number}`, specialityMarks(head).slice(0, 3)),
   );
@@ -21,7 +26,11 @@ function layerView() {
   function redraw(layer, patterns) {
     const across = clamp(Math.round(node.clientWidth / 135), 3, 6) + (layer.heads.length > 18 ? 2 : 0);
     const size = Math.floor((node.clientWidth - THUMBNAIL_GAP * (across - 1)) / across);
-    const tiles = (members) => el("div.thumbnails", members.map((head) => thumbnail(patterns[head.slot], size)));
+    const tiles = (members) =>
+      el(
+        "div.thumbnails",
+        members.map((head) => thumbnail(patterns[head.slot], size)),
+      );
     const group = ([kv, members]) => el("div.kv-group", el("h4", `KV head ${kv}`), tiles(members));
     const title = [STACK_TITLES[layer.stack], `layer ${layer.index}`].filter(Boolean).join(" ");
     const sharing = layer.shared

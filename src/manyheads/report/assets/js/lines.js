@@ -7,8 +7,9 @@ const LINE_SHADES = 16;
 function linesView(pattern, pointing, width, tallest) {
   const count = Math.max(pattern.queries.length, pattern.keys.length);
   const rowHeight = clamp(Math.floor(tallest / count), 13, 24);
-  const height = Math.min(count * rowHeight, tallest);
-  const labelWidth = clamp(Math.round(width * 0.28), 64, 104);
+  // A few rows too many are better shown than scrolled.
+  const height = count * rowHeight <= 1.4 * tallest ? count * rowHeight : tallest;
+  const labelWidth = clamp(Math.round(width * 0.26), 64, 92);
   const span = width - 2 * labelWidth - (count * rowHeight > height ? 14 : 0);
 
   // The shorter side of cross-attention is centred on the longer, unless it would then scroll out of sight.
@@ -22,7 +23,7 @@ function linesView(pattern, pointing, width, tallest) {
   const queries = column(pattern.queries, "queries", pointing.atTokens);
   const keys = column(pattern.keys, "keys");
   const canvas = el("canvas", { role: "img", "aria-label": `Lines of attention of ${pattern.head.id}` });
-  const style = { height: `${height}px`, "--row": `${rowHeight}px`, "--label": `${labelWidth}px` };
+  const style = { height: `${height}px`, "--row": `${rowHeight}px` };
   const box = el("div.lines", { style, onscroll: () => draw() }, queries, canvas, keys);
   const context = sizedContext(canvas, span, height);
   const colour = themeColour("accent");
@@ -30,7 +31,9 @@ function linesView(pattern, pointing, width, tallest) {
 
   /** The lines of these queries, as one path for each shade: a stroke for each line would be far slower. */
   function pathsOf(chosen, everywhere) {
-    const [left, right] = [pattern.queries, pattern.keys].map((each) => inset(each) + rowHeight / 2 - box.scrollTop);
+    const [left, right] = [pattern.queries, pattern.keys].map(
+      (each) => inset(each) + rowHeight / 2 - box.scrollTop,
+    );
     const paths = range(LINE_SHADES).map(() => new Path2D());
     const inSight = (y) => y >= 0 && y <= height;
     for (const query of chosen) {
@@ -49,8 +52,8 @@ function linesView(pattern, pointing, width, tallest) {
   function stroke(paths, opacity, thickness) {
     paths.forEach((path, step) => {
       const weight = (step + 0.75) / LINE_SHADES;
-      context.globalAlpha = Math.min(1, opacity * weight);
-      context.lineWidth = thickness * (0.7 + 0.5 * weight);
+      context.globalAlpha = Math.min(1, opacity * weight ** 0.8);
+      context.lineWidth = thickness * (0.6 + 0.6 * weight);
       context.stroke(path);
     });
   }
@@ -58,15 +61,17 @@ function linesView(pattern, pointing, width, tallest) {
   function draw() {
     context.clearRect(0, 0, span, height);
     context.strokeStyle = colour;
-    stroke(pathsOf(range(pattern.queries.length), false), focus === null ? 0.85 : 0.22, 1.3);
-    if (focus !== null) stroke(pathsOf([focus], true), 1.6, 2.2);
+    stroke(pathsOf(range(pattern.queries.length), false), focus === null ? 0.85 : 0.26, 1.3);
+    if (focus !== null) stroke(pathsOf([focus], true), 2, 2.4);
   }
 
   function show(query) {
     queries.children[focus ?? -1]?.classList.remove("focus");
     focus = query;
     const levels = query === null ? [] : pattern.row(query);
-    [...keys.children].forEach((label, key) => label.classList.toggle("target", weightOf(levels[key]) >= 0.1));
+    [...keys.children].forEach((label, key) =>
+      label.classList.toggle("target", weightOf(levels[key]) >= 0.1),
+    );
     if (query !== null) {
       queries.children[query].classList.add("focus");
       if (!box.matches(":hover")) reveal(box, queries.children[query]);
@@ -74,6 +79,14 @@ function linesView(pattern, pointing, width, tallest) {
     draw();
   }
 
-  const caption = el("figcaption", el("span", "This token"), el("span", "looks at"));
-  return { node: el("figure.lines-figure", { style: { width: `${width}px` } }, caption, box), show };
+  const caption = el("figcaption", el("span", "Token"), el("span", "looks at"));
+  return {
+    node: el(
+      "figure.lines-figure",
+      { style: { width: `${width}px`, "--label": `${labelWidth}px` } },
+      caption,
+      box,
+    ),
+    show,
+  };
 }

@@ -2,6 +2,13 @@
 
 const VIEWS = present([
   { name: "heads", title: "Heads", build: headsView },
+  links.length > 0 && { name: "circuits", title: "Circuits", build: circuitsView },
+  ranked.length > 0 && { name: "importance", title: "Importance", build: importanceView },
+  (relations.length > 0 || survey.coreference) && {
+    name: "language",
+    title: "Language",
+    build: languageView,
+  },
   !survey.cache.absent && { name: "cache", title: "Cache", build: cacheView },
 ]);
 
@@ -20,7 +27,10 @@ function colophon() {
   const text = survey.built_in_text ? "built-in prose" : "the given data";
   return [
     present([survey.notes, survey.cache.absent]).map((note) => el("p", linked(note))),
-    el("p", `Measured by manyheads on ${counted(survey.tokens, "token")} of ${text}, and on generated probes.`),
+    el(
+      "p",
+      `Measured by manyheads on ${counted(survey.tokens, "token")} of ${text}, and on generated probes.`,
+    ),
   ];
 }
 

@@ -25,7 +25,7 @@ function roleMark(role) {
   const look = [role in SOLID_MARKS ? "solid" : "drawn", !isSpeciality(role) && "resting"];
   return svg(
     "svg.mark",
-    { viewBox: "0 0 12 12", class: look, "aria-hidden": true },
+    { viewBox: "0 0 12 12", width: 12, height: 12, class: look, "aria-hidden": true },
     path ? svg("path", { d: path }) : svg("text", { x: 6, y: 10 }, survey.roles[role].title[0]),
   );
 }
@@ -33,5 +33,5 @@ function roleMark(role) {
 const roleBadge = (role) =>
   el("span.badge", { class: !isSpeciality(role) && "resting" }, roleMark(role), survey.roles[role].title);
 
-const specialityMarks = (head) => head.roles.filter(isSpeciality).map(roleMark);
+const specialityMarks = (head) => specialitiesOf(head).map(roleMark);
 const roleTitles = (head) => head.roles.map((role) => survey.roles[role].title).join(", ");

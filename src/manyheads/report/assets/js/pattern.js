@@ -55,8 +55,8 @@ function patternView() {
   function draw(pattern) {
     const width = body.clientWidth;
     const beside = width >= 540;
-    const linesWidth = beside ? Math.round(width * 0.4) : width;
-    const heatmapWidth = beside ? width - linesWidth - 20 : width;
+    const linesWidth = beside ? Math.round(width * (width < 700 ? 0.37 : 0.4)) : width;
+    const heatmapWidth = beside ? width - linesWidth - 22 : width;
     const side = clamp(heatmapWidth, 420, 480);
     const hadFocus = body.contains(document.activeElement);
     const scrolled = body.querySelector(".lines")?.scrollTop ?? 0;

@@ -4,7 +4,7 @@ const LISTED_RESULTS = 8;
 
 function clearestFirst(role) {
   const margin = ({ evidence }) => Math.abs(evidence[role].score - evidence[role].threshold);
-  return holdersOf(role).sort((a, b) => margin(b) - margin(a));
+  return holdersOf(role).toSorted((a, b) => margin(b) - margin(a));
 }
 
 function headsMatching(word) {
@@ -13,10 +13,12 @@ function headsMatching(word) {
     const [, stack, layer, number] = place;
     const fits = (wanted, actual) => wanted === undefined || Number(wanted) === actual;
     return heads.filter(
-      (head) => (!stack || head.layer.stack === stack) && fits(layer, head.layer.index) && fits(number, head.number),
+      (head) =>
+        (!stack || head.layer.stack === stack) && fits(layer, head.layer.index) && fits(number, head.number),
     );
   }
-  const named = ([name, { title }]) => name.startsWith(word) || ` ${title.toLowerCase()}`.includes(` ${word}`);
+  const named = ([name, { title }]) =>
+    name.startsWith(word) || ` ${title.toLowerCase()}`.includes(` ${word}`);
   const roles = Object.entries(survey.roles).filter(named);
   return [...new Set(roles.flatMap(([role]) => clearestFirst(role)))];
 }
@@ -48,14 +50,20 @@ function startSearch() {
     const option = (head, place) =>
       el(
         "div",
-        { id: `result-${place}`, role: "option", "aria-selected": place === active, onclick: () => choose(head) },
+        {
+          id: `result-${place}`,
+          role: "option",
+          "aria-selected": place === active,
+          onclick: () => choose(head),
+        },
         el("strong", head.id),
         el("span.note", roleTitles(head)),
       );
     fill(
       results,
       listed.map(option),
-      matching.length > listed.length && el("p.note", `and ${matching.length - listed.length} more, lit in the map`),
+      matching.length > listed.length &&
+        el("p.note", `and ${matching.length - listed.length} more, lit in the map`),
       !matching.length && el("p.note", `No head matches. Try ${survey.opening.head}, L0 or a role.`),
     );
   }

@@ -12,7 +12,9 @@ function readout(pattern, query) {
   if (query === null) return "Point at a token to see where it looks. Click to pin it.";
   const levels = pattern.row(query);
   const strongest = range(levels.length).sort((a, b) => levels[b] - levels[a]);
-  const named = strongest.slice(0, NAMED_KEYS).filter((key, place) => !place || weightOf(levels[key]) >= 0.005);
+  const named = strongest
+    .slice(0, NAMED_KEYS)
+    .filter((key, place) => !place || weightOf(levels[key]) >= 0.005);
   const quoted = (token) => el("bdi.quoted", tokenLabel(token));
   return [
     quoted(pattern.queries[query]),
@@ -46,6 +48,7 @@ function sentenceView(pattern, pointing) {
       span.style.color = style.color ?? "";
     });
     queries.spans.forEach((span, place) => span.classList.toggle("focus", place === query));
+    if (query !== null && !queries.node.matches(":hover")) reveal(queries.node, queries.spans[query]);
     fill(reading, readout(pattern, query));
   }
 

@@ -17,6 +17,7 @@ const state = {
   width: 0,
 };
 
+const NARROWEST = 160;
 const watchers = [];
 
 /** Call `redraw` now, and whenever one of these fields changes. */
@@ -25,14 +26,17 @@ function watch(fields, redraw) {
   redraw();
 }
 
-/** The same for a part of one view, which is left alone while that view is hidden. */
-function watchIn(view, fields, redraw) {
-  watch(["view", "width", ...fields], () => state.view === view && redraw());
+/** The same for a part that fits itself to its view: it waits until that view is laid out and in sight. */
+function whenShown(view, fields, redraw) {
+  // A collapsed notebook cell has no width.
+  const inSight = () => state.view === view && state.width >= NARROWEST;
+  watch(["view", "width", ...fields], () => queueMicrotask(() => inSight() && redraw()));
 }
 
 function update(changes) {
   const changed = Object.keys(changes).filter((field) => state[field] !== changes[field]);
-  const tokensChange = changed.includes("text") || (changes.head ?? state.head).layer.stack !== state.head.layer.stack;
+  const tokensChange =
+    changed.includes("text") || (changes.head ?? state.head).layer.stack !== state.head.layer.stack;
   Object.assign(state, changes, tokensChange && { pinned: null });
   // Drawing a view for the first time adds watchers, which have then already drawn.
   for (const { fields, redraw } of [...watchers]) {

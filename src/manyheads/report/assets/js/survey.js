@@ -12,7 +12,9 @@ for (const layer of layers) {
   layer.index = Number(layer.name.match(/\d+$/)[0]);
   layer.groups = groupBy(layer.heads, (head) => head.kv);
   layer.shared = layer.groups.size < layer.heads.length;
-  layer.heads.forEach((head, slot) => Object.assign(head, { layer, slot }));
+  layer.heads.forEach((head, slot) =>
+    Object.assign(head, { layer, slot, circuit: survey.wiring?.heads[head.id] }),
+  );
 }
 
 const ranked = heads.filter((head) => head.importance !== null).sort((a, b) => b.importance - a.importance);
@@ -23,7 +25,14 @@ ranked.forEach((head, place) => {
 });
 
 const isSpeciality = (role) => !survey.roles[role].resting;
-const holdersOf = (role) => heads.filter((head) => head.roles.includes(role));
+const holders = new Map(
+  Object.keys(survey.roles).map((role) => [role, heads.filter((head) => head.roles.includes(role))]),
+);
+const holdersOf = (role) => holders.get(role);
+
+/** The rarest first: where there is room for one mark, that says most. */
+const specialitiesOf = (head) =>
+  head.roles.filter(isSpeciality).sort((a, b) => holdersOf(a).length - holdersOf(b).length);
 
 /** The head that `L5H10`, `5.10` or `enc.l2h3` names, if the model has it. */
 function findHead(text) {

@@ -1,0 +1,66 @@
+"""The page's size, and how quickly it answers in Chromium: `python -m benchmarks.page`."""
+
+import argparse
+import shutil
+import statistics
+import tempfile
+from pathlib import Path
+
+from playwright.sync_api import sync_playwright
+from transformers import AutoTokenizer
+
+import manyheads
+from manyheads.data.corpus import built_in_prose
+
+# Milliseconds from an action to the frame after the panel has drawn its result.
+_TIMED = """async ([action, step]) => {
+    const start = performance.now();
+    if (action === "hover") {
+        const token = document.querySelectorAll(".token")[step + 1];
+        token.dispatchEvent(new PointerEvent("pointerover", { bubbles: true }));
+    } else {
+        document.body.dispatchEvent(new KeyboardEvent("keydown", { key: action, bubbles: true }));
+    }
+    do await new Promise(requestAnimationFrame);
+    while (document.querySelector("#panel[aria-busy=true]"));
+    await new Promise((resolve) => setTimeout(resolve));
+    return performance.now() - start;
+}"""
+
+
+def timings(page: Path) -> list[float]:
+    """To the first drawn panel; then medians for the next head, the next layer and pointing at a token."""
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        tab = browser.new_page(viewport={"width": 1440, "height": 900})
+        tab.goto(f"{page.as_uri()}#L0H0")
+        tab.wait_for_selector("#panel[aria-busy=false]")
+        opening = tab.evaluate("performance.now()")
+        steps = (
+            [tab.evaluate(_TIMED, [action, step]) for step in range(5)] for action in ("l", "j", "hover")
+        )
+        return [opening, *map(statistics.median, steps)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="openai-community/gpt2")
+    parser.add_argument("--lengths", type=int, nargs="+", default=[128, 512])
+    arguments = parser.parse_args()
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    prose = " ".join(record.text for record in built_in_prose())
+    ids = tokenizer(prose, add_special_tokens=False, verbose=False)["input_ids"]
+
+    print("| Tokens shown | File | Opening | Next head | Next layer | Pointing at a token |")
+    print("| --- | --- | --- | --- | --- | --- |")
+    for length in arguments.lengths:
+        # The start token makes up the length. What is measured does not change the page's size.
+        census = manyheads.inspect(arguments.model, text=tokenizer.decode(ids[: length - 1]), tokens=256)
+        with tempfile.TemporaryDirectory() as folder:
+            census.save(page := Path(folder, "report.html"))
+            cells = [f"{page.stat().st_size / 1e6:.2f} MB", *(f"{each:.0f} ms" for each in timings(page))]
+        print(f"| {length} | {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+// The Importance view: which heads matter, and whether what a head writes tells.
+
+const LISTED_HEADS = 8;
+const writingMeasures = ["output_size", "ov_norm"].filter((name) => measures.has(name));
+
+function claimVerdict(name, { verdict, spearman, quiet, unimportant, exception, exception_rank }) {
+  const { valueOf } = measures.get(name);
+  const quietest = ranked.toSorted((a, b) => valueOf(a) - valueOf(b)).slice(0, quiet);
+  const specialists = quietest.filter((head) => head.roles.some(isSpeciality)).length;
+  const sentences = [
+    `Of the ${counted(quiet, "head")} in the quarter that writes least, ${unimportant} ${unimportant === 1 ? "is" : "are"}`,
+    `also in the quarter that matters least, where chance would put ${fixed(quiet / 4, 1)}.`,
+    `The one that matters most is ${exception}, at place ${exception_rank} of ${ranked.length}.`,
+    specialists > 0 &&
+      `${specialists} ${specialists === 1 ? "has" : "have"} a speciality, which other text may need.`,
+  ];
+  return [
+    el("h3", `“Writes little, so can go” ${verdict} here`),
+    el("p", linked(present(sentences).join(" "))),
+    el(
+      "dl.figures",
+      figureOf(fixed(spearman), "Rank correlation"),
+      figureOf(`${unimportant} of ${quiet}`, "In both quarters"),
+    ),
+  ];
+}
+
+function rankTable(title, members) {
+  const row = (head) => [headLink(head.id), el("span.note", roleTitles(head)), `${brief(head.weight)}×`];
+  return el("section", el("h3", title), table(["Head", "Roles", "Against the mean"], members.map(row)));
+}
+
+function alikeTable() {
+  const pairs = alikePairs(LISTED_HEADS);
+  const row = ({ ids, pattern, output }) => [linked(ids.join(" and ")), fixed(pattern), fixed(output)];
+  return (
+    pairs.length > 0 &&
+    el("section", el("h3", "Most alike in one layer"), table(["Heads", "Pattern", "Output"], pairs.map(row)))
+  );
+}
+
+function writingPlot() {
+  let [name] = writingMeasures;
+  const [plot, verdict, meaning] = [el("div"), el("section.claim"), el("p.note")];
+  function draw() {
+    const claim = survey.wiring?.writes_little[name];
+    fill(plot, writingScatter(plot.clientWidth, name, claim));
+    fill(verdict, claim && claimVerdict(name, claim)).hidden = !claim;
+    fill(meaning, el("strong", `${measures.get(name).title}. `), measures.get(name).meaning);
+  }
+  const options = writingMeasures.map((each) => [each, measures.get(each).title]);
+  const picker = segmented("What a head writes", options, name, (chosen) => {
+    name = chosen;
+    draw();
+  });
+  whenShown("importance", [], draw);
+  const key = el("p.note.point-key", el("span.specialist", "has a speciality"), el("span", "has none"));
+  return el(
+    "div.with-aside",
+    el("div", el("div.toolbar", picker, key), plot),
+    el(
+      "aside",
+      verdict,
+      el("section", meaning, el("p.note", el("strong", "Importance. "), IMPORTANCE.meaning)),
+    ),
+  );
+}
+
+function importanceView() {
+  const count = Math.min(LISTED_HEADS, Math.ceil(ranked.length / 2));
+  return [
+    intro(
+      "Which heads matter",
+      "Importance is measured on one text, for one head at a time. A head with a rare job can rank low and still be needed, and so can each of two heads that stand in for one another.",
+    ),
+    writingMeasures.length > 0 && writingPlot(),
+    el(
+      "div.thirds",
+      rankTable("Most important", ranked.slice(0, count)),
+      rankTable("Least important", ranked.slice(-count).reverse()),
+      alikeTable(),
+    ),
+  ];
+}

@@ -1,0 +1,96 @@
+// What each head writes, against how much it matters. Both axes are logarithmic.
+
+const MARGINS = { left: 48, right: 14, top: 26, bottom: 46 };
+
+/** A logarithmic axis from `start` to `end` pixels. Zeros stand at its low end. */
+function logAxis(values, start, end) {
+  const positive = values.filter((value) => value > 0);
+  const logs = positive.length ? positive.map(Math.log10) : [0];
+  const padding = 0.05 * (Math.max(...logs) - Math.min(...logs)) || 0.3;
+  const [low, high] = [Math.min(...logs) - padding, Math.max(...logs) + padding];
+  const steps = high - low > 3.5 ? [1] : high - low > 0.9 ? [1, 2, 5] : [1, 1.5, 2, 3, 4, 5, 6, 8];
+  const ticks = range(Math.ceil(high) - Math.floor(low) + 1)
+    .flatMap((decade) => steps.map((step) => Number(`${step}e${Math.floor(low) + decade}`)))
+    .filter((tick) => Math.log10(tick) >= low && Math.log10(tick) <= high);
+  const every = Math.ceil(ticks.length / (Math.abs(end - start) / 40));
+  return {
+    ticks: ticks.filter((_, place) => place % every === 0),
+    at: (value) => start + ((end - start) * (Math.max(Math.log10(value), low) - low)) / (high - low),
+  };
+}
+
+/** Names for these points, leaving out any that would print over another. */
+function pointLabels(points, width) {
+  const placed = [];
+  for (const point of points) {
+    if (!placed.some(({ x, y }) => Math.abs(x - point.x) < 64 && Math.abs(y - point.y) < 13))
+      placed.push(point);
+  }
+  return placed.map(({ head, x, y }) => {
+    const flipped = x > width - 90;
+    return svg("text.name", { x: x + (flipped ? -9 : 9), y: y + 4, class: flipped && "end" }, head.id);
+  });
+}
+
+function writingScatter(width, name, claim) {
+  const { title, valueOf } = measures.get(name);
+  const height = clamp(width * 0.66, 320, 560);
+  const [left, right, top, bottom] = [
+    MARGINS.left,
+    width - MARGINS.right,
+    MARGINS.top,
+    height - MARGINS.bottom,
+  ];
+  const shown = ranked.filter((head) => Number.isFinite(valueOf(head)));
+  const across = logAxis(shown.map(valueOf), left, right);
+  const up = logAxis(
+    shown.map((head) => head.weight),
+    bottom,
+    top,
+  );
+  const points = shown.map((head) => ({ head, x: across.at(valueOf(head)), y: up.at(head.weight) }));
+  const exception = points.find(({ head }) => head.id === claim?.exception);
+
+  const radius = points.length > 400 ? 2.8 : 4.2;
+  const dot = ({ head, x, y }) => {
+    const hint = () =>
+      headHint(head, `${title}: ${brief(valueOf(head))}`, `Importance: ${IMPORTANCE.show(head.weight)}`);
+    const look = [head.roles.some(isSpeciality) && "specialist", head === exception?.head && "exception"];
+    return svg(
+      "a.point",
+      { ...linkTo(head), ...hinted(hint), tabindex: -1, "aria-label": head.id, class: look },
+      svg("circle", { cx: x, cy: y, r: radius }),
+    );
+  };
+
+  function quarters() {
+    const edge = (places) => (places[claim.quiet - 1] + places[claim.quiet]) / 2;
+    const x = edge(points.map((point) => point.x).sort((a, b) => a - b));
+    const y = edge(points.map((point) => point.y).sort((a, b) => b - a));
+    return [
+      svg("rect.quarter", { x: left, y: top, width: x - left, height: bottom - top }),
+      svg("rect.quarter", { x: left, y, width: right - left, height: bottom - y }),
+      x - left > 80 && svg("text", { x: left + 8, y: top + 16 }, "writes least"),
+      bottom - y > 22 && svg("text.end", { x: right - 8, y: bottom - 8 }, "matters least"),
+    ];
+  }
+
+  return svg(
+    "svg.scatter",
+    { width, height, role: "group", "aria-label": `${title} against importance` },
+    claim?.quiet > 0 && claim.quiet < points.length && quarters(),
+    up.ticks.map((tick) => [
+      svg("path.rule", { d: `M${left} ${up.at(tick)}H${right}` }),
+      svg("text.end", { x: left - 7, y: up.at(tick) + 4 }, `${tick}×`),
+    ]),
+    across.ticks.map((tick) => [
+      svg("path.frame", { d: `M${across.at(tick)} ${bottom}v4` }),
+      svg("text.middle", { x: across.at(tick), y: bottom + 17 }, String(tick)),
+    ]),
+    svg("path.frame", { d: `M${left} ${bottom}H${right}` }),
+    svg("text.title", { x: 0, y: 12 }, "↑ Importance, against the mean head"),
+    svg("text.title.end", { x: right, y: height - 6 }, `${title} →`),
+    points.toReversed().map(dot),
+    pointLabels(present([exception, points.slice(0, 5)]), width),
+  );
+}
