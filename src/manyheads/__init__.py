@@ -9,20 +9,65 @@ from typing import TYPE_CHECKING, Any
 from manyheads.errors import ManyheadsError
 
 if TYPE_CHECKING:
+    from manyheads.api.calc import Calculation, calc
     from manyheads.api.census import Census
+    from manyheads.api.circuits import Circuits, circuits
+    from manyheads.api.compare import Comparison, compare
+    from manyheads.api.edited import Edited
     from manyheads.api.inspect import inspect
     from manyheads.api.load import load
     from manyheads.api.mask import mask
+    from manyheads.api.prune import prune
+    from manyheads.api.rank import Ranking, rank
+    from manyheads.api.trace import Trace, trace
+    from manyheads.api.train import Training, train
+    from manyheads.training.callback import RoleCallback
 
 # Each is imported on first use, so that `import manyheads` does not wait for torch.
 _HOMES = {
+    "Calculation": "api.calc",
     "Census": "api.census",
+    "Circuits": "api.circuits",
+    "Comparison": "api.compare",
+    "Edited": "api.edited",
+    "Ranking": "api.rank",
+    "RoleCallback": "training.callback",
+    "Trace": "api.trace",
+    "Training": "api.train",
+    "calc": "api.calc",
+    "circuits": "api.circuits",
+    "compare": "api.compare",
     "inspect": "api.inspect",
     "load": "api.load",
     "mask": "api.mask",
+    "prune": "api.prune",
+    "rank": "api.rank",
+    "trace": "api.trace",
+    "train": "api.train",
 }
 
-__all__ = ["Census", "ManyheadsError", "inspect", "load", "mask"]
+__all__ = [
+    "Calculation",
+    "Census",
+    "Circuits",
+    "Comparison",
+    "Edited",
+    "ManyheadsError",
+    "Ranking",
+    "RoleCallback",
+    "Trace",
+    "Training",
+    "calc",
+    "circuits",
+    "compare",
+    "inspect",
+    "load",
+    "mask",
+    "prune",
+    "rank",
+    "trace",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -25,8 +25,9 @@ class Family:
     sites: tuple[Site, ...]
     pre_norm: bool | str = True  # or the config field that says so
     rope: bool = False
-    free_head_count: bool = False  # the config can state any number of heads and KV heads...
-    heads_divide_width: bool = False  # ...but its validation may still ask for a divisor of the width
+    free_head_count: bool = (
+        False  # the config has fields for the numbers of heads and KV heads, and for d_head
+    )
 
 
 _QKV = ("q_proj", "k_proj", "v_proj")
@@ -83,13 +84,13 @@ FAMILIES = {
     "gpt2": Family((_GPT2,)),
     "gpt_neox": Family((_NEOX,), rope=True),
     "opt": Family((_OPT,), pre_norm="do_layer_norm_before"),
-    "llama": Family((_LLAMA,), rope=True, free_head_count=True, heads_divide_width=True),
+    "llama": Family((_LLAMA,), rope=True, free_head_count=True),
     "mistral": Family((_LLAMA,), rope=True, free_head_count=True),
     "qwen2": Family((_LLAMA,), rope=True, free_head_count=True),
     "qwen3": Family((_LLAMA,), rope=True, free_head_count=True),
-    "gemma2": Family((_GEMMA,), rope=True, free_head_count=True, heads_divide_width=True),
-    "gemma3_text": Family((_GEMMA,), rope=True, free_head_count=True, heads_divide_width=True),
-    "gemma3": Family((_GEMMA,), rope=True, free_head_count=True, heads_divide_width=True),
+    "gemma2": Family((_GEMMA,), rope=True, free_head_count=True),
+    "gemma3_text": Family((_GEMMA,), rope=True, free_head_count=True),
+    "gemma3": Family((_GEMMA,), rope=True, free_head_count=True),
     "phi3": Family((_PHI3,), rope=True, free_head_count=True),
     "bert": Family((_BERT,), pre_norm=False),
     "roberta": Family((_BERT,), pre_norm=False),

@@ -2,9 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicLayer
 
 from manyheads.models.batch import Example
-from manyheads.models.subject import Subject
+from manyheads.models.subject import Subject, require_finite
 from manyheads.progress import track
 
 _LONGEST_TARGET = 48
@@ -36,3 +41,50 @@ def own_targets(subject: Subject, examples: Sequence[Example]) -> list[Example]:
         targets = row[: next((place + 1 for place, token in enumerate(row) if token in ends), len(row))]
         finished[id(example)] = replace(example, decoder_ids=[start, *targets[:-1]], targets=targets)
     return [finished.get(id(example), example) for example in examples]
+
+
+class _ReservedLayer(DynamicLayer):
+    """A cache layer that neither copies at every step, as the dynamic one does, nor reads its empty part, as the
+    static one does."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__()
+        self._capacity = capacity
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        start = self.get_seq_length()
+        end = start + keys.shape[2]
+        if not start:
+            self.lazy_initialization(keys, values)
+            self._room = keys.new_empty(2, *keys.shape[:2], self._capacity, keys.shape[3])
+        self._room[0, :, :, start:end], self._room[1, :, :, start:end] = keys, values
+        self.keys, self.values = self._room[:, :, :, :end]
+        return self.keys, self.values
+
+
+def sampled_text(
+    subject: Subject, openings: Sequence[Sequence[int]], length: int, seed: int
+) -> list[list[int]]:
+    """Continue each opening to `length` tokens, drawing from a causal model's own distribution."""
+    generator = torch.Generator().manual_seed(seed)
+    written = torch.zeros(len(openings), length, dtype=torch.long)
+    given = torch.zeros_like(written, dtype=torch.bool)
+    for row, opening in enumerate(openings):
+        written[row, : len(opening)] = torch.tensor(opening[:length])
+        given[row, : len(opening)] = True
+    cache = Cache(layers=[_ReservedLayer(length) for _ in subject.layers])
+    carried = {subject.cache_argument: cache}
+    for place in track(range(1, length), "Sampling text"):
+        step = written[:, place - 1 : place].to(subject.device)
+        logits = subject.model(input_ids=step, use_cache=True, **carried)[0][:, -1].float()
+        require_finite(logits, "outputs")
+        drawn = draw_from(logits.softmax(-1), generator)[:, 0].cpu()
+        written[:, place] = torch.where(given[:, place], written[:, place], drawn)
+    return written.tolist()
+
+
+def draw_from(probabilities: Tensor, generator: torch.Generator) -> Tensor:
+    """One index for each row, as a column. `torch.multinomial` is many times slower on a large vocabulary."""
+    cumulative = probabilities.cumsum(-1)
+    draws = torch.rand(len(cumulative), 1, generator=generator).to(cumulative.device) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, draws).clamp(max=cumulative.shape[1] - 1)

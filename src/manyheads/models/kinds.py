@@ -65,3 +65,12 @@ def kind_of(model: Any) -> Kind:
     ):
         return Kind.REGRESSOR
     return kind
+
+
+def auto_class_name(model: Any) -> str:
+    """The Auto class that loads this model with its task head."""
+    names = [ancestor.__name__ for ancestor in type(model).__mro__]
+    fitting = (
+        auto for auto, (_, classes) in AUTO_CLASSES.items() for name in names if name in classes.values()
+    )
+    return next(fitting, "AutoModel")

@@ -29,6 +29,7 @@ class Layer:
     site: Site | None = None
     pre_norm: bool = True
     turn: tuple[int, int] = (0, 1)  # layers that share one module: this is call i of every n
+    original_count: int = 0  # of heads, before any edit
 
     @property
     def name(self) -> str:
@@ -95,31 +96,29 @@ def listed_layers(model: Any, family: Family) -> list[Layer]:
             d_head = _first_attribute(
                 attention, "head_dim", "head_size", "attention_head_size", "key_value_proj_dim"
             )
+            heads = in_features(block.get_submodule(site.out)) // d_head
             if record:
                 entry = record["layers"][layer_name(site.stack, index)]
-                numbers, kv_of_head = tuple(entry["heads"]), tuple(entry["kv_of_head"])
+                numbers, kv_of_head, heads = entry["heads"], entry["kv_of_head"], entry["original_heads"]
             else:
-                heads = in_features(block.get_submodule(site.out)) // d_head
-                numbers = tuple(range(heads))
+                numbers = range(heads)
                 kv_of_head = even_groups(heads, heads // getattr(attention, "num_key_value_groups", 1))
-            # A decoder or an encoder opened alone has one kind of head, which needs no prefix.
-            stack = site.stack if len(paths) == len(family.sites) else ""
-            causal = attention.is_causal
-            layers.append(
-                Layer(
-                    stack,
-                    index,
-                    block,
-                    attention,
-                    site.out,
-                    numbers,
-                    kv_of_head,
-                    d_head,
-                    causal,
-                    site,
-                    pre_norm,
-                )
+            layer = Layer(
+                # A decoder or an encoder opened alone has one kind of head, which needs no prefix.
+                site.stack if len(paths) == len(family.sites) else "",
+                index,
+                block,
+                attention,
+                site.out,
+                tuple(numbers),
+                tuple(kv_of_head),
+                d_head,
+                attention.is_causal,
+                site,
+                pre_norm,
+                original_count=heads,
             )
+            layers.append(layer)
     return sorted(layers, key=lambda layer: (layer.in_decoder, layer.index, layer.stack == "cross"))
 
 

@@ -147,10 +147,6 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([turned, still], -1) if still.shape[-1] else turned
 
 
-def bias_columns(attention: nn.Module, heads: int) -> list[int]:
-    return attention.bias_columns if isinstance(attention, ReshapedAttention) else list(range(heads))
-
-
 def reshape(
     root: nn.Module,
     attention_path: str,
@@ -211,7 +207,9 @@ def reshaped_class(stock: Any) -> Any:
     name = PREFIX + stock.__name__
     members: dict[str, Any] = {"__module__": __name__}
     if issubclass(stock, transformers.PreTrainedConfig):
-        return type(name, (stock,), members | {"model_type": f"manyheads_{stock.model_type}"})
+        # `_auto_class` makes `save_pretrained` copy this file along.
+        members |= {"model_type": f"manyheads_{stock.model_type}", "_auto_class": "AutoConfig"}
+        return type(name, (stock,), members)
     if not issubclass(stock, transformers.PreTrainedModel):
         arguments = list(inspect.signature(stock.forward).parameters)[1:]
         return type(

@@ -37,20 +37,28 @@ def opened(
 
     Without `needs_text`, a tokenizer that cannot be found is None.
     """
+    subject = subject_of(source, tokenizer, loading, needs_text=needs_text)
+    with quietly(), borrowed(subject.model, loading):
+        yield subject
+
+
+def subject_of(source: ModelSource, tokenizer: Any, loading: Loading, *, needs_text: bool) -> Subject:
     if isinstance(source, str | PathLike):
         name = fspath(source)
-        loaded = load_model(name, loading)
-        model, untrained = loaded.model, loaded.untrained
+        with torch.inference_mode(False):
+            loaded = load_model(name, loading)
+        model, untrained, dtype = loaded.model, loaded.untrained, loaded.stored_dtype
     else:
         model = unwrap(source)
-        name, untrained = model.name_or_path or type(model).__name__, fresh_head(model)
+        name, untrained, dtype = model.name_or_path or type(model).__name__, fresh_head(model), model.dtype
+    with quietly():
+        subject = Subject(model, tokenizer, name, untrained, dtype)
     if tokenizer is None:
-        tokenizer = find_tokenizer(model, loading, required=needs_text)
-    with quietly(), borrowed(model, loading):
-        yield Subject(model, tokenizer, name, untrained)
+        subject.tokenizer = _find_tokenizer(model, loading, required=needs_text)
+    return subject
 
 
-def find_tokenizer(model: Any, loading: Loading, *, required: bool) -> Any:
+def _find_tokenizer(model: Any, loading: Loading, *, required: bool) -> Any:
     try:
         if not model.name_or_path:
             raise ManyheadsError("this model came from no checkpoint, so pass its tokenizer as tokenizer=")

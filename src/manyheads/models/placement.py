@@ -5,6 +5,7 @@ import torch
 from manyheads.errors import ManyheadsError
 
 _DTYPES = {
+    torch.float64: ("fp64", "float64"),
     torch.float32: ("fp32", "float32"),
     torch.bfloat16: ("bf16", "bfloat16"),
     torch.float16: ("fp16", "float16"),

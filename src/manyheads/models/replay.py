@@ -50,6 +50,13 @@ class Replay:
             self.run(block)
         return Replay(self.subject, self.batch, self.depth + 1, self.finished | {in_decoder: outputs[0]})
 
+    def completed(self) -> "Replay":
+        """Run all remaining blocks."""
+        replay = self
+        while replay.depth < len(self._blocks()):
+            replay = replay.advanced()
+        return replay
+
     def _blocks(self) -> list[tuple[nn.Module, bool]]:
         return list({layer.block: layer.in_decoder for layer in self.subject.layers}.items())
 

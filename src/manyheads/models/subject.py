@@ -31,6 +31,7 @@ class Subject:
     tokenizer: Any
     name: str
     untrained: str | None = None  # why its task head's outputs mean nothing, if so
+    stored_dtype: torch.dtype = torch.float32  # the checkpoint's, whatever it computes in now
     layers: list[Layer] = field(init=False)
     kind: Kind = field(init=False)
 
@@ -82,6 +83,24 @@ class Subject:
     def decoder_start_id(self) -> int:
         start = getattr(self.model.config, "decoder_start_token_id", None)
         return self._pad_id or 0 if start is None else start
+
+    @property
+    def end_ids(self) -> list[int]:
+        ends = getattr(self.model.config.get_text_config(), "eos_token_id", None)
+        ends = ends if isinstance(ends, list) else [ends]
+        return [end for end in ends if end is not None and end < self.vocabulary_size]
+
+    @property
+    def output_width(self) -> int:
+        """The tokens, classes or features that it gives for each prediction."""
+        if self.kind in LANGUAGE_MODELS:
+            return self.vocabulary_size
+        return self.d_model if self.kind == Kind.FEATURES else len(self.labels)
+
+    @property
+    def cache_argument(self) -> str:
+        """transformers renamed it in the course of version 5."""
+        return "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
 
     @property
     def labels(self) -> dict[int, str]:

@@ -23,6 +23,7 @@ class HeadWeights:
 
     numbers: tuple[int, ...]
     kv_of_head: tuple[int, ...]
+    bias_columns: tuple[int, ...]  # each head's column in a position bias that all layers share, as T5's is
     W_Q: Float[Tensor, "heads d_model d_head"]
     W_K: Float[Tensor, "kv_heads d_model d_head"]
     W_V: Float[Tensor, "kv_heads d_model d_head"]
@@ -43,6 +44,7 @@ class HeadWeights:
         return HeadWeights(
             tuple(self.numbers[place] for place in heads),
             tuple(kv_heads.index(self.kv_of_head[place]) for place in heads),
+            tuple(self.bias_columns[place] for place in heads),
             self.W_Q[heads],
             self.W_K[kv_heads],
             self.W_V[kv_heads],
@@ -101,6 +103,16 @@ def bias_of(projection: nn.Module) -> Tensor | None:
     return None if projection.bias is None else projection.get_parameter("bias").detach()
 
 
+def bias_columns(layer: Layer) -> tuple[int, ...]:
+    return tuple(getattr(layer.attention, "bias_columns", range(len(layer.numbers))))
+
+
+def attention_parameters(layer: Layer) -> list[nn.Parameter]:
+    """The weights and biases of Q, K, V and O."""
+    projections = (*qkv_projections(layer), layer.out)
+    return [parameter for projection in projections for parameter in projection.parameters()]
+
+
 def read_weights(layer: Layer) -> HeadWeights:
     projections = qkv_projections(layer)
     W_Q, W_K, W_V = (part.movedim(1, 0) for part in _split(layer, [matrix_of(each) for each in projections]))
@@ -109,20 +121,17 @@ def read_weights(layer: Layer) -> HeadWeights:
     W_O = matrix_of(layer.out).to(torch.float32, copy=True).unflatten(0, (len(layer.numbers), layer.d_head))
     b_O = bias_of(layer.out)
     b_O = None if b_O is None else b_O.to(torch.float32, copy=True)
-    return HeadWeights(layer.numbers, layer.kv_of_head, W_Q, W_K, W_V, W_O, b_Q, b_K, b_V, b_O)
+    return HeadWeights(
+        layer.numbers, layer.kv_of_head, bias_columns(layer), W_Q, W_K, W_V, W_O, b_Q, b_K, b_V, b_O
+    )
 
 
 def write_weights(layer: Layer, weights: HeadWeights) -> None:
     """Give the layer these weights. If its heads change, it takes on the bundled file's attention."""
     site = site_of(layer)
     if (weights.numbers, weights.kv_of_head) != (layer.numbers, layer.kv_of_head):
-        columns = dict(
-            zip(layer.numbers, bundled.bias_columns(layer.attention, len(layer.numbers)), strict=True)
-        )
-        kept_columns = [columns[number] for number in weights.numbers]
-        bundled.reshape(
-            layer.block, site.attention, site.qkv, site.out, layer.d_head, weights.kv_of_head, kept_columns
-        )
+        shape = layer.d_head, weights.kv_of_head, weights.bias_columns
+        bundled.reshape(layer.block, site.attention, site.qkv, site.out, *shape)
         layer.numbers, layer.kv_of_head = weights.numbers, weights.kv_of_head
     projections = qkv_projections(layer)
     matrices = _join(layer, [part.movedim(0, 1) for part in (weights.W_Q, weights.W_K, weights.W_V)])
@@ -139,7 +148,7 @@ def write_weights(layer: Layer, weights: HeadWeights) -> None:
 
 def _interleaved(layer: Layer) -> bool:
     # The bundled attention stacks Q, K and V, because unequal counts cannot be interleaved.
-    return site_of(layer).interleaved and not isinstance(layer.attention, bundled.ReshapedAttention)
+    return site_of(layer).interleaved and not hasattr(layer.attention, "kv_of_head")
 
 
 def _split(layer: Layer, stored: list[Tensor]) -> list[Tensor]:

@@ -4,6 +4,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from manyheads.models.generating import draw_from
+
 Outputs = Float[Tensor, "predictions classes"]
 
 
@@ -18,10 +20,11 @@ class Categorical:
     def sampled_gradient(self, outputs: Outputs, generator: torch.Generator) -> Outputs:
         """The loss's gradient at the outputs, for labels drawn from the outputs themselves."""
         probabilities = outputs.softmax(-1)
-        draws = torch.rand(len(outputs), 1, generator=generator).to(outputs.device)
-        cumulative = probabilities.cumsum(-1)
-        labels = torch.searchsorted(cumulative, draws * cumulative[:, -1:]).clamp(max=outputs.shape[1] - 1)
-        return probabilities.scatter_add_(1, labels, -torch.ones_like(draws))
+        labels = draw_from(probabilities, generator)
+        return probabilities.scatter_add_(1, labels, -torch.ones_like(probabilities[:, :1]))
+
+    def divergence_gradient(self, reference: Outputs, outputs: Outputs) -> Outputs:
+        return outputs.softmax(-1).sub_(reference.softmax(-1))
 
 
 class FewClasses(Categorical):
@@ -42,6 +45,9 @@ class Gaussian:
 
     def sampled_gradient(self, outputs: Outputs, generator: torch.Generator) -> Outputs:
         return _signs(outputs, generator)
+
+    def divergence_gradient(self, reference: Outputs, outputs: Outputs) -> Outputs:
+        return outputs - reference
 
 
 def _signs(like: Tensor, generator: torch.Generator) -> Tensor:

@@ -1,0 +1,157 @@
+"""What every edit does around its own work: read the text, keep a journal, measure before and after."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib.metadata import version
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from manyheads.api.edited import Edited
+from manyheads.api.profile import Profile, collapse_warnings, profile
+from manyheads.data.corpus import Corpus, TextRequest, read_corpus
+from manyheads.edit.calibration import calibrate
+from manyheads.edit.choosing import groups_of
+from manyheads.edit.fitting import Fit, Fitter
+from manyheads.edit.journal import Journal
+from manyheads.edit.speed import fastest_products
+from manyheads.errors import ManyheadsError
+from manyheads.models.kinds import LANGUAGE_MODELS, Kind
+from manyheads.models.replay import Replay
+from manyheads.models.workbench import Workbench
+from manyheads.shapes.amounts import parse_count
+from manyheads.tasks.quality import Quality, measure_quality, recorded
+from manyheads.tasks.task import Task
+
+_TOKENS, _CONTEXT = 16384, 256
+_HELD_OUT_PREDICTIONS = 2048
+# One prediction an example needs hundreds of examples before a point of accuracy means anything.
+_HELD_OUT_EXAMPLE_TOKENS = 16384
+
+
+@dataclass
+class Editing:
+    bench: Workbench
+    command: str
+    settings: dict[str, Any]
+    request: TextRequest
+    fit: Fit
+    seed: int
+    resume: str | PathLike[str] | None
+    notes: list[str] = field(default_factory=list)
+
+    @cached_property
+    def task(self) -> Task:
+        return Task(self.bench.subject)
+
+    def require_calibration(self) -> None:
+        subject = self.bench.subject
+        if subject.kind != Kind.FEATURES:
+            self.task.require_scorable(self.command)
+        if self.request.data is None and subject.kind != Kind.CAUSAL:
+            raise ManyheadsError(
+                f"{self.command} needs text like the text that this {subject.kind} will see; give it with --data"
+            )
+
+    @cached_property
+    def fitter(self) -> Fitter:
+        corpus, given = self._corpus, self.request.data is not None
+        assert corpus is not None, "call require_calibration first"
+        if given:
+            # Gradient steps on the user's text alone would forget every other kind.
+            own_tokens = corpus.tokens if self.fit == Fit.FULL else 0
+        else:
+            own_tokens = parse_count(self.request.tokens or _TOKENS, "--tokens")
+        texts = corpus.examples if given else []
+        # Sums of the weights tell one checkpoint from another of the same name.
+        weights = [parameter.sum().item() for parameter in self.bench.subject.model.parameters()]
+        inputs = [
+            version("manyheads"),
+            self.command,
+            self.settings,
+            corpus.context,
+            own_tokens,
+            weights,
+            list(map(vars, texts)),
+        ]
+        journal = Journal(None if self.resume is None else Path(self.resume), inputs)
+        if journal.resumed:
+            self.notes.append("Resumed an interrupted run.")
+        fast = fastest_products(self.task, corpus.examples, self.seed)
+        calibration = calibrate(self.task, texts, corpus.context, own_tokens, self.seed, journal, fast)
+        return Fitter(self.task, calibration, self.seed, journal, fast)
+
+    @cached_property
+    def reference(self) -> list[Replay]:
+        """The intact model on the held-out text; empty if there is none."""
+        corpus = self._corpus
+        if corpus is None:
+            return []
+        held_out = corpus.examples if self.request.data is None else corpus.held_out
+        if not held_out:
+            self.notes.append(
+                "The data is too short to keep any out of the fitting, so quality was not measured."
+            )
+        return recorded(self.task, self.task.posed(held_out, self.seed))
+
+    def begin(self) -> Profile:
+        """Measure the intact model."""
+        return self._profile(None)
+
+    def finish(self, before: Profile, removed: list[str], specialists: dict[str, list[str]]) -> Edited:
+        subject = self.bench.subject
+        self.bench.round_to_stored()
+        after = self._profile(self.task)
+        warnings = collapse_warnings(before, after)
+        groups = [
+            [[str(layer.heads[place]) for place in group] for group in groups_of(layer.kv_of_head)]
+            for layer in subject.layers
+        ]
+        text = (
+            {"tokens": self._corpus.tokens, "context": self._corpus.context}
+            if self.request.data is not None and self._corpus
+            else {}
+        )
+        entry = {"command": self.command, "manyheads": version("manyheads"), "settings": self.settings | text}
+        entry |= {"removed": removed, "before": vars(before), "after": vars(after), "warnings": warnings}
+        model, form = self.bench.finish(entry)
+        source = Path(subject.name).resolve() if Path(subject.name).is_dir() else None
+        journal = None if self.resume is None else Path(self.resume)
+        return Edited(
+            model,
+            subject.tokenizer,
+            form,
+            before,
+            after,
+            removed,
+            specialists,
+            groups,
+            self.notes,
+            warnings,
+            source,
+            journal,
+        )
+
+    @cached_property
+    def _corpus(self) -> Corpus | None:
+        subject = self.bench.subject
+        if subject.tokenizer is None or (subject.kind != Kind.FEATURES and self.task.unscorable):
+            return None
+        if self.request.data is None:
+            if subject.kind not in LANGUAGE_MODELS:
+                return None
+            # The built-in prose is then the held-out text, and is never fitted on.
+            request = TextRequest(context=self.request.context)
+            return read_corpus(
+                subject,
+                request,
+                tokens=max(_HELD_OUT_PREDICTIONS, parse_count(request.context or 1, "--context")),
+                context=_CONTEXT,
+            )
+        held_out = _HELD_OUT_PREDICTIONS if self.task.per_token else _HELD_OUT_EXAMPLE_TOKENS
+        held_out *= 2 if subject.kind == Kind.MASKED else 1
+        return read_corpus(subject, self.request, tokens=_TOKENS, context=_CONTEXT, held_out=held_out)
+
+    def _profile(self, task: Task | None) -> Profile:
+        quality = measure_quality(task, self.reference) if self.reference else Quality()
+        return profile(self.bench.subject, quality)

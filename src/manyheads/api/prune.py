@@ -1,0 +1,151 @@
+"""`manyheads.prune`."""
+
+from collections.abc import Callable, Iterable
+from os import PathLike
+from typing import Any
+
+from manyheads.analysis.census import probe_roles
+from manyheads.api.edited import Edited
+from manyheads.api.editing import Editing
+from manyheads.api.profile import Profile
+from manyheads.data.corpus import TextRequest
+from manyheads.data.tokenizing import Tokenizing
+from manyheads.edit.amount import Amount
+from manyheads.edit.fitting import Fit
+from manyheads.edit.layerwise import apply_plan
+from manyheads.edit.pruning import Chooser, prune_within, without
+from manyheads.errors import ManyheadsError
+from manyheads.files.records import Columns
+from manyheads.models.forms import has_stock_uniform_shape
+from manyheads.models.loading import Loading
+from manyheads.models.opening import ModelSource
+from manyheads.models.workbench import workbench
+from manyheads.shapes.ids import HeadId
+from manyheads.tasks.quality import measure_quality
+
+
+def prune(
+    model: ModelSource,
+    *,
+    tokenizer: Any = None,
+    remove: float | str | None = None,
+    keep: int | str | None = None,
+    remove_heads: str | Iterable[str] | None = None,
+    max_drop: float | str | None = None,
+    uniform: bool = False,
+    fit: str = "full",
+    data: Any = None,
+    column: str | None = None,
+    pair_column: str | None = None,
+    target_column: str | None = None,
+    label_column: str | None = None,
+    tokens: int | str | None = None,
+    context: int | str | None = None,
+    inplace: bool = False,
+    resume: str | PathLike[str] | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    seed: int = 0,
+    trust_remote_code: bool = False,
+) -> Edited:
+    """Physically remove heads: a share, all but `keep`, those named, or as many as `max_drop` allows.
+
+    `fit` is "none" to slice only, "quick" to repair in closed form, or "full" to add gradient steps. `resume`
+    names a folder that holds finished stages until the result is saved, so that an interrupted call can go on.
+    """
+    amount, effort = Amount.parse(remove, keep, remove_heads, max_drop, uniform), Fit.named(fit)
+    request = TextRequest(data, Columns(column, pair_column, target_column, label_column), tokens, context)
+    only_slices = amount.heads is not None and effort == Fit.NONE
+    settings = {
+        "remove": amount.share,
+        "keep": amount.keep,
+        "remove_heads": amount.heads and [str(head) for head in amount.heads],
+        "max_drop": amount.max_drop,
+    }
+    settings = {name: value for name, value in settings.items() if value} | {
+        "uniform": uniform,
+        "fit": fit,
+        "seed": seed,
+    }  # type: ignore[operator]
+    loading, needs_text = Loading(device, dtype, trust_remote_code), not only_slices or data is not None
+    with workbench(model, tokenizer, loading, "prune", inplace=inplace, needs_text=needs_text) as bench:
+        subject, editing = bench.subject, Editing(bench, "prune", settings, request, effort, seed, resume)
+        heads = subject.heads
+        named, gone = amount.named(subject.layers)
+        counts = [] if amount.heads else amount.counts(subject.layers)
+        if not only_slices:
+            editing.require_calibration()
+        editing.notes += _notes_on_request(editing, amount, gone, counts)
+
+        before = editing.begin()
+        drop = _drop_measure(editing, before) if amount.max_drop else None
+        specialists = _specialists(editing)
+        if only_slices:
+            apply_plan(subject, without(named))
+        elif amount.heads:
+            editing.fitter.apply(without(named), effort if named else Fit.NONE)
+        else:
+            chooser = Chooser(editing.fitter, repaired=effort != Fit.NONE, uniform=uniform)
+            if drop and amount.max_drop:
+                prune_within(amount.max_drop, drop, counts, chooser, editing.fitter, effort)
+            else:
+                editing.fitter.apply(without(set(chooser.heads(counts[0]))), effort)
+
+        kept = set(subject.heads)
+        removed = [str(head) for head in heads if head not in kept]
+        if amount.max_drop and not removed:
+            editing.notes.append("No head can go within this budget.")
+        lost = {
+            role: ids
+            for role, holders in specialists.items()
+            if (ids := [str(head) for head in holders if head not in kept])
+        }
+        return editing.finish(before, removed, lost)
+
+
+def _notes_on_request(editing: Editing, amount: Amount, gone: list[HeadId], counts: list[int]) -> list[str]:
+    subject, notes = editing.bench.subject, []
+    if gone:
+        notes.append(f"Already gone, and skipped: {' '.join(map(str, gone))}.")
+    if amount.share and counts != [round(amount.share * len(subject.heads))]:
+        notes.append(f"The nearest uniform shape removes {counts[0] / len(subject.heads):.0%} of the heads.")
+    if amount.uniform and not has_stock_uniform_shape(subject.model):
+        notes.append(
+            "This family's config cannot state fewer heads, so even a uniform shape needs the bundled file."
+        )
+    return notes
+
+
+def _specialists(editing: Editing) -> dict[str, list[HeadId]]:
+    subject = editing.bench.subject
+    if subject.tokenizer is None:
+        return {}
+    findings = probe_roles(Tokenizing(subject), editing.seed)
+    return {
+        role: [head for head, evidence in found.items() if evidence.earned]
+        for role, found in findings.items()
+    }
+
+
+def _drop_measure(editing: Editing, before: Profile) -> Callable[[], float]:
+    """How much worse the subject now is: a rise in perplexity, or points of accuracy or agreement."""
+    if not editing.reference:
+        raise ManyheadsError(
+            "--max-drop needs text to keep out of the fitting, and the data is too short; give more"
+        )
+    if before.agreement is None:
+        raise ManyheadsError(
+            f"--max-drop counts perplexity, accuracy or agreement, and a {editing.bench.subject.kind} has none; "
+            "use --remove or --keep"
+        )
+
+    def drop() -> float:
+        editing.bench.round_to_stored()
+        now = measure_quality(editing.task, editing.reference, copying=False)
+        if before.perplexity and now.perplexity:
+            return now.perplexity / before.perplexity - 1
+        if before.accuracy is not None and now.accuracy is not None:
+            return before.accuracy - now.accuracy
+        return 1 - (now.agreement or 0)
+
+    return drop

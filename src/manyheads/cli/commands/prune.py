@@ -1,0 +1,86 @@
+"""`manyheads prune`."""
+
+from typing import Annotated, Literal
+
+from typer import Option
+
+import manyheads
+from manyheads.cli import options
+from manyheads.cli.edits import Output, run_edit
+
+_AMOUNT = "How much (give one)"
+
+
+def command(
+    model: options.Model,
+    output: Output,
+    remove: Annotated[
+        str | None,
+        Option(metavar="SHARE", help="A share of the heads: 25% or 0.25.", rich_help_panel=_AMOUNT),
+    ] = None,
+    keep: Annotated[
+        str | None, Option(metavar="N", help="Heads to keep in the whole model.", rich_help_panel=_AMOUNT)
+    ] = None,
+    remove_heads: Annotated[
+        list[str] | None, Option(metavar="IDS", help="These heads: L0H1,L3H2.", rich_help_panel=_AMOUNT)
+    ] = None,
+    max_drop: Annotated[
+        str | None,
+        Option(
+            metavar="SHARE",
+            help="As many as cost this many points of accuracy, or this rise in perplexity: 1%.",
+            rich_help_panel=_AMOUNT,
+        ),
+    ] = None,
+    uniform: Annotated[
+        bool, Option("--uniform", help="Keep the same count in every layer, for stock loaders.")
+    ] = False,
+    fit: Annotated[
+        Literal["none", "quick", "full"],
+        Option(help="Slice only, repair in closed form, or add gradient steps."),
+    ] = "full",
+    data: options.Data = None,
+    column: options.Column = None,
+    pair_column: options.PairColumn = None,
+    target_column: options.TargetColumn = None,
+    label_column: options.LabelColumn = None,
+    tokens: options.Tokens = None,
+    context: options.Context = None,
+    device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
+    trust_remote_code: options.TrustRemoteCode = False,
+    seed: options.Seed = 0,
+    overwrite: options.Overwrite = False,
+    json: options.Json = False,
+) -> None:
+    """Remove heads, repair the rest, and save a checkpoint that loads without manyheads.
+
+    An interrupted run resumes when the same command is given again.
+    """
+    run_edit(
+        lambda resume: manyheads.prune(
+            model,
+            remove=remove,
+            keep=keep,
+            remove_heads=None if remove_heads is None else ",".join(remove_heads),
+            max_drop=max_drop,
+            uniform=uniform,
+            fit=fit,
+            data=data,
+            column=column,
+            pair_column=pair_column,
+            target_column=target_column,
+            label_column=label_column,
+            tokens=tokens,
+            context=context,
+            resume=resume,
+            device=device,
+            dtype=dtype,
+            seed=seed,
+            trust_remote_code=trust_remote_code,
+        ),
+        [model],
+        output,
+        overwrite=overwrite,
+        json=json,
+    )

@@ -1,0 +1,40 @@
+"""What the commands that write a checkpoint have in common."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from manyheads.cli.printing import print_json, print_table, print_text
+from manyheads.files.atomic import check_output_folder
+from manyheads.report.profiles import profile_rows
+
+if TYPE_CHECKING:
+    from manyheads.api.edited import Edited
+
+Output = Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder for the new checkpoint.")]
+
+
+def run_edit(
+    edit: Callable[[Path], "Edited"], sources: list[str], output: Path, *, overwrite: bool, json: bool
+) -> None:
+    """Check the output, call `edit` with the folder for its unfinished work, save, and report."""
+    check_output_folder(output, overwrite=overwrite, sources=[Path(source) for source in sources])
+    target = output.resolve()
+    edited = edit(target.with_name(f"{target.name}.unfinished"))
+    edited.save(output, overwrite=overwrite)
+    if json:
+        print_json(edited.to_dict())
+        return
+    print_table(("", "Before", "After"), profile_rows([vars(edited.before), vars(edited.after)]))
+    if edited.removed:
+        print_text(f"\nRemoved: {' '.join(edited.removed)}")
+    for role, heads in edited.removed_specialists.items():
+        print_text(f"Among them, {role.replace('_', ' ')}: {' '.join(heads)}")
+    for note in edited.notes:
+        print_text(f"\n{note}")
+    for warning in edited.warnings:
+        print_text(f"\nWarning. {warning}", bold=True)
+    loads = "with trust_remote_code=True" if edited.format == "bundled" else "with no custom code"
+    print_text(f"\nSaved to {output} in the {edited.format} format; transformers loads it {loads}.")

@@ -1,0 +1,50 @@
+"""Save an edited model atomically, and prove that it comes back."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from manyheads.errors import ManyheadsError
+from manyheads.files.atomic import writing_folder
+from manyheads.models.batch import Example
+from manyheads.models.loading import Loading, load_model
+from manyheads.models.opening import borrowed
+from manyheads.models.saving import save_model
+from manyheads.models.subject import Subject
+
+
+def save_checkpoint(
+    model: Any, tokenizer: Any, card: str, folder: Path, *, overwrite: bool, sources: Sequence[Path]
+) -> None:
+    with writing_folder(folder, overwrite=overwrite, sources=sources) as staging:
+        save_model(model, tokenizer, staging)
+        (staging / "README.md").write_text(card, encoding="utf-8")
+        _verify(model, staging)
+
+
+def _verify(model: Any, folder: Path) -> None:
+    loading = Loading(str(model.device), model.dtype)
+    reloaded = load_model(str(folder), loading).model
+    tensors = reloaded.state_dict()
+    for name, tensor in model.state_dict().items():
+        if name not in tensors or not torch.equal(tensors[name], tensor.to(tensors[name])):
+            raise ManyheadsError(
+                f"the saved {name} came back changed, so nothing was written; check the disk"
+            )
+    expected, found = (_outputs(each, loading) for each in (model, reloaded))
+    # The two may use different attention backends.
+    tolerance = max(1e-3, 8 * torch.finfo(model.dtype).eps) * expected.abs().max()
+    if not (found - expected).abs().max() <= tolerance:
+        raise ManyheadsError(
+            "the saved model gave other logits than the one in memory, so nothing was written; remove any hooks "
+            "or masks from the model and save again"
+        )
+
+
+def _outputs(model: Any, loading: Loading) -> torch.Tensor:
+    with borrowed(model, loading):
+        subject = Subject(model, None, "the saved model")
+        [batch] = subject.batches([Example([*range(5, 10), *subject.end_ids[:1]])])
+        return subject.outputs(batch)

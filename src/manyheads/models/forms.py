@@ -1,0 +1,143 @@
+"""The forms in which an edited model can be stated: a stock config where one fits, else the bundled file."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import transformers
+from torch import Tensor
+
+from manyheads.models import modeling_manyheads as bundled
+from manyheads.models.families import family_name
+from manyheads.models.kinds import AUTO_CLASSES
+from manyheads.models.layers import Layer, blocks_path, even_groups, family_of
+from manyheads.models.rebuilding import stock_class_of
+from manyheads.models.record import RECORD_VERSION, read_record
+from manyheads.models.weights import bias_columns, site_of
+from manyheads.shapes.ids import layer_name
+
+
+@dataclass(frozen=True)
+class Form:
+    model_class: Any
+    config: Any
+    replacements: dict[str, Tensor] = field(default_factory=dict)  # tensors outside Q, K, V and O that change
+
+    @property
+    def name(self) -> str:
+        return "bundled" if self.model_class.__name__.startswith(bundled.PREFIX) else "stock"
+
+
+def present_form(model: Any) -> Form:
+    """The form that a model already has, with our own copy of the bundled classes."""
+    stock = stock_class_of(model)
+    if stock is type(model):
+        return Form(stock, copy.deepcopy(model.config))
+    return _form(model, bundled.reshaped_class(stock), _fields(model) | {"auto_map": model.config.auto_map})
+
+
+def choose_form(model: Any, layers: Sequence[Layer], source: str) -> Form:
+    """The first form that can state these layers. `model.config` still describes the model before the edit."""
+    stock = stock_class_of(model)
+    earlier = read_record(model.config) or {"source": source, "edits": []}
+    fields = _fields(model) | {"manyheads": copy.deepcopy(earlier) | _layout(model, layers)}
+    for model_class, changes, replacements in _stock_candidates(model, layers, stock):
+        changed = copy.deepcopy(fields)
+        changed.get("text_config", changed).update(changes)
+        for entry in changed["manyheads"]["layers"].values():
+            entry["bias_columns"] = list(range(len(entry["heads"])))
+        try:
+            return _form(model, model_class, changed, replacements)
+        except (
+            Exception
+        ):  # each config class validates in its own way; Llama's wants heads to divide the width
+            continue
+    return _form(model, bundled.reshaped_class(stock), fields | {"auto_map": _auto_map(stock)})
+
+
+def has_stock_uniform_shape(model: Any) -> bool:
+    family = family_of(model)
+    return bool(family and family.free_head_count) or shares_position_bias(model)
+
+
+def shares_position_bias(model: Any) -> bool:
+    """Whether a stock config can only drop the same heads from every layer of a stack."""
+    return bool(_position_biases(model))
+
+
+def _position_biases(model: Any) -> dict[str, Tensor]:
+    return {name: table for name, table in model.named_parameters() if "relative_attention_bias" in name}
+
+
+def _fields(model: Any) -> dict[str, Any]:
+    dropped = ("model_type", "auto_map", "architectures")
+    return {name: value for name, value in model.config.to_dict().items() if name not in dropped}
+
+
+def _form(
+    model: Any, model_class: Any, fields: dict[str, Any], replacements: dict[str, Tensor] | None = None
+) -> Form:
+    config = model_class.config_class.from_dict(fields | {"architectures": [model_class.__name__]})
+    config._attn_implementation = model.config._attn_implementation
+    return Form(model_class, config, replacements or {})
+
+
+def _layout(model: Any, layers: Sequence[Layer]) -> dict[str, Any]:
+    def entry(layer: Layer) -> dict[str, Any]:
+        site = site_of(layer)
+        block = f"{blocks_path(model, site)}.{layer.index}"
+        return {
+            "heads": list(layer.numbers),
+            "kv_of_head": list(layer.kv_of_head),
+            "original_heads": layer.original_count,
+            "bias_columns": list(bias_columns(layer)),
+            "attention": f"{block}.{site.attention}",
+            "qkv": list(site.qkv),
+            "out": f"{block}.{site.out}",
+        }
+
+    entries = {layer_name(site_of(layer).stack, layer.index): entry(layer) for layer in layers}
+    return {"format_version": RECORD_VERSION, "d_head": layers[0].d_head, "layers": entries}
+
+
+def _stock_candidates(
+    model: Any, layers: Sequence[Layer], stock: Any
+) -> Iterator[tuple[Any, dict[str, Any], dict[str, Tensor]]]:
+    config, family = model.config, family_of(model)
+    heads, kv_heads = len(layers[0].numbers), layers[0].kv_heads
+    if family is None or not heads or heads % kv_heads:
+        return
+    if any(layer.kv_of_head != even_groups(heads, kv_heads) for layer in layers):
+        return
+    if family.free_head_count:
+        counts = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": layers[0].d_head}
+        yield stock, counts, {}
+        # A Llama without biases is a Mistral without a window, and Mistral takes any number of heads.
+        twin = getattr(transformers, stock.__name__.replace("Llama", "Mistral"), None)
+        if (
+            family_name(config.model_type) == "llama"
+            and twin
+            and not (config.attention_bias or config.mlp_bias)
+        ):
+            yield twin, counts | {"sliding_window": None}, {}
+    elif kv_heads == heads and shares_position_bias(model):
+        columns = {(site_of(layer).stack, bias_columns(layer)) for layer in layers if layer.stack != "cross"}
+        kept = dict(columns)
+        if len(kept) == len(columns):
+            tables = {
+                name: table.detach()[:, list(kept["dec" if "decoder." in name else "enc"])]
+                for name, table in _position_biases(model).items()
+            }
+            yield stock, {"num_heads": heads}, tables
+    elif all(layer.kv_heads == layer.original_count for layer in layers):
+        yield stock, {}, {}
+
+
+def _auto_map(stock: Any) -> dict[str, str]:
+    """Every task head of the family, so that an edited encoder can be fine-tuned for any of them."""
+    model_type = stock.config_class.model_type
+    classes = {auto: names[model_type] for auto, (_, names) in AUTO_CLASSES.items() if model_type in names}
+    classes["AutoConfig"] = stock.config_class.__name__
+    module = bundled.__name__.rpartition(".")[2]
+    return {auto: f"{module}.{bundled.PREFIX}{name}" for auto, name in classes.items()}

@@ -1,0 +1,73 @@
+"""Build a model again around the same weights, under another config or class."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from manyheads.errors import ManyheadsError
+from manyheads.models import modeling_manyheads as bundled
+from manyheads.models.discovery import find_layers
+from manyheads.models.layers import Layer
+from manyheads.models.weights import attention_parameters, bias_columns, read_weights, write_weights
+
+
+def stock_class_of(model: Any) -> Any:
+    own = type(model)
+    stock = own.__mro__[1] if own.__name__.startswith(bundled.PREFIX) else own
+    if not stock.__module__.startswith("transformers.models."):
+        raise ManyheadsError(
+            f"{own.__name__} is not a class of transformers, so an edited copy could not be loaded again; "
+            "edit the stock model inside it"
+        )
+    return stock
+
+
+def rebuilt(
+    model: Any,
+    layers: Sequence[Layer],
+    model_class: Any,
+    config: Any,
+    carry: Callable[[str, Tensor], Tensor],
+    replacements: Mapping[str, Tensor] | None = None,
+) -> Any:
+    """A model without hooks, whose tensors are `carry(name, tensor)`. The attention weights are always fresh."""
+    with torch.device("meta"):
+        new = model_class(config)
+    fresh = {parameter for layer in layers for parameter in attention_parameters(layer)}
+    made: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
+    for name, old in chain(
+        model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
+    ):
+        path, _, leaf = name.rpartition(".")
+        home = new.get_submodule(path)
+        if old not in made:
+            data = (replacements or {}).get(name, old.detach())
+            if old in fresh:
+                data = carry(name, data.new_empty(0)).new_empty(getattr(home, leaf).shape)
+            else:
+                turned = isinstance(home, Conv1D) != isinstance(model.get_submodule(path), Conv1D)
+                data = carry(name, data.t().contiguous() if turned else data)
+            made[old] = nn.Parameter(data, old.requires_grad) if isinstance(old, nn.Parameter) else data
+        setattr(home, leaf, made[old])
+    if getattr(model.base_model, "pooler", True) is None:
+        new.base_model.pooler = None
+    for old_layer, new_layer in zip(layers, find_layers(new), strict=True):
+        write_weights(new_layer, replace(read_weights(old_layer), bias_columns=bias_columns(new_layer)))
+    if hasattr(model, "generation_config"):
+        new.generation_config = copy.deepcopy(model.generation_config)
+    return new.train(model.training)
+
+
+def become(model: Any, edited: Any) -> None:
+    """Turn the user's own object into `edited`. Their hooks stay on the modules of the same names."""
+    modules = dict(edited.named_modules())
+    for name, old in model.named_modules():
+        if name in modules:
+            vars(modules[name]).update({key: value for key, value in vars(old).items() if "_hook" in key})
+    model.__class__, model.__dict__ = type(edited), vars(edited)

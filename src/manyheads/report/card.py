@@ -1,0 +1,48 @@
+"""The model card of an edited checkpoint."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from manyheads.report.profiles import profile_rows
+
+_TRUST = (
+    "No stock config can state its shape, so `modeling_manyheads.py` in this folder resizes the stock model. "
+    "That file imports only torch and transformers."
+)
+
+
+def model_card(record: Mapping[str, Any], auto_class: str, form: str) -> str:
+    trust = ", trust_remote_code=True" if form == "bundled" else ""
+    parts = [
+        "---\nlibrary_name: transformers\ntags:\n- manyheads\n---",
+        f"# {_code(record['source'])} with edited attention",
+        "Made with manyheads. The licence and the limits of the original model apply.",
+        f"```python\nfrom transformers import {auto_class}\n\nmodel = {auto_class}.from_pretrained(folder{trust})\n```",
+        _TRUST if form == "bundled" else "It is a stock checkpoint, and needs no custom code.",
+    ]
+    for step, edit in enumerate(record["edits"], 1):
+        rows = [
+            ["", "Before", "After"],
+            ["---", "---:", "---:"],
+            *profile_rows([edit["before"], edit["after"]]),
+        ]
+        parts += [
+            f"## Edit {step}: {_code(edit['command'])}",
+            f"Settings: {_code(json.dumps(edit['settings'], ensure_ascii=False))}",
+            "\n".join(f"| {' | '.join(row)} |" for row in rows),
+            *(f"**Warning:** {_code(warning)}" for warning in edit["warnings"]),
+        ]
+    parts.append(
+        "Quality was measured on text kept out of the fitting. The `manyheads` entry of `config.json` lists the "
+        "original number of every head that remains."
+    )
+    return "\n\n".join(parts) + "\n"
+
+
+def _code(text: str) -> str:
+    """Any text as inline code, in which Markdown and HTML mean nothing."""
+    text = " ".join(str(text).split())
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"{fence}{text}{fence}"

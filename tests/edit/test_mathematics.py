@@ -1,0 +1,69 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from manyheads.edit.ridge import Regression, correction
+from manyheads.edit.surgeon import Surgeon
+from manyheads.models.precision import RoughProducts
+
+HEADS, D_HEAD = 4, 3
+
+
+def layer(seed):
+    torch.manual_seed(seed)
+    z = torch.randn(400, HEADS * D_HEAD).double() @ (torch.eye(12) + 0.1 * torch.randn(12, 12)).double() + 1
+    return z, torch.randn(HEADS * D_HEAD, 5).double()
+
+
+def surgeon_of(z, W, **options):
+    rows = functional.pad(z, (0, 1), value=1)
+    return Surgeon(rows.T @ rows / len(z), W @ W.T, D_HEAD, **options)
+
+
+@given(st.integers(0, 99), st.permutations(range(HEADS)), st.booleans())
+def test_the_costs_add_up_to_the_error_of_a_least_squares_refit(seed, order, bias):
+    z, W = layer(seed)
+    surgeon, total = surgeon_of(z, W, bias=bias, repaired=True), 0
+    for head in order[:3]:
+        total += surgeon.cost([head])
+        surgeon.remove([head])
+    kept = functional.pad(z.unflatten(1, (HEADS, D_HEAD))[:, order[3]], (0, bias), value=1)
+    error = z @ W - kept @ torch.linalg.lstsq(kept, z @ W).solution
+    assert total == pytest.approx(error.square().sum(1).mean().item() / 2, rel=0.05)  # the rest is damping
+
+
+def test_a_head_that_another_can_stand_in_for_is_cheap_until_that_one_goes():
+    z, W = layer(0)
+    z[:, :3] = z[:, 3:6] @ torch.linalg.qr(torch.randn(3, 3).double()).Q
+    surgeon = surgeon_of(z, W, bias=True, repaired=True)
+    cheap = surgeon.cost([0])
+    surgeon.remove([1])
+    assert cheap < 0.1 * surgeon.cost([0])
+    sliced = surgeon_of(z, W, bias=True, repaired=False).cost([0])
+    assert sliced == pytest.approx((z[:, :3] @ W[:3]).square().sum(1).mean().item() / 2)
+
+
+def test_ridge_finds_a_true_map_and_leaves_one_that_does_not_carry_over():
+    z, W = layer(0)
+    fitting, same, opposite = Regression(), Regression(), Regression()
+    fitting.add(z[:300], z[:300] @ W)
+    same.add(z[300:], z[300:] @ W)
+    opposite.add(z[300:], -z[300:] @ W)
+    torch.testing.assert_close(correction(fitting, same), W.float(), atol=0.01, rtol=0)
+    assert not correction(fitting, opposite).any()
+
+
+def test_rough_products_keep_a_small_signal_on_a_large_constant():
+    torch.manual_seed(0)
+    inputs, linear = (1000 + torch.randn(2, 64, 256)).requires_grad_(), torch.nn.Linear(256, 256)
+    exact = linear(inputs)
+    with RoughProducts():
+        rough = linear(inputs)
+    assert 1e-4 < (rough - exact).abs().max() < 0.02
+    seed = torch.randn_like(exact)
+    for wanted, found in zip(
+        *(torch.autograd.grad(each, [inputs, linear.weight], seed) for each in (exact, rough)), strict=True
+    ):
+        assert (wanted - found).norm() < 0.01 * wanted.norm()

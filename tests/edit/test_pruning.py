@@ -1,0 +1,233 @@
+import json
+import math
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import manyheads
+from manyheads import ManyheadsError
+from manyheads.edit import distilling, fitting
+from manyheads.edit.descent import Descent
+from manyheads.edit.journal import Journal
+from manyheads.models.discovery import find_layers
+from manyheads.models.weights import read_weights, write_weights
+
+from support.hand_built import hand_built
+from support.tiny import FAMILIES, prose, tiny_folder, tiny_model, tiny_tokenizer
+
+SMALL = {"tokens": 1024, "context": 32}
+
+
+@pytest.fixture(autouse=True)
+def few_steps(monkeypatch):
+    monkeypatch.setattr(fitting, "_LAYER_STEPS", 6)
+
+
+def pruned(family, auto=None, model=None, **keywords):
+    model = model or tiny_model(family, auto)
+    return manyheads.prune(model, tokenizer=tiny_tokenizer(family), **({"data": prose()} | SMALL | keywords))
+
+
+def counts(edited):
+    return [len(layer.numbers) for layer in find_layers(edited.model)]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_effort_comes_closer_to_the_intact_model(family):
+    full = pruned(family, remove=0.5)
+    none, quick = (pruned(family, remove_heads=full.removed, fit=fit) for fit in ("none", "quick"))
+    assert 2 * full.after.heads == full.before.heads
+    assert 0 < full.after.divergence < none.after.divergence
+    assert quick.after.divergence < none.after.divergence or (family, quick.after) == (
+        "gemma3_text",
+        none.after,
+    )
+
+
+@pytest.mark.parametrize(
+    "auto",
+    [
+        "Base",
+        "ForSequenceClassification",
+        "ForTokenClassification",
+        "ForQuestionAnswering",
+        "ForMultipleChoice",
+    ],
+)
+def test_any_task_head_can_be_pruned_without_labels(auto, tmp_path):
+    edited = pruned(
+        "bert", auto, keep=5, data=[sentence for line in prose() for sentence in line.split(". ")]
+    )
+    edited.save(tmp_path / "out")
+    assert edited.after.heads == 5
+    assert 0 < edited.after.divergence < math.inf
+    assert edited.after.accuracy is None
+    assert edited.after.cache_bytes_per_token == 0
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
+def test_one_of_two_equal_heads_goes_first_and_is_not_missed(family):
+    model = tiny_model(family)
+    layer = find_layers(model)[1]
+    weights = read_weights(layer)
+    for name, tensor in vars(weights).items():
+        if name in ("W_Q", "b_Q") or (family != "llama" and name in ("W_K", "W_V", "b_K", "b_V")):
+            if tensor is not None:
+                tensor[3] = tensor[2]
+    write_weights(layer, weights)
+    edited = pruned(family, model=model, keep=7, fit="quick")
+    assert edited.removed in (["L1H2"], ["L1H3"])
+    assert edited.after.divergence < 1e-6
+
+
+def test_calibration_protects_copying_and_losing_it_is_reported():
+    keywords = {"model": hand_built(), "context": 128, "fit": "quick"}
+    kept = pruned("gpt2", keep=2, **keywords)
+    assert kept.groups == [[["L0H0"]], [["L1H0"]]]
+    assert kept.after.copying == pytest.approx(kept.before.copying, abs=0.01)
+    assert kept.before.copying > 0.4
+    assert kept.removed_specialists["duplicate_token"] == ["L0H1"]
+    assert not kept.warnings
+
+    lost = pruned("gpt2", remove_heads=["L1H0"], **keywords)
+    assert lost.removed_specialists["induction"] == ["L1H0"]
+    assert "collapsed" in lost.warnings[0]
+    assert "copying" in lost.warnings[0]
+
+
+def test_a_causal_model_calibrates_on_its_own_text():
+    quick, none = (pruned("gpt2", remove_heads="L0H0 L1H1", data=None, fit=fit) for fit in ("quick", "none"))
+    assert quick.after.divergence < none.after.divergence
+
+
+@pytest.mark.parametrize("fit", ["none", "quick", "full"])
+def test_a_budget_is_kept_and_a_larger_one_removes_more(fit):
+    sentences = [sentence for line in prose() for sentence in line.split(". ")]
+    tight, loose = (
+        pruned("bert", "ForTokenClassification", max_drop=drop, fit=fit, data=sentences)
+        for drop in (0.08, "30%")
+    )
+    assert tight.after.agreement >= 0.92
+    assert loose.after.agreement >= 0.7
+    assert len(tight.removed) < len(loose.removed)
+
+
+def test_a_budget_counts_perplexity_in_a_language_model_and_accuracy_given_labels():
+    edited = pruned("gpt2", model=hand_built(), max_drop="1%", fit="quick", context=128)
+    assert edited.after.perplexity <= 1.01 * edited.before.perplexity
+    assert len(edited.removed) >= 6
+    rows = [{"text": line[start:], "label": start % 2} for line in prose() for start in range(3)]
+    edited = pruned("bert", "ForSequenceClassification", max_drop="5%", fit="quick", data=rows)
+    assert edited.after.accuracy >= edited.before.accuracy - 0.05
+
+
+def test_a_budget_that_nothing_fits_leaves_a_stock_model():
+    model = tiny_model("gpt_neox")
+    edited = pruned("gpt_neox", "ForTokenClassification", max_drop=1e-9, fit="quick")
+    assert (edited.removed, edited.format, edited.after.divergence) == ([], "stock", 0)
+    assert type(edited.model.base_model) is type(model.base_model)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "keywords", "heads", "form"),
+    [
+        ("llama", {}, {"remove": "50%"}, 2, "stock"),
+        (
+            "llama",
+            {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3},
+            {"remove": "25%"},
+            6,
+            "stock",
+        ),
+        ("qwen2", {}, {"keep": 2}, 1, "stock"),
+        ("t5", {}, {"remove": "25%"}, 3, "stock"),
+        ("gpt2", {}, {"remove": "25%"}, 3, "bundled"),
+    ],
+)
+def test_uniform_gives_every_layer_one_shape(family, overrides, keywords, heads, form):
+    edited = pruned(family, model=tiny_model(family, **overrides), uniform=True, fit="quick", **keywords)
+    assert (set(counts(edited)), edited.format) == ({heads}, form)
+
+
+@pytest.mark.parametrize(
+    ("family", "arguments", "cause"),
+    [
+        ("llama", [], "exactly one of"),
+        ("llama", ["--remove", "25%", "--keep", "3"], "exactly one of"),
+        ("llama", ["--remove", "100%"], "--remove"),
+        ("llama", ["--remove", "1%"], "rounds to 0"),
+        ("llama", ["--keep", "8"], "6 and 7"),
+        ("llama", ["--keep", "6", "--uniform"], "2 and 4"),
+        ("llama", ["--remove-heads", "L9H9"], "no head L9H9"),
+        ("llama", ["--remove-heads", "0.0 0.1 0.2 0.3", "--remove-heads", "1.0,1.1,1.2,1.3"], "every head"),
+        ("llama", ["--remove", "25%", "--fit", "hard"], "--fit"),
+        ("bert", ["--remove", "25%"], "--data"),
+        ("t5", ["--remove-heads", "enc.L0H0"], "--data"),
+        ("olmo2", ["--remove", "25%"], "family table"),
+    ],
+)
+def test_an_impossible_request_is_refused_with_nothing_written(cli, tmp_path, family, arguments, cause):
+    tiny_folder(tmp_path / "model", family)
+    assert cause in cli("prune", "model", "-o", "out", *arguments).error
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_a_budget_needs_a_measure():
+    with pytest.raises(ManyheadsError, match="use --remove or --keep"):
+        pruned("bert", "Base", max_drop="1%")
+
+
+def test_the_users_model_survives_an_interruption_even_in_place(monkeypatch):
+    model = tiny_model("gpt2")
+    stored = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    monkeypatch.setattr(Descent, "advance", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        pruned("gpt2", model=model, remove=0.5, inplace=True)
+    torch.testing.assert_close(model.state_dict(), stored, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("writes", [1, 2, 3, 6])
+def test_an_interrupted_run_resumes_to_the_same_checkpoint(cli, tmp_path, monkeypatch, writes):
+    command = [
+        "prune",
+        tiny_folder(tmp_path / "model", "llama"),
+        "--remove",
+        "50%",
+        "--tokens",
+        "1k",
+        "--context",
+        32,
+    ]
+    monkeypatch.setattr(distilling, "_SECONDS_BETWEEN_SAVES", 0)
+    write, written, limit = Journal.write, [], math.inf
+
+    def write_until_interrupted(journal, stage, tensors):
+        write(journal, stage, tensors)
+        written.append(stage)
+        if len(written) == limit:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Journal, "write", write_until_interrupted)
+    assert cli(*command, "-o", "whole").status == 0
+    uninterrupted, limit = list(written), writes
+    written.clear()
+    assert cli(*command, "-o", "out").status == 130
+    assert not (tmp_path / "out").exists()
+    assert "Resumed" in cli(*command, "-o", "out").out
+    assert written == uninterrupted
+    weights = (load_file(tmp_path / name / "model.safetensors") for name in ("whole", "out"))
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "out", "whole"]
+
+
+def test_unfinished_work_of_another_command_is_not_resumed(tmp_path):
+    pruned("gpt2", remove=0.5, fit="quick", resume=tmp_path / "work")
+    assert json.loads((tmp_path / "work/manyheads-resume.json").read_text())["format_version"] == 1
+    other = pruned("gpt2", remove=0.5, fit="quick", seed=1, resume=tmp_path / "work")
+    assert not other.notes
+    assert other.after == pruned("gpt2", remove=0.5, fit="quick", seed=1).after
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/notes.txt").write_text("keep")
+    with pytest.raises(ManyheadsError, match="something other"):
+        pruned("gpt2", remove=0.5, resume=tmp_path / "mine")
