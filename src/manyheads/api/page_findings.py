@@ -42,7 +42,7 @@ def opening_text(survey: Survey, head: HeadId) -> int:
 def _specialists(survey: Survey) -> Iterator[Finding]:
     jobs = {role: holders for role in ROLES if role not in RESTING and (holders := _holders(survey, role))}
     if not jobs:
-        yield Finding("No head has a speciality", "None passed the threshold of any role that was measured.")
+        yield Finding("No head has a speciality", "None passed the test of any role that was measured.")
         return
     count = len({head for holders in jobs.values() for head in holders})
     commonest = sorted(jobs, key=lambda role: -len(jobs[role]))[:_NAMED]
@@ -63,10 +63,8 @@ def _induction(survey: Survey) -> Iterator[Finding]:
     text = f"In repeated text, {best} gives {score:.0%} of its attention to what came next the last time."
     circuits = [each for each in wiring.induction_circuits if each.confirmed] if wiring else []
     if circuit := next((each for each in circuits if each.downstream == best), None):
-        text = (
-            f"The clearest is {best}, fed by {circuit.upstream}: without that head its score falls from "
-            f"{circuit.induction:.2f} to {circuit.ablated:.2f}."
-        )
+        fall = 1 - circuit.ablated / circuit.induction
+        text = f"The clearest is {best}, fed by {circuit.upstream}: without that head its score falls by {fall:.0%}."
     yield Finding(_counted(len(holders), "induction head"), text)
 
 

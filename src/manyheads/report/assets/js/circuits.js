@@ -5,26 +5,29 @@ const LISTED_LINKS = 8;
 const route = (from, to) => [headLink(from), el("span.note", " → "), headLink(to)];
 
 function inductionTable() {
-  const row = ({ upstream, downstream, composition, induction, ablated, confirmed }) => [
+  const row = ({ upstream, downstream, composition, induction, ablated }) => [
     route(upstream, downstream),
     fixed(composition, 3),
     `${fixed(induction)} → ${fixed(ablated)}`,
-    confirmed ? "yes" : el("span.note", "no"),
   ];
-  const explanation =
-    "A previous-token head feeds an induction head's keys. Each is tested by replacing the first head's output with its mean, and scoring the second again.";
+  const listing = (circuits) => table(["Heads", "Composition", "Induction score"], circuits.map(row));
+  const confirmed = inductionCircuits.filter((each) => each.confirmed);
+  const others = inductionCircuits.filter((each) => !each.confirmed);
+  const explanation = confirmed.length
+    ? "A previous-token head feeds an induction head's keys. Each is confirmed by the fall in the second head's score when the first one's output is replaced by its mean, on a few of the probes."
+    : "No previous-token head was confirmed to feed an induction head's keys.";
   return el(
     "section",
     { id: "induction-circuits" },
     el("h3", "Induction circuits"),
-    el(
-      "p.note",
-      inductionCircuits.length
-        ? explanation
-        : "None was found: no previous-token head feeds an induction head's keys.",
-    ),
-    inductionCircuits.length > 0 &&
-      table(["Heads", "Score", "Induction", "Confirmed"], inductionCircuits.map(row)),
+    el("p.note", explanation),
+    confirmed.length > 0 && listing(confirmed),
+    others.length > 0 &&
+      el(
+        "details",
+        el("summary.note", `${counted(others.length, "candidate")} not confirmed`),
+        listing(others),
+      ),
   );
 }
 
@@ -43,7 +46,7 @@ function linkTable(port) {
 }
 
 function circuitsView() {
-  const chosen = { port: "k", count: 30 };
+  const chosen = { port: "k", count: 20 };
   const [plot, key, strongest] = [el("div"), el("p.note.graph-key"), el("section")];
   function draw() {
     fill(plot, compositionGraph(plot.clientWidth, chosen.port, chosen.count));

@@ -28,9 +28,7 @@ function earnedRoles(head) {
       ),
     );
   });
-  return rows.length
-    ? rows
-    : el("p.earned.note", "No role: none of its scores reaches the threshold for a label.");
+  return rows.length ? rows : el("p.earned.note", "It earns no role. Its scores are below.");
 }
 
 function allScores(head) {

@@ -32,7 +32,7 @@ function graphLayout(width, joined) {
   const busy = new Set([...joined].map((head) => head.layer));
   const left = stacks.size > 1 ? 58 : 30;
   const across = Math.min((width - left) / widest, 110);
-  const tall = clamp((640 - QUIET_ROW * (rows.length - busy.size)) / busy.size, 46, 84);
+  const tall = clamp((640 - QUIET_ROW * (rows.length - busy.size)) / busy.size, clamp(across, 28, 46), 84);
   const middles = new Map();
   let height = 22;
   for (const layer of rows) {
@@ -57,6 +57,7 @@ function nodeFace(head, across) {
     mark &&
       furnish(mark, [], [{ x: label ? 6 - width / 2 : -size / 2, y: -size / 2, width: size, height: size }]),
     label && svg("text.middle", { x: mark ? 6 : 0, y: 3.8 }, label),
+    !label && !mark && width >= 16 && svg("text.middle", { y: 3.8 }, head.number),
   ];
 }
 
@@ -120,7 +121,7 @@ function compositionGraph(width, port, count) {
   }
   show(null);
 
-  const step = Math.ceil(26 / across);
+  const step = Math.ceil(32 / across);
   return svg(
     "svg.graph",
     { width, height, role: "group", "aria-label": "Composition between heads" },

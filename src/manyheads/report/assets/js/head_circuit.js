@@ -48,7 +48,7 @@ function tokenPairs(pairs, caption) {
   return pairs.length > 0 && [el("p.note", caption), el("ul.pairs", items)];
 }
 
-function partnerTable(title, ports, nobody) {
+function partnerTable(title, ports) {
   const partner = ([id, score]) =>
     el(
       "span.partner",
@@ -56,12 +56,17 @@ function partnerTable(title, ports, nobody) {
       specialityMarks(headsById.get(id)).slice(0, 1),
       el("span.note", fixed(score, 3)),
     );
-  const rows = Object.entries(PORT_TITLES).map(
-    ([port, name]) =>
-      ports[port]?.length > 0 &&
-      el("div", el("span.note", name), ports[port].slice(0, LISTED_PARTNERS).map(partner)),
+  const rows = Object.entries(PORT_TITLES).map(([port, name]) => {
+    const listed = (ports[port] ?? [])
+      .filter(([, score]) => score > survey.wiring.chance)
+      .slice(0, LISTED_PARTNERS);
+    return listed.length > 0 && el("div", el("span.note", name), listed.map(partner));
+  });
+  return el(
+    "div",
+    el("h4", title),
+    present(rows).length ? el("div.partners", rows) : el("p.note", "None above chance."),
   );
-  return el("div", el("h4", title), present(rows).length ? el("div.partners", rows) : el("p.note", nobody));
 }
 
 function approximations() {
@@ -86,12 +91,8 @@ function headCircuit({ circuit }) {
       `Composition scores; chance is ${fixed(survey.wiring.chance, 3)}`,
       el(
         "div.halves",
-        partnerTable(
-          "Earlier heads that it reads, through its own",
-          circuit.composes_with,
-          "No head comes before it.",
-        ),
-        partnerTable("Later heads that read it, through their", circuit.feeds, "No head comes after it."),
+        partnerTable("Earlier heads that it reads, through its own", circuit.composes_with),
+        partnerTable("Later heads that read it, through their", circuit.feeds),
       ),
     ),
     section(

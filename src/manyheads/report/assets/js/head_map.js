@@ -92,6 +92,7 @@ function headMap() {
 
   watch(["role", "query"], () => {
     const matching = new Set(searchHeads(state.query));
+    map.classList.toggle("filtering", state.role !== null || matching.size < heads.length);
     for (const [head, cell] of cells) {
       const filtered = head.roles.includes(state.role);
       const specialities = specialitiesOf(head);

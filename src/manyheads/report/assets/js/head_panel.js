@@ -8,7 +8,7 @@ function panelHeader(head) {
   return el(
     "header.panel-header",
     el("h2", el("a", { ...linkTo(head), title: "A link to this head" }, head.id)),
-    el("div.badges", head.roles.map(roleBadge)),
+    el("div.badges", [...new Set([...specialitiesOf(head), ...head.roles])].map(roleBadge)),
     el("p.note", present(facts).join(" · ")),
   );
 }

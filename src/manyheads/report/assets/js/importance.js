@@ -12,7 +12,7 @@ function claimVerdict(name, { verdict, spearman, quiet, unimportant, exception, 
     `also in the quarter that matters least, where chance would put ${fixed(quiet / 4, 1)}.`,
     `The one that matters most is ${exception}, at place ${exception_rank} of ${ranked.length}.`,
     specialists > 0 &&
-      `${specialists} ${specialists === 1 ? "has" : "have"} a speciality, which other text may need.`,
+      `Among them, ${specialists} ${specialists === 1 ? "has" : "have"} a speciality, which other text may need.`,
   ];
   return [
     el("h3", `“Writes little, so can go” ${verdict} here`),

@@ -6,10 +6,10 @@ const LINE_SHADES = 16;
 
 function linesView(pattern, pointing, width, tallest) {
   const count = Math.max(pattern.queries.length, pattern.keys.length);
-  const rowHeight = clamp(Math.floor(tallest / count), 13, 24);
+  const rowHeight = clamp(Math.floor(tallest / count), 13, 27);
   // A few rows too many are better shown than scrolled.
   const height = count * rowHeight <= 1.4 * tallest ? count * rowHeight : tallest;
-  const labelWidth = clamp(Math.round(width * 0.26), 64, 92);
+  const labelWidth = clamp(Math.round(width * 0.29), 64, rowHeight > 14 ? 104 : 92);
   const span = width - 2 * labelWidth - (count * rowHeight > height ? 14 : 0);
 
   // The shorter side of cross-attention is centred on the longer, unless it would then scroll out of sight.

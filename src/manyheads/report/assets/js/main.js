@@ -13,12 +13,11 @@ const VIEWS = present([
 ]);
 
 function modelFacts() {
-  const sizes = new Set(layers.map((layer) => layer.heads.length));
   const kvHeads = sum(layers.map((layer) => layer.groups.size));
   const depth = counted(layers.length, stacks.size > 1 ? "attention layer" : "layer");
   return present([
     capitalised(survey.kind),
-    `${counted(heads.length, "head")} in ${depth}${sizes.size === 1 ? ` of ${layers[0].heads.length}` : ""}`,
+    `${counted(heads.length, "head")} in ${depth}`,
     kvHeads < heads.length && counted(kvHeads, "KV head"),
   ]).join(" · ");
 }

@@ -19,17 +19,28 @@ function logAxis(values, start, end) {
   };
 }
 
-/** Names for these points, leaving out any that would print over another. */
-function pointLabels(points, width) {
+/** Names for some points, each on the side where it hides fewest others, and none over another name. */
+function pointLabels(named, points, width) {
   const placed = [];
-  for (const point of points) {
-    if (!placed.some(({ x, y }) => Math.abs(x - point.x) < 64 && Math.abs(y - point.y) < 13))
-      placed.push(point);
+  for (const point of named) {
+    const length = 7 * point.head.id.length;
+    const hidden = ({ x, y }) =>
+      points.filter((each) => Math.abs(each.x - x) < length / 2 + 4 && Math.abs(each.y - y) < 10).length;
+    const [best] = [
+      [length / 2 + 9, 0],
+      [-length / 2 - 9, 0],
+      [0, -13],
+      [0, 14],
+    ]
+      .map(([across, down]) => ({ id: point.head.id, x: point.x + across, y: point.y + down }))
+      .filter(({ x }) => x - length / 2 > MARGINS.left && x + length / 2 < width)
+      .filter(({ x, y }) =>
+        placed.every((each) => Math.abs(each.x - x) > length || Math.abs(each.y - y) > 13),
+      )
+      .sort((a, b) => hidden(a) - hidden(b));
+    if (best && !placed.some(({ id }) => id === best.id)) placed.push(best);
   }
-  return placed.map(({ head, x, y }) => {
-    const flipped = x > width - 90;
-    return svg("text.name", { x: x + (flipped ? -9 : 9), y: y + 4, class: flipped && "end" }, head.id);
-  });
+  return placed.map(({ id, x, y }) => svg("text.name.middle", { x, y: y + 4 }, id));
 }
 
 function writingScatter(width, name, claim) {
@@ -91,6 +102,6 @@ function writingScatter(width, name, claim) {
     svg("text.title", { x: 0, y: 12 }, "↑ Importance, against the mean head"),
     svg("text.title.end", { x: right, y: height - 6 }, `${title} →`),
     points.toReversed().map(dot),
-    pointLabels(present([exception, points.slice(0, 5)]), width),
+    pointLabels(present([exception, points.slice(0, 4)]), points, width),
   );
 }
