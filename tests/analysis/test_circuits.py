@@ -3,7 +3,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from manyheads.analysis.census import Extras, take_census
+from manyheads import ManyheadsError
+from manyheads.analysis.census import Extras, probe_roles, take_census
 from manyheads.analysis.circuits import composition as composing
 from manyheads.analysis.circuits.composition import Ends, composition
 from manyheads.analysis.circuits.maps import Factored, layer_maps
@@ -159,3 +160,12 @@ def test_a_pruned_model_measures_like_a_masked_one(family):
     assert [each.head for each in last.composes_with["k"][:3]] == [
         each.head for each in whole.composes_with["k"][:3]
     ]
+
+
+def test_a_model_with_no_heads_left_has_no_roles_and_is_refused_a_census():
+    with reading(tiny_model("gpt2")) as tokenizing:
+        for layer in tokenizing.subject.layers:
+            write_weights(layer, read_weights(layer).keeping([]))
+        assert not any(probe_roles(tokenizing, 0).values())
+        with pytest.raises(ManyheadsError, match="no attention heads left"):
+            take_census(tokenizing, short_examples(tokenizing), 0)

@@ -10,7 +10,7 @@ from manyheads.analysis.circuits.likeness import PatternProducts, likeness
 from manyheads.analysis.circuits.wiring import Wiring
 from manyheads.analysis.importance.methods import Ranker
 from manyheads.analysis.importance.ov_norm import writes_little
-from manyheads.analysis.reduction import Term, View, mean_scores
+from manyheads.analysis.reduction import Term, View, mean_scores, require_heads
 from manyheads.analysis.roles.bracket import bracket_role
 from manyheads.analysis.roles.catalogue import ROLES, STATISTICS
 from manyheads.analysis.roles.coreference import coreference_role
@@ -75,11 +75,16 @@ def take_census(
     tokenizing: Tokenizing, examples: Sequence[Example], seed: int, extras: Extras | None = None
 ) -> Measurements:
     subject, extras, measured = tokenizing.subject, extras or Extras(), Measurements({}, {})
+    require_heads(subject)
     ranker, unscorable = Ranker(subject, examples, seed), Task(subject).unscorable
     for method in extras.methods:
         ranker.require(method)
     if unscorable:
         measured.notes.append(f"Importance and idleness were not measured: {unscorable}.")
+    if extras.questions:
+        effects = trace_effects(subject, extras.questions)
+        measured.statistics |= {"direct_effect": effects.direct, "patch_effect": effects.patched}
+        measured.notes += effects.notes
     _add_probed_roles(measured, tokenizing, seed, extras)
     measured.findings |= rare_token_role(tokenizing, examples)
     patterns = _add_patterns(measured, tokenizing, examples)
@@ -104,10 +109,6 @@ def take_census(
     # The other two are measured above.
     for method in dict.fromkeys(method for method in extras.methods if method not in ("fisher", "ov-norm")):
         measured.statistics[method] = ranker.scores(method)
-    if extras.questions:
-        effects = trace_effects(subject, extras.questions)
-        measured.statistics |= {"direct_effect": effects.direct, "patch_effect": effects.patched}
-        measured.notes += effects.notes
     measured.statistics = {name: found for name in STATISTICS if (found := measured.statistics.get(name))}
     return measured
 

@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
+from manyheads.errors import ManyheadsError
 from manyheads.models.batch import Batch, Example
 from manyheads.models.layers import Layer
 from manyheads.models.subject import Subject, require_finite
@@ -111,6 +112,11 @@ def mean_scores(
             means[name].by_head.update(zip(layer.heads, values, strict=True))
             means[name].chance.update(dict.fromkeys(layer.heads, chance))
     return means
+
+
+def require_heads(subject: Subject) -> None:
+    if not subject.heads:
+        raise ManyheadsError(f"{subject.name} has no attention heads left to measure; use the original model")
 
 
 def batched(

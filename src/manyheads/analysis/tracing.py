@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from manyheads.analysis.reduction import batched, by_head
+from manyheads.analysis.reduction import batched, by_head, require_heads
 from manyheads.analysis.sweep import Trial, sweep
 from manyheads.data.questions import Question, agreement
 from manyheads.errors import ManyheadsError
@@ -37,6 +37,7 @@ class Effects:
 
 
 def trace_effects(subject: Subject, questions: Sequence[Question]) -> Effects:
+    require_heads(subject)
     corruptible = [question for question in questions if question.corrupt]
     notes = []
     try:

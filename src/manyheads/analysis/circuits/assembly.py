@@ -12,7 +12,7 @@ from manyheads.analysis.circuits.maps import layer_maps
 from manyheads.analysis.circuits.vocabulary import Vocabulary
 from manyheads.analysis.circuits.wiring import PORTS, HeadCircuit, Likeness, Partner, Wiring
 from manyheads.analysis.outputs import head_outputs
-from manyheads.analysis.reduction import observe
+from manyheads.analysis.reduction import observe, require_heads
 from manyheads.analysis.roles.evidence import Findings, UnmeasurableError, unmeasurable_if_refused
 from manyheads.analysis.roles.repeats import repeat_probes, repeat_roles
 from manyheads.data.tokenizing import Tokenizing
@@ -41,6 +41,7 @@ class Scope:
 
 
 def require_circuits(subject: Subject) -> None:
+    require_heads(subject)
     require_weights(subject, "circuits")
     # Four float32 factors a head, and room for their tiles.
     numbers = sum(len(layer.numbers) * layer.d_head for layer in subject.layers) * subject.d_model

@@ -15,11 +15,13 @@ from manyheads.data.tokenizing import Tokenizing
 from manyheads.models.embeddings import embedding, has_unembedding, unembedding
 from manyheads.models.layers import Layer
 from manyheads.models.norms import Inlet, Streams
+from manyheads.models.subject import Subject
 
 Pairs = list[tuple[str, str]]
 
 _SHOWN, _SHORTLIST = 6, 48
 _FEWEST_WORDS = 64
+_OUTLIERS = 1 / 8
 _PIECE = 8192  # tokens handled at once
 
 
@@ -29,7 +31,9 @@ class Vocabulary:
     def __init__(self, tokenizing: Tokenizing, streams: Streams, size: int | None) -> None:
         self.subject, self.streams = tokenizing.subject, streams
         words = dict(islice(_words(tokenizing), size))
-        if len(words) < _FEWEST_WORDS:
+        if len(words) >= _FEWEST_WORDS:
+            words = {token: words[token] for token in _well_trained(self.subject, list(words))}
+        else:
             words = {token: tokenizing.tokenizer.decode([token]) for token in tokenizing.ordinary_ids[:size]}
         self.tokens, self.labels = list(words), [word.replace("\ufffd", "·") for word in words.values()]
         self._last_arrival: dict[tuple[bool, int], Tensor] = {}
@@ -104,6 +108,13 @@ class Vocabulary:
         for piece in pieces:
             total.addmm_((unembedding(self.subject, piece) - mean).T, embedding(self.subject, piece))
         return total
+
+
+def _well_trained(subject: Subject, tokens: list[int]) -> list[int]:
+    """Fragments that hardly occur alone have outlying embeddings, which would top every head's list."""
+    rows = embedding(subject, tokens)
+    nearest = (rows - rows.mean(0)).norm(dim=-1).argsort(stable=True)[: int(len(tokens) * (1 - _OUTLIERS))]
+    return [tokens[place] for place in sorted(nearest.tolist())]
 
 
 def _words(tokenizing: Tokenizing) -> Iterator[tuple[int, str]]:

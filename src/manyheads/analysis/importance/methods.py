@@ -10,6 +10,7 @@ from manyheads.analysis.importance.lrp import lrp
 from manyheads.analysis.importance.michel import michel
 from manyheads.analysis.importance.ov_norm import ov_norm
 from manyheads.analysis.outputs import HeadOutputs, head_outputs
+from manyheads.analysis.reduction import require_heads
 from manyheads.errors import ManyheadsError
 from manyheads.models.batch import Batch, Example
 from manyheads.models.subject import Subject
@@ -47,6 +48,7 @@ class Ranker:
     def require(self, method: str) -> None:
         """Refuse, before any long work, a method that this model cannot be ranked by."""
         require_method(method)
+        require_heads(self.subject)
         if method in ("lrp", "ov-norm"):
             require_weights(self.subject, method)
         if method != "ov-norm":
