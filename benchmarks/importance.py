@@ -50,8 +50,8 @@ def transformer_lens(name: str, tokens: int) -> dict[str, Any]:
     del subject
     ids = torch.tensor([example.ids for example in examples])
 
-    def ablate(z: Any, hook: Any, head: int) -> Any:
-        z[:, :, head] = means[hook.name][head]
+    def ablate(z: Any, hook: Any, head: int, means: Any) -> Any:
+        z[:, :, head] = means[head]
         return z
 
     with torch.no_grad():
@@ -65,7 +65,9 @@ def transformer_lens(name: str, tokens: int) -> dict[str, Any]:
         weights, scores = expected.exp(), {}
         for layer, hook_name in enumerate(names):
             for head in range(model.cfg.n_heads):
-                logits = model.run_with_hooks(ids, fwd_hooks=[(hook_name, partial(ablate, head=head))])
+                logits = model.run_with_hooks(
+                    ids, fwd_hooks=[(hook_name, partial(ablate, head=head, means=means[hook_name]))]
+                )
                 scores[f"L{layer}H{head}"] = (
                     (weights * (expected - logits[:, :-1].log_softmax(-1))).sum(-1).mean().item()
                 )
