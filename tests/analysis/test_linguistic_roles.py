@@ -249,3 +249,22 @@ def test_gpt2_has_its_published_name_movers_and_induction_circuit():
     assert census.with_role("successor") == ["L9H1"]
     confirmed = [(each.upstream, each.downstream) for each in census.induction_circuits if each.confirmed]
     assert ("L4H11", "L5H5") in confirmed
+
+
+@pytest.mark.parametrize(
+    ("stored", "dtype", "close"), [(torch.float64, "auto", 1e-4), (torch.bfloat16, "bf16", 0.1)]
+)
+def test_every_measure_works_in_other_dtypes(stored, dtype, close):
+    model = tiny_model("gemma2", vocab_size=len(WORDS)).to(stored)
+    prompts = [
+        {"prompt": "When John and Mary", "answer": " to", "wrong": " the", "corrupt": "When Tom and Mary"}
+    ]
+    settings = {"tokenizer": WORDS, "tokens": 32, "rank": ["lrp", "michel", "solo"], "prompts": prompts}
+    found, expected = (
+        manyheads.inspect(model, dtype=each, **settings)["L1H0"].scores for each in (dtype, "fp32")
+    )
+    assert (
+        set(found) == set(expected) >= {"syntactic", "successor", "name_mover", "ov_copying", "patch_effect"}
+    )
+    for name in ("bracket", "name_mover", "ov_copying", "direct_effect", "lrp"):
+        assert found[name] == pytest.approx(expected[name], abs=close)

@@ -1,6 +1,6 @@
 """Layer-wise relevance propagation as a changed backward pass: relevance is then an activation times its gradient.
 
-The rules are those of Ali et al. 2022 for attention and norms, and of Achtibat et al. 2024 for the MLP.
+The rules are those of Achtibat et al. 2024, but with attention patterns held fixed.
 """
 
 from collections.abc import Iterator

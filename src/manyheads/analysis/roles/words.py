@@ -48,5 +48,5 @@ def between_words(
     start = int(view.layer.in_decoder)
     length = len(words.example) - start
     pieces = words.pieces[:, :length]
-    weights = pattern[row, :, start : start + length, start : start + length].cpu()
+    weights = pattern[row, :, start : start + length, start : start + length].float().cpu()
     return (pieces / pieces.sum(1, keepdim=True).clamp(min=1)) @ weights @ pieces.T * words.apart
