@@ -14,11 +14,13 @@ if TYPE_CHECKING:
     from manyheads.api.circuits import Circuits, circuits
     from manyheads.api.compare import Comparison, compare
     from manyheads.api.edited import Edited
+    from manyheads.api.heal import heal
     from manyheads.api.inspect import inspect
     from manyheads.api.load import load
     from manyheads.api.mask import mask
     from manyheads.api.prune import prune
     from manyheads.api.rank import Ranking, rank
+    from manyheads.api.share import share
     from manyheads.api.trace import Trace, trace
     from manyheads.api.train import Training, train
     from manyheads.training.callback import RoleCallback
@@ -37,11 +39,13 @@ _HOMES = {
     "calc": "api.calc",
     "circuits": "api.circuits",
     "compare": "api.compare",
+    "heal": "api.heal",
     "inspect": "api.inspect",
     "load": "api.load",
     "mask": "api.mask",
     "prune": "api.prune",
     "rank": "api.rank",
+    "share": "api.share",
     "trace": "api.trace",
     "train": "api.train",
 }
@@ -60,11 +64,13 @@ __all__ = [
     "calc",
     "circuits",
     "compare",
+    "heal",
     "inspect",
     "load",
     "mask",
     "prune",
     "rank",
+    "share",
     "trace",
     "train",
 ]

@@ -1,14 +1,18 @@
 from itertools import pairwise
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from manyheads import ManyheadsError
 from manyheads.data.corpus import TextRequest, read_corpus
 from manyheads.data.sampling import evenly, passages, thinned
+from manyheads.data.splices import spliced
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.files.records import Record
+from manyheads.models.batch import Example
+from manyheads.models.generating import sampled_text
 
 from support.tiny import BOS, EOS, prose, tiny_subject
 
@@ -110,3 +114,20 @@ def test_chat_goes_through_the_models_template():
         )
         [example] = read_corpus(subject, TextRequest([chat]), tokens=99, context=64).examples
         assert subject.tokenizer.decode(example.ids) == "<s>[user]hello[assistant]hi"
+
+
+def test_a_splice_keeps_one_frame_and_takes_from_the_texts():
+    texts = [Example([BOS, *[token] * 6, EOS]) for token in range(10, 30)]
+    splices = spliced([*texts, Example([BOS, 5, EOS, 6, EOS], [0, 0, 0, 1, 1])], 16, 0)
+    assert [splice.ids[:2] for splice in splices] == [text.ids[:2] for text in texts]
+    assert all(splice.ids[-1] == EOS and min(splice.ids[1:-1]) >= 10 for splice in splices)
+    assert any(len(set(splice.ids)) == 4 for splice in splices)
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "mistral"])
+def test_sampled_text_follows_the_models_own_distribution(family):
+    with tiny_subject(family) as subject:
+        subject.model.get_output_embeddings().weight.mul_(1e4)  # so sharp that sampling is greedy
+        [written] = sampled_text(subject, [[7, 8, 9]], 16, 0)
+        greedy = subject.model(torch.tensor([written])).logits[0].argmax(-1).tolist()
+    assert written == [7, 8, 9, *greedy[2:-1]]

@@ -1,5 +1,7 @@
 import json
 import math
+from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,21 +9,25 @@ from safetensors.torch import load_file
 
 import manyheads
 from manyheads import ManyheadsError
-from manyheads.edit import distilling, fitting
+from manyheads.data.corpus import TextRequest, read_corpus
+from manyheads.edit import distilling, fitting, learned_gates
+from manyheads.edit.calibration import calibrate
 from manyheads.edit.descent import Descent
 from manyheads.edit.journal import Journal
 from manyheads.models.discovery import find_layers
 from manyheads.models.weights import read_weights, write_weights
+from manyheads.tasks.task import Task
 
 from support.hand_built import hand_built
-from support.tiny import FAMILIES, prose, tiny_folder, tiny_model, tiny_tokenizer
+from support.tiny import FAMILIES, prose, tiny_folder, tiny_model, tiny_subject, tiny_tokenizer
 
-SMALL = {"tokens": 1024, "context": 32}
+SMALL = {"tokens": 768, "context": 32}
 
 
 @pytest.fixture(autouse=True)
 def few_steps(monkeypatch):
     monkeypatch.setattr(fitting, "_LAYER_STEPS", 6)
+    monkeypatch.setattr(learned_gates, "_STEPS", 60)
 
 
 def pruned(family, auto=None, model=None, **keywords):
@@ -39,10 +45,7 @@ def test_each_effort_comes_closer_to_the_intact_model(family):
     none, quick = (pruned(family, remove_heads=full.removed, fit=fit) for fit in ("none", "quick"))
     assert 2 * full.after.heads == full.before.heads
     assert 0 < full.after.divergence < none.after.divergence
-    assert quick.after.divergence < none.after.divergence or (family, quick.after) == (
-        "gemma3_text",
-        none.after,
-    )
+    assert quick.after.divergence <= none.after.divergence  # a repair that does not help is not kept
 
 
 @pytest.mark.parametrize(
@@ -72,9 +75,8 @@ def test_one_of_two_equal_heads_goes_first_and_is_not_missed(family):
     layer = find_layers(model)[1]
     weights = read_weights(layer)
     for name, tensor in vars(weights).items():
-        if name in ("W_Q", "b_Q") or (family != "llama" and name in ("W_K", "W_V", "b_K", "b_V")):
-            if tensor is not None:
-                tensor[3] = tensor[2]
+        if name[:2] in ("W_", "b_") and name[2] != "O" and tensor is not None and len(tensor) == 4:
+            tensor[3] = tensor[2]
     write_weights(layer, weights)
     edited = pruned(family, model=model, keep=7, fit="quick")
     assert edited.removed in (["L1H2"], ["L1H3"])
@@ -106,9 +108,9 @@ def test_a_budget_is_kept_and_a_larger_one_removes_more(fit):
     sentences = [sentence for line in prose() for sentence in line.split(". ")]
     tight, loose = (
         pruned("bert", "ForTokenClassification", max_drop=drop, fit=fit, data=sentences)
-        for drop in (0.08, "30%")
+        for drop in (0.01, "30%")
     )
-    assert tight.after.agreement >= 0.92
+    assert tight.after.agreement >= 0.99
     assert loose.after.agreement >= 0.7
     assert len(tight.removed) < len(loose.removed)
 
@@ -231,3 +233,43 @@ def test_unfinished_work_of_another_command_is_not_resumed(tmp_path):
     (tmp_path / "mine/notes.txt").write_text("keep")
     with pytest.raises(ManyheadsError, match="something other"):
         pruned("gpt2", remove=0.5, resume=tmp_path / "mine")
+
+
+def test_learned_gates_keep_exactly_the_heads_that_do_something():
+    model = tiny_model("gpt2")
+    for block, useful in zip(model.transformer.h, (1, 3), strict=True):
+        scale = torch.full((4, 1, 1), 0.02).index_fill(0, torch.tensor(useful), 2)
+        block.attn.c_proj.weight.data.view(4, 8, 32).mul_(scale)
+    assert pruned("gpt2", model=model, keep=2, method="gates", fit="none").groups == [[["L0H1"]], [["L1H3"]]]
+
+
+def test_the_curve_starts_at_the_intact_model_and_is_plotted(cli, tmp_path):
+    hand_built().save_pretrained(tmp_path / "model")
+    tiny_tokenizer().save_pretrained(tmp_path / "model")
+    curve = cli("rank", "model", "--curve", "--tokens", 768, "--json").json["curve"]
+    assert [(point["removed"], point["share"]) for point in curve] == [
+        (count, count / 8) for count in range(8)
+    ]
+    assert curve[0]["pruned"]["divergence"] == 0
+    # Two heads make this model, so six can go and the seventh cannot.
+    for line in ("masked", "pruned"):
+        assert curve[6][line]["copying"] == pytest.approx(curve[0][line]["copying"], abs=0.01)
+        assert curve[7][line]["copying"] < 0.1
+    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_family_that_cannot_be_pruned_gets_the_masked_curve_alone(cli, tmp_path):
+    tiny_folder(tmp_path / "model", "olmo2")
+    assert "On held-out text, masked" in cli("rank", "model", "--curve", "--tokens", 256).out
+
+
+@pytest.mark.parametrize("family", ["gpt2", "roberta"])
+def test_short_windows_are_stretched_over_all_of_the_models_positions(family):
+    with tiny_subject(family) as subject:
+        texts = read_corpus(subject, TextRequest(), tokens=2048, context=16).examples
+        batches = calibrate(Task(subject), texts, 16, 0, 0, Journal(), nullcontext).batches
+        assert {int(each) for batch in batches for each in batch.positions.flatten()} == set(
+            range(subject.context)
+        )
+        unmoved = replace(texts[0], positions=range(len(texts[0])))
+        assert torch.equal(*(subject.outputs(subject.batches([each])[0]) for each in (texts[0], unmoved)))

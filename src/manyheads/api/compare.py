@@ -18,10 +18,10 @@ from manyheads.models.subject import Subject
 from manyheads.models.timing import decode_speed, prefill_speed
 from manyheads.report.profiles import profile_rows
 from manyheads.report.tables import html_table
-from manyheads.tasks.quality import Quality, measure_quality, recorded
+from manyheads.tasks.quality import Quality, held_out_tokens, measure_quality, recorded
 from manyheads.tasks.task import Task
 
-_PREDICTED_TOKENS, _EXAMPLE_TOKENS, _CONTEXT = 4096, 32768, 256
+_CONTEXT = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,8 +77,7 @@ def compare(
 
     with open_model(model) as first:
         task = _scorable(first)
-        budget = _PREDICTED_TOKENS if task.per_token else _EXAMPLE_TOKENS
-        corpus = read_corpus(first, request, tokens=budget, context=_CONTEXT)
+        corpus = read_corpus(first, request, tokens=2 * held_out_tokens(first), context=_CONTEXT)
         reference = recorded(task, task.posed(corpus.examples, seed))
         models = [_compared(first, measure_quality(None, reference), corpus)]
         for source in others:
@@ -98,10 +97,8 @@ def _quality(
     other: Subject, reference: Sequence[Replay], corpus: Corpus, seed: int, notes: list[str]
 ) -> Quality:
     first, task = reference[0].subject, _scorable(other)
-    if (
-        other.kind != first.kind
-        or (other.output_width != first.output_width
-        and other.kind not in (Kind.CAUSAL, Kind.MASKED))
+    if other.kind != first.kind or (
+        other.output_width != first.output_width and other.kind not in (Kind.CAUSAL, Kind.MASKED)
     ):
         raise ManyheadsError(
             f"{first.name} ({first.kind}, {first.output_width} outputs) and {other.name} ({other.kind}, "

@@ -9,7 +9,7 @@ from typing import Any
 
 from manyheads.api.edited import Edited
 from manyheads.api.profile import Profile, collapse_warnings, profile
-from manyheads.data.corpus import Corpus, TextRequest, read_corpus
+from manyheads.data.corpus import Corpus, TextRequest, read_corpus, window_length
 from manyheads.edit.calibration import calibrate
 from manyheads.edit.choosing import groups_of
 from manyheads.edit.fitting import Fit, Fitter
@@ -20,13 +20,10 @@ from manyheads.models.kinds import LANGUAGE_MODELS, Kind
 from manyheads.models.replay import Replay
 from manyheads.models.workbench import Workbench
 from manyheads.shapes.amounts import parse_count
-from manyheads.tasks.quality import Quality, measure_quality, recorded
+from manyheads.tasks.quality import Quality, held_out_tokens, measure_quality, recorded
 from manyheads.tasks.task import Task
 
 _TOKENS, _CONTEXT = 16384, 256
-_HELD_OUT_PREDICTIONS = 2048
-# One prediction an example needs hundreds of examples before a point of accuracy means anything.
-_HELD_OUT_EXAMPLE_TOKENS = 16384
 
 
 @dataclass
@@ -38,6 +35,7 @@ class Editing:
     fit: Fit
     seed: int
     resume: str | PathLike[str] | None
+    teacher: Task | None = None  # the intact model, where that is not the subject as it starts
     notes: list[str] = field(default_factory=list)
 
     @cached_property
@@ -78,7 +76,9 @@ class Editing:
         if journal.resumed:
             self.notes.append("Resumed an interrupted run.")
         fast = fastest_products(self.task, corpus.examples, self.seed)
-        calibration = calibrate(self.task, texts, corpus.context, own_tokens, self.seed, journal, fast)
+        calibration = calibrate(
+            self.teacher or self.task, texts, corpus.context, own_tokens, self.seed, journal, fast
+        )
         return Fitter(self.task, calibration, self.seed, journal, fast)
 
     @cached_property
@@ -92,11 +92,12 @@ class Editing:
             self.notes.append(
                 "The data is too short to keep any out of the fitting, so quality was not measured."
             )
-        return recorded(self.task, self.task.posed(held_out, self.seed))
+        intact = self.teacher or self.task
+        return recorded(intact, intact.posed(held_out, self.seed))
 
     def begin(self) -> Profile:
-        """Measure the intact model."""
-        return self._profile(None)
+        """Measure the model before the edit."""
+        return self._profile(self.task if self.teacher else None)
 
     def finish(self, before: Profile, removed: list[str], specialists: dict[str, list[str]]) -> Edited:
         subject = self.bench.subject
@@ -137,20 +138,14 @@ class Editing:
         subject = self.bench.subject
         if subject.tokenizer is None or (subject.kind != Kind.FEATURES and self.task.unscorable):
             return None
-        if self.request.data is None:
-            if subject.kind not in LANGUAGE_MODELS:
-                return None
-            # The built-in prose is then the held-out text, and is never fitted on.
-            request = TextRequest(context=self.request.context)
-            return read_corpus(
-                subject,
-                request,
-                tokens=max(_HELD_OUT_PREDICTIONS, parse_count(request.context or 1, "--context")),
-                context=_CONTEXT,
-            )
-        held_out = _HELD_OUT_PREDICTIONS if self.task.per_token else _HELD_OUT_EXAMPLE_TOKENS
-        held_out *= 2 if subject.kind == Kind.MASKED else 1
-        return read_corpus(subject, self.request, tokens=_TOKENS, context=_CONTEXT, held_out=held_out)
+        held_out = held_out_tokens(subject)
+        if self.request.data is not None:
+            return read_corpus(subject, self.request, tokens=_TOKENS, context=_CONTEXT, held_out=held_out)
+        if subject.kind not in LANGUAGE_MODELS:
+            return None
+        # The built-in prose is then the held-out text, and is never fitted on.
+        context = window_length(subject, self.request, _CONTEXT)
+        return read_corpus(subject, TextRequest(), tokens=max(held_out, context), context=context)
 
     def _profile(self, task: Task | None) -> Profile:
         quality = measure_quality(task, self.reference) if self.reference else Quality()

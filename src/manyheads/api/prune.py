@@ -13,6 +13,7 @@ from manyheads.data.tokenizing import Tokenizing
 from manyheads.edit.amount import Amount
 from manyheads.edit.fitting import Fit
 from manyheads.edit.layerwise import apply_plan
+from manyheads.edit.learned_gates import gated_order
 from manyheads.edit.pruning import Chooser, prune_within, without
 from manyheads.errors import ManyheadsError
 from manyheads.files.records import Columns
@@ -33,6 +34,7 @@ def prune(
     remove_heads: str | Iterable[str] | None = None,
     max_drop: float | str | None = None,
     uniform: bool = False,
+    method: str = "surgeon",
     fit: str = "full",
     data: Any = None,
     column: str | None = None,
@@ -54,19 +56,15 @@ def prune(
     names a folder that holds finished stages until the result is saved, so that an interrupted call can go on.
     """
     amount, effort = Amount.parse(remove, keep, remove_heads, max_drop, uniform), Fit.named(fit)
+    if method not in ("surgeon", "gates"):
+        raise ManyheadsError(f"--method is surgeon or gates, not {method!r}")
+    if method == "gates" and (uniform or amount.heads or amount.max_drop):
+        raise ManyheadsError(
+            "--method gates learns toward a count, so it takes --remove or --keep, and no --uniform"
+        )
     request = TextRequest(data, Columns(column, pair_column, target_column, label_column), tokens, context)
     only_slices = amount.heads is not None and effort == Fit.NONE
-    settings = {
-        "remove": amount.share,
-        "keep": amount.keep,
-        "remove_heads": amount.heads and [str(head) for head in amount.heads],
-        "max_drop": amount.max_drop,
-    }
-    settings = {name: value for name, value in settings.items() if value} | {
-        "uniform": uniform,
-        "fit": fit,
-        "seed": seed,
-    }  # type: ignore[operator]
+    settings = amount.settings() | {"method": method, "fit": fit, "seed": seed}
     loading, needs_text = Loading(device, dtype, trust_remote_code), not only_slices or data is not None
     with workbench(model, tokenizer, loading, "prune", inplace=inplace, needs_text=needs_text) as bench:
         subject, editing = bench.subject, Editing(bench, "prune", settings, request, effort, seed, resume)
@@ -84,6 +82,8 @@ def prune(
             apply_plan(subject, without(named))
         elif amount.heads:
             editing.fitter.apply(without(named), effort if named else Fit.NONE)
+        elif method == "gates":
+            editing.fitter.apply(without(gated_order(editing.fitter, counts[0])[: counts[0]]), effort)
         else:
             chooser = Chooser(editing.fitter, repaired=effort != Fit.NONE, uniform=uniform)
             if drop and amount.max_drop:

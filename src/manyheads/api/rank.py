@@ -1,19 +1,25 @@
 """`manyheads.rank`."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from os import PathLike
+from pathlib import Path
 from typing import Any, Literal
 
 from manyheads.analysis.importance.methods import Ranker, require_method
 from manyheads.api.result import Result
-from manyheads.data.corpus import TextRequest, read_corpus
+from manyheads.data.corpus import Corpus, TextRequest, read_corpus
+from manyheads.edit.curve import CurvePoint, quality_curve
 from manyheads.errors import ManyheadsError
+from manyheads.files.atomic import write_file
 from manyheads.files.records import Columns
 from manyheads.models.loading import Loading
 from manyheads.models.opening import ModelSource, opened
-from manyheads.report.tables import html_table
+from manyheads.report.tables import html_image, html_table
 from manyheads.shapes.ids import HeadId, parse_head, require_known
+from manyheads.tasks.quality import held_out_tokens
 
 _TOKENS, _CONTEXT = 2048, 128
+_CURVE_TOKENS = 4096  # the repair needs several tokens for each dimension
 _SHOWN = 15
 
 _MEANINGS = {
@@ -38,6 +44,7 @@ class Ranking(Result):
     def __init__(
         self, model: str, method: str, ablation: str, tokens: int, scores: dict[HeadId, float]
     ) -> None:
+        self.curve: list[CurvePoint] | None = None
         self.model, self.method, self.tokens = model, method, tokens
         self.ablation = ablation if "{}" in _MEANINGS[method] else None
         self._order = sorted(scores, key=scores.__getitem__, reverse=method != "solo")
@@ -51,8 +58,20 @@ class Ranking(Result):
     def __repr__(self) -> str:
         return f"<Ranking of {len(self.heads)} heads of {self.model} by {self.method}>"
 
+    def save_curve(self, path: str | PathLike[str]) -> None:
+        """Write the plot of quality against the share of heads removed, as a PNG."""
+        write_file(Path(path), self._plot())
+
+    def _plot(self) -> bytes:
+        from manyheads.report.curve_plot import curve_plot  # matplotlib is slow to import
+
+        if self.curve is None:
+            raise ManyheadsError("this ranking has no curve; rank with curve=True")
+        return curve_plot(self.model, self.method, list(map(asdict, self.curve)))
+
     def _repr_html_(self) -> str:
-        return html_table(*summary(self))
+        plot = html_image(self._plot(), "Quality against the share of heads removed") if self.curve else ""
+        return plot + html_table(*summary(self))
 
     def _fields(self) -> dict[str, Any]:
         return {
@@ -61,6 +80,7 @@ class Ranking(Result):
             "ablation": self.ablation,
             "tokens": self.tokens,
             "heads": [vars(head) for head in self.heads],
+            "curve": None if self.curve is None else list(map(asdict, self.curve)),
         }
 
 
@@ -79,6 +99,7 @@ def rank(
     tokenizer: Any = None,
     method: str = "fisher",
     ablation: Literal["mean", "zero"] = "mean",
+    curve: bool = False,
     data: Any = None,
     column: str | None = None,
     pair_column: str | None = None,
@@ -94,7 +115,7 @@ def rank(
     """Measure how much each head matters on `data`, or on the built-in prose. Labels are optional.
 
     `method` is fisher, ablation, solo, michel, lrp or ov-norm. The first three replace a head's output by its mean,
-    or by zero with `ablation="zero"`.
+    or by zero with `ablation="zero"`. `curve` also measures quality on held-out text as ever more heads go.
     """
     require_method(method)
     if ablation not in ("mean", "zero"):
@@ -104,12 +125,24 @@ def rank(
             f"{method} ablates nothing; leave --ablation out, or use fisher, ablation or solo"
         )
     request = TextRequest(data, Columns(column, pair_column, target_column, label_column), tokens, context)
-    reads_text = method != "ov-norm"
+    reads_text = method != "ov-norm" or curve
     with opened(
         model, tokenizer, Loading(device, dtype, trust_remote_code), needs_text=reads_text
     ) as subject:
-        examples = (
-            read_corpus(subject, request, tokens=_TOKENS, context=_CONTEXT).examples if reads_text else []
-        )
-        scores = Ranker(subject, examples, seed, ablation == "zero").scores(method)
-    return Ranking(subject.name, method, ablation, sum(map(len, examples)), scores)
+        corpus = Corpus([], [], 0)
+        if reads_text:
+            held_out = held_out_tokens(subject) if curve else 0
+            corpus = read_corpus(
+                subject,
+                request,
+                tokens=_CURVE_TOKENS if curve else _TOKENS,
+                context=_CONTEXT,
+                held_out=held_out,
+            )
+        scores = Ranker(subject, corpus.examples, seed, ablation == "zero").scores(method)
+        ranking = Ranking(subject.name, method, ablation, corpus.tokens, scores)
+        if curve:
+            ranking.curve = quality_curve(
+                subject, corpus, [parse_head(head.id) for head in reversed(ranking.heads)], seed
+            )
+    return ranking

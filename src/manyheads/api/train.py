@@ -1,7 +1,6 @@
 """`manyheads.train` and its result."""
 
 import json
-from base64 import b64encode
 from dataclasses import dataclass, field, replace
 from itertools import groupby, product
 from os import PathLike
@@ -16,7 +15,7 @@ from manyheads.errors import ManyheadsError
 from manyheads.files.atomic import writing_folder
 from manyheads.files.records import Columns, read_records
 from manyheads.models.small import save_checkpoint
-from manyheads.report.tables import html_table
+from manyheads.report.tables import html_image, html_table
 from manyheads.report.training_plot import shape_name, training_plot
 from manyheads.shapes.amounts import parse_count
 from manyheads.training import recipes
@@ -61,10 +60,7 @@ class Training(Result):
         return {**settings, "runs": runs}
 
     def _repr_html_(self) -> str:
-        source = f"data:image/png;base64,{b64encode(self._plot()).decode()}"
-        return (
-            f'{html_table(*summary(self))}<img alt="Training curves" style="max-width:100%" src="{source}">'
-        )
+        return html_table(*summary(self)) + html_image(self._plot(), "Training curves")
 
     def _folder_of(self, run: Run) -> str:
         return "." if len(self.runs) == 1 else f"heads{run.heads}-kv{run.kv_heads}-seed{run.seed}"

@@ -28,7 +28,7 @@ def _root(
     context: typer.Context,
     version: bool = typer.Option(False, "--version", callback=_print_version, help="Print the version."),
 ) -> None:
-    """See what every attention head of a transformer does, and remove those that do little."""
+    """See what every attention head of a transformer does, remove some, and share keys and values among the rest."""
     if context.invoked_subcommand is None:
         print(context.get_help())
 

@@ -171,18 +171,19 @@ def _example(tokenizing: Tokenizing, record: Record, context: int) -> Example | 
     if subject.kind == Kind.SEQ2SEQ and record.target:
         targets = tokenizer(text_target=record.target, truncation=True, max_length=context)["input_ids"]
         return Example(ids, None, [subject.decoder_start_id, *targets[:-1]], tokenizing.checked(targets))
-    label = _label(subject, record) if subject.kind == Kind.CLASSIFIER else None
+    # GLUE and its kin mark an unlabelled row with -1.
+    labelled = subject.kind == Kind.CLASSIFIER and record.label not in (None, "-1")
+    label = label_number(subject, str(record.label), record.where) if labelled else None
     return Example(ids, encoding.get("token_type_ids"), label=label)
 
 
-def _label(subject: Subject, record: Record) -> int | None:
-    # GLUE and its kin mark an unlabelled row with -1.
-    if record.label is None or record.label.strip() in ("", "-1"):
-        return None
+def label_number(subject: Subject, label: str, where: str) -> int:
+    """A label given as the model's name for it, in any case, or as its number."""
     numbers = {str(number): number for number in subject.labels}
-    by_name = numbers | {name.casefold(): number for number, name in subject.labels.items()}
-    label = by_name.get(record.label.strip().casefold())
-    if label is None:
+    number = (numbers | {name.casefold(): number for number, name in subject.labels.items()}).get(
+        label.strip().casefold()
+    )
+    if number is None:
         known = ", ".join(f"{number} or {name}" for number, name in subject.labels.items())
-        raise ManyheadsError(f"{record.where}: the label {record.label!r} is not one of the model's: {known}")
-    return label
+        raise ManyheadsError(f"{where}: the label {label!r} is not one of the model's: {known}")
+    return number

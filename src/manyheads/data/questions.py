@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from manyheads.data.corpus import label_number
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
 from manyheads.files.prompts import Prompt
 from manyheads.models.batch import Example
 from manyheads.models.kinds import LANGUAGE_MODELS, Kind
-from manyheads.models.subject import Subject
 
 _SEVERAL_TOKENS = "Answers of several tokens are compared at the first token in which they differ"
 _NO_SPACE = (
@@ -77,7 +77,7 @@ def agreement(first: Sequence[int], second: Sequence[int]) -> int:
 def _answer(tokenizing: Tokenizing, prompt: Prompt, field: str) -> list[int]:
     subject, text = tokenizing.subject, getattr(prompt, field)
     if subject.kind == Kind.CLASSIFIER:
-        return [_label(subject, text, prompt.where)]
+        return [label_number(subject, text, prompt.where)]
     tokens = tokenizing.bare(text)
     if subject.kind == Kind.CAUSAL:
         # Some tokenizers read a text's first word unlike the same word later on.
@@ -94,14 +94,6 @@ def _answer(tokenizing: Tokenizing, prompt: Prompt, field: str) -> list[int]:
             "choose a word of one token"
         )
     return tokens
-
-
-def _label(subject: Subject, text: str, where: str) -> int:
-    for number, name in subject.labels.items():
-        if text.strip().casefold() in (str(number), name.casefold()):
-            return number
-    known = ", ".join(f"{number} or {name}" for number, name in subject.labels.items())
-    raise ManyheadsError(f"{where}: the label {text!r} is not one of the model's: {known}")
 
 
 def _asked(tokenizing: Tokenizing, prompt: Prompt, field: str, begun: list[int]) -> tuple[Example, int]:

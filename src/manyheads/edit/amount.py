@@ -44,6 +44,12 @@ class Amount:
             uniform,
         )
 
+    def settings(self) -> dict[str, object]:
+        """As the user would write it in Python."""
+        named = [str(head) for head in self.heads or []]
+        given = {"remove": self.share, "keep": self.keep, "remove_heads": named, "max_drop": self.max_drop}
+        return {name: value for name, value in given.items() if value} | {"uniform": self.uniform}
+
     def named(self, layers: Sequence[Layer]) -> tuple[list[HeadId], list[HeadId]]:
         """The named heads that are there, and those that an earlier edit removed."""
         ever = [

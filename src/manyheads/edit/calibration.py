@@ -1,14 +1,16 @@
-"""The text that an edit is fitted on: the user's, and for a causal model also probes and its own writing."""
+"""The text that an edit is fitted on: the user's, and what is made to cover all that the user's leaves out."""
 
 import math
+import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from manyheads.data.own_text import own_text
 from manyheads.data.repeats import repeating_windows
 from manyheads.data.sampling import evenly
+from manyheads.data.splices import spliced
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.edit.journal import Journal, Tensors
 from manyheads.edit.speed import Fast
@@ -18,6 +20,7 @@ from manyheads.tasks.task import Task
 
 # Ordinary text uses induction heads too little for a fit to protect them.
 _PROBE_SHARE = 0.2
+_STRETCHED_SHARE, _REACH = 0.35, 16  # the reach is in windows
 _CHECK_SHARE, _MOST_CHECK_TOKENS = 0.1, 2048
 
 
@@ -60,6 +63,12 @@ def calibrate(
         prose = [example for examples in kinds for example in examples]
         count = math.ceil(sum(map(len, prose)) / context * _PROBE_SHARE / (1 - _PROBE_SHARE))
         kinds.append(repeating_windows(tokenizing, prose, count, context, generator))
+    elif subject.kind in (Kind.CLASSIFIER, Kind.MULTI_LABEL) and not subject.has_decoder:
+        kinds.append(spliced(texts, context, seed))
+
+    if subject.kind in (Kind.CAUSAL, Kind.MASKED) and subject.takes_positions:
+        reach, chance = min(subject.context, _REACH * context), random.Random(seed)
+        kinds = [[_stretched(example, reach, chance) for example in examples] for examples in kinds]
 
     share = min(
         _CHECK_SHARE, _MOST_CHECK_TOKENS / sum(len(example) for examples in kinds for example in examples)
@@ -77,3 +86,17 @@ def calibrate(
         return [batches[place] for place in torch.randperm(len(batches), generator=generator).tolist()]
 
     return Calibration(batched(fitting), batched(checking or fitting))
+
+
+def _stretched(example: Example, reach: int, chance: random.Random) -> Example:
+    """Often, the same tokens with one jump in their positions (Zhu et al. 2023).
+
+    A fit that has seen only the first positions of a model ruins the later ones. A jump shows it those, and long
+    distances, at the cost of a short window.
+    """
+    room = reach - len(example)
+    if room <= 0 or chance.random() > _STRETCHED_SHARE:
+        return example
+    # Some jumps go all the way, or the very last positions would hardly ever be seen.
+    at, jump = chance.randint(1, max(1, len(example) // 2)), min(room, chance.randint(1, room + room // 4))
+    return replace(example, positions=[place + jump * (place >= at) for place in range(len(example))])

@@ -13,7 +13,6 @@ from manyheads.progress import track
 from manyheads.tasks.quality import measure_quality, recorded_outputs
 from manyheads.tasks.task import Task
 
-RATE = 0.002
 _SECONDS_BETWEEN_SAVES = 60
 
 
@@ -23,6 +22,7 @@ def distil(
     lesson: Callable[[int], Replay],
     checking: Sequence[Replay],
     steps: int,
+    rate: float,
     journal: Journal,
     stage: str,
 ) -> bool:
@@ -32,24 +32,34 @@ def distil(
     def check() -> float:
         return measure_quality(task, checking, copying=False).divergence or 0.0
 
+    def backward(step: int) -> None:
+        teacher = lesson(step)
+        expected = recorded_outputs(teacher)
+        with torch.enable_grad():
+            outputs = task.outputs(teacher.batch)
+        outputs.backward(task.distribution.divergence_gradient(expected, outputs.detach()))
+        nn.utils.clip_grad_norm_(parameters, 1.0)
+
+    parameters = [parameter for parameter in parameters if parameter.numel()]
     before, start = check(), snapshot(parameters)
-    descent = Descent(parameters, RATE, steps)
-    if saved := journal.read(stage):
-        descent.load(saved)
-    saved_at = time.monotonic()
-    with descent.learning():
-        for step in track(range(descent.step, steps), "Distilling"):
-            teacher = lesson(step)
-            expected = recorded_outputs(teacher)
-            with torch.enable_grad():
-                outputs = task.outputs(teacher.batch)
-            outputs.backward(task.distribution.divergence_gradient(expected, outputs.detach()))
-            nn.utils.clip_grad_norm_(descent.parameters, 1.0)
-            descent.advance()
-            if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES or step == steps - 1:
-                journal.write(stage, descent.state())
-                saved_at = time.monotonic()
+    learn(Descent(parameters, rate, steps), backward, "Distilling", journal, stage)
     helped = check() < before
     if not helped:
         restore(parameters, start)
     return helped
+
+
+def learn(
+    descent: Descent, backward: Callable[[int], None], description: str, journal: Journal, stage: str
+) -> None:
+    """Take the descent's steps, from where the journal says that an earlier run stopped."""
+    if saved := journal.read(stage):
+        descent.load(saved)
+    saved_at = time.monotonic()
+    with descent.learning():
+        for step in track(range(descent.step, descent.steps), description):
+            backward(step)
+            descent.advance()
+            if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES or descent.step == descent.steps:
+                journal.write(stage, descent.state())
+                saved_at = time.monotonic()

@@ -13,7 +13,7 @@ from manyheads.models.weights import attention_parameters
 from manyheads.tasks.task import Task
 
 _LAYER_STEPS = 60
-_EPOCHS = 2
+_EPOCHS, _RATE = 2, 0.002
 
 
 class Fit(StrEnum):
@@ -48,13 +48,13 @@ class Fitter:
             if fit == Fit.FULL:
                 count = len(self.calibration.fitting)
                 parameters = [each for layer in subject.layers for each in attention_parameters(layer)]
-                lesson = lambda step: teacher[step % count]  # noqa: E731
                 distil(
                     self.task,
                     parameters,
-                    lesson,
+                    lambda step: teacher[step % count],
                     teacher[count:],
                     _EPOCHS * count,
+                    _RATE,
                     self.journal,
                     f"{stage}-whole",
                 )

@@ -13,7 +13,7 @@ from manyheads.models.attention_call import AttentionCall
 from manyheads.models.layers import Layer
 from manyheads.models.weights import attention_parameters, bias_of, matrix_of, site_of
 
-RATE = 0.01
+_RATE = 0.01
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def descend(layer: Layer, fitting: Lessons, checking: Lessons, steps: int, seed:
 
     parameters = attention_parameters(layer)
     before, start = check(), snapshot(parameters)
-    descent = Descent(parameters, RATE, steps)
+    descent = Descent(parameters, _RATE, steps)
     order = torch.randperm(len(fitting), generator=torch.Generator().manual_seed(seed)).tolist()
     with descent.learning(), torch.enable_grad():
         for step in range(steps):

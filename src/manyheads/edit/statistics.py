@@ -10,7 +10,9 @@ from torch import Tensor
 
 from manyheads.analysis.gradients import head_gradients
 from manyheads.models.batch import Batch
+from manyheads.models.keys_values import keeping_projections, keys_and_values
 from manyheads.models.layers import Layer
+from manyheads.models.subject import require_finite
 from manyheads.progress import track
 from manyheads.tasks.task import Task
 
@@ -38,16 +40,54 @@ def output_moments(task: Task, batches: Sequence[Batch], seed: int) -> dict[Laye
         predictions += count
         for layer, (z, gradient) in found.items():
             real = batch.queries(layer)[1]
-            rows, pulls = (
-                torch.nn.functional.pad(z[real].flatten(1), (0, 1), value=1),
-                gradient[real].flatten(1),
-            )
-            rows = rows * pulls.norm(dim=-1, keepdim=True)
-            outputs[layer] = outputs[layer] + rows.T @ rows
+            pulls = gradient[real].flatten(1)
+            outputs[layer] = outputs[layer] + _weighted_moments(z[real].flatten(1), pulls)
             gradients[layer] = gradients[layer] + pulls.T @ pulls
     return {
-        layer: OutputMoments(
-            (total / total[-1, -1].clamp(min=1e-30)).cpu(), (gradients[layer] / predictions).cpu()
-        )
+        layer: OutputMoments(_normalised(total), (gradients[layer] / predictions).cpu())
         for layer, total in outputs.items()
     }
+
+
+def key_value_moments(
+    task: Task, layers: Sequence[Layer], batches: Sequence[Batch], seed: int
+) -> dict[str, Tensor]:
+    """For each layer `L`: `L.keys` and `L.values` as `OutputMoments.outputs`, and `L.key_gradients` and
+    `L.value_gradients` as [kv_heads, d_head, d_head]."""
+    generator = torch.Generator().manual_seed(seed)
+    totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
+    predictions = 0
+    for batch in track(batches, "Measuring keys and values"):
+        with torch.enable_grad(), keeping_projections(layers) as kept:
+            outputs = task.outputs(batch)
+        predictions += len(outputs)
+        seeded = task.distribution.sampled_gradient(outputs.detach(), generator)
+        gradients = iter(
+            torch.autograd.grad(outputs, [each for layer in layers for each in kept[layer]], seeded)
+        )
+        for layer in layers:
+            real = batch.keys(layer)[1]
+            pulled = keys_and_values(layer, [next(gradients) for _ in kept[layer]])
+            for name, rows, pulls in zip(
+                ("key", "value"), keys_and_values(layer, kept[layer]), pulled, strict=True
+            ):
+                require_finite(pulls, "gradients")
+                totals[f"{layer.name}.{name}s"] = totals[f"{layer.name}.{name}s"] + _weighted_moments(
+                    rows[real].flatten(1), pulls[real].flatten(1)
+                )
+                totals[f"{layer.name}.{name}_gradients"] = totals[
+                    f"{layer.name}.{name}_gradients"
+                ] + torch.einsum("thd,the->hde", pulls[real], pulls[real])
+    return {
+        name: _normalised(total) if total.ndim == 2 else (total / predictions).cpu()
+        for name, total in totals.items()
+    }
+
+
+def _weighted_moments(rows: Float[Tensor, "tokens width"], pulls: Float[Tensor, "tokens width"]) -> Tensor:
+    weighted = torch.nn.functional.pad(rows, (0, 1), value=1) * pulls.norm(dim=-1, keepdim=True)
+    return weighted.T @ weighted
+
+
+def _normalised(moments: Tensor) -> Tensor:
+    return moments.div_(moments[-1, -1].clamp(min=1e-30)).cpu()

@@ -20,6 +20,7 @@ class Example:
     decoder_ids: Sequence[int] | None = None
     targets: Sequence[int] | None = None  # the right token at each output position, or UNSCORED
     label: int | None = None
+    positions: Sequence[int] | None = None  # what the model is told, where that is not each token's index
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -36,6 +37,7 @@ class Batch:
     decoder_ids: Int[Tensor, "batch target"] | None
     decoder_mask: Bool[Tensor, "batch target"] | None
     targets: Int[Tensor, "batch position"] | None
+    positions: Int[Tensor, "batch source"] | None
 
     @classmethod
     def of(cls, examples: Sequence[Example], pad_id: int, device: torch.device) -> "Batch":
@@ -52,6 +54,7 @@ class Batch:
         ids, mask = padded_ids([example.ids for example in examples])
         assert ids is not None and mask is not None
         type_ids = pad([example.type_ids or [0] * len(example) for example in examples], 0)
+        positions = pad([example.positions or range(len(example)) for example in examples], 0)
         return cls(
             examples,
             ids,
@@ -59,6 +62,7 @@ class Batch:
             type_ids if any(example.type_ids for example in examples) else None,
             *padded_ids([example.decoder_ids for example in examples]),
             pad([example.targets for example in examples], UNSCORED),
+            positions if any(example.positions for example in examples) else None,
         )
 
     def queries(self, layer: Layer) -> tuple[Int[Tensor, "batch query"], Bool[Tensor, "batch query"]]:

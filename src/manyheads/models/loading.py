@@ -1,5 +1,6 @@
 """Load a checkpoint and its tokenizer, and turn every way in which that fails into one clear error."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -94,6 +95,7 @@ def load_config(name: str, loading: Loading) -> Any:
 
 
 def load_model(name: str, loading: Loading) -> Loaded:
+    name = os.path.expanduser(name)  # noqa: PTH111 - pathlib would also rewrite a Hub name on Windows
     device = choose_device(loading.device)
     config = load_config(name, loading)
     stored = config.dtype if isinstance(config.dtype, torch.dtype) else None

@@ -113,7 +113,7 @@ class ReshapedAttention:
         if hasattr(self, "q_norm") and hasattr(self, "k_norm"):
             query, key = self.q_norm(query), self.k_norm(key)
         if rotation is not None:
-            query, key = _rotate(query, *rotation), _rotate(key, *rotation)
+            query, key = rotate(query, *rotation), rotate(key, *rotation)
         if past is not None:
             key, value = past.update(key, value, self.layer_idx)
             if source is not None and filled is not None:
@@ -139,7 +139,7 @@ class ReshapedAttention:
         return backend(self, query, key, value, mask, dropout=rate, scaling=self.scaling, **options)
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """RoPE on as many leading dimensions as `cos` covers."""
     turning, still = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
     first, second = turning.chunk(2, -1)

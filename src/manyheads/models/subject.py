@@ -74,10 +74,18 @@ class Subject:
     def context(self) -> int:
         """The most tokens that the model takes at once."""
         limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED
-        # RoBERTa counts positions from just past its padding index.
+        return limit - self._first_position
+
+    @property
+    def takes_positions(self) -> bool:
+        return "position_ids" in inspect.signature(self.model.forward).parameters
+
+    @property
+    def _first_position(self) -> int:
+        """RoBERTa counts positions from just past its padding index."""
         positions = getattr(getattr(self.model.base_model, "embeddings", None), "position_embeddings", None)
         padding_index = getattr(positions, "padding_idx", None)
-        return limit if padding_index is None else limit - padding_index - 1
+        return 0 if padding_index is None else padding_index + 1
 
     @property
     def decoder_start_id(self) -> int:
@@ -144,17 +152,21 @@ class Subject:
 
         With `positions` there is one row for each, and a language model computes no other logits.
         """
+        narrowed = False
+
+        def narrow(_: nn.Module, given: tuple[Tensor, ...]) -> Tensor:
+            nonlocal narrowed
+            narrowed = True
+            return given[0][positions][None]
+
         with ExitStack() as hooks:
             if positions is not None and self.kind in LANGUAGE_MODELS:
-                unembedding, chosen, positions = self.model.get_output_embeddings(), positions, None
-                hooks.enter_context(
-                    unembedding.register_forward_pre_hook(lambda _, given: given[0][chosen][None])
-                )
-                result = self._call(batch)[0][0]
-            else:
-                output = self._call(batch)
-                result = torch.stack([output[0], output[1]], 1) if self.kind == Kind.SPANS else output[0]
-        result = result if positions is None else result[positions]
+                hooks.enter_context(self.model.get_output_embeddings().register_forward_pre_hook(narrow))
+            output = self._call(batch)
+        result = torch.stack([output[0], output[1]], 1) if self.kind == Kind.SPANS else output[0]
+        if positions is not None:
+            # A replay may skip the unembedding, and with it the hook.
+            result = result[0] if narrowed else result[positions]
         require_finite(result, "outputs")
         return result.float()
 
@@ -163,6 +175,8 @@ class Subject:
         accepted = inspect.signature(self.model.forward).parameters
         if batch.type_ids is not None and "token_type_ids" in accepted:
             inputs["token_type_ids"] = batch.type_ids
+        if batch.positions is not None:
+            inputs["position_ids"] = batch.positions + self._first_position
         if self.kind == Kind.RANKER:
             inputs = {name: tensor[:, None] for name, tensor in inputs.items()}
         if batch.decoder_ids is not None and batch.decoder_mask is not None:

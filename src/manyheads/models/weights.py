@@ -115,9 +115,11 @@ def attention_parameters(layer: Layer) -> list[nn.Parameter]:
 
 def read_weights(layer: Layer) -> HeadWeights:
     projections = qkv_projections(layer)
-    W_Q, W_K, W_V = (part.movedim(1, 0) for part in _split(layer, [matrix_of(each) for each in projections]))
+    W_Q, W_K, W_V = (
+        part.movedim(1, 0) for part in split_outputs(layer, [matrix_of(each) for each in projections])
+    )
     biases = [bias for each in projections if (bias := bias_of(each)) is not None]
-    b_Q, b_K, b_V = _split(layer, biases) if biases else (None, None, None)
+    b_Q, b_K, b_V = split_outputs(layer, biases) if biases else (None, None, None)
     W_O = matrix_of(layer.out).to(torch.float32, copy=True).unflatten(0, (len(layer.numbers), layer.d_head))
     b_O = bias_of(layer.out)
     b_O = None if b_O is None else b_O.to(torch.float32, copy=True)
@@ -151,7 +153,7 @@ def _interleaved(layer: Layer) -> bool:
     return site_of(layer).interleaved and not hasattr(layer.attention, "kv_of_head")
 
 
-def _split(layer: Layer, stored: list[Tensor]) -> list[Tensor]:
+def split_outputs(layer: Layer, stored: list[Tensor]) -> list[Tensor]:
     """From the stored tensors, whose last axis is the output, to Q, K and V ending in [heads, d_head]."""
     joined = torch.cat(stored, -1).float()
     if _interleaved(layer):

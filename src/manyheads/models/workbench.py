@@ -16,7 +16,7 @@ from manyheads.models.placement import choose_device, choose_dtype
 from manyheads.models.precision import fuse_activations
 from manyheads.models.rebuilding import become, rebuilt, stock_class_of
 from manyheads.models.subject import Subject
-from manyheads.models.weights import attention_parameters, require_weights
+from manyheads.models.weights import require_weights
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,9 @@ class Workbench:
     replaces: Any  # the user's model, if the result is to take its place
 
     def round_to_stored(self) -> None:
-        """Round the attention weights as saving will, so that what is measured is what is saved."""
-        edited = {parameter for layer in self.subject.layers for parameter in attention_parameters(layer)}
+        """Round the weights as saving will, so that what is measured is what is saved."""
         for name, parameter in self.subject.model.named_parameters():
-            if parameter in edited:
+            if parameter.dtype != self.settings[name].dtype:
                 parameter.copy_(parameter.to(self.settings[name].dtype))
 
     def finish(self, entry: dict[str, Any]) -> tuple[Any, str]:
@@ -66,7 +65,14 @@ class Workbench:
 
 @contextmanager
 def workbench(
-    source: ModelSource, tokenizer: Any, loading: Loading, job: str, *, inplace: bool, needs_text: bool
+    source: ModelSource,
+    tokenizer: Any,
+    loading: Loading,
+    job: str,
+    *,
+    inplace: bool,
+    needs_text: bool,
+    edits_all: bool = False,
 ) -> Iterator[Workbench]:
     named = isinstance(source, str | PathLike)
     with quietly(), torch.inference_mode(False), torch.no_grad():
@@ -80,9 +86,20 @@ def workbench(
         }
         training = model.training
         if not named:
-            subject = replace(subject, model=_working_copy(subject, loading, shared=inplace))
+            subject = replace(
+                subject, model=_working_copy(subject, loading, shared=inplace and not edits_all)
+            )
         fuse_activations(subject.model.eval().requires_grad_(False))
         yield Workbench(subject, settings, training, model if inplace and not named else None)
+
+
+def scratch_copy(subject: Subject) -> Subject:
+    """A subject whose attention can be edited freely, and which shares all other weights with this one."""
+    require_weights(subject, "prune")
+    form = present_form(subject.model)
+    model = rebuilt(subject.model, subject.layers, form.model_class, form.config, lambda _, tensor: tensor)
+    fuse_activations(model)
+    return replace(subject, model=model)
 
 
 def _working_copy(subject: Subject, loading: Loading, *, shared: bool) -> Any:

@@ -8,6 +8,8 @@ from manyheads.models.generating import draw_from
 
 Outputs = Float[Tensor, "predictions classes"]
 
+_TEMPERATURE = 3
+
 
 class Categorical:
     """Each row holds logits."""
@@ -35,6 +37,10 @@ class FewClasses(Categorical):
         probabilities = outputs.softmax(-1)
         noise = probabilities.sqrt() * _signs(outputs, generator)
         return noise - probabilities * noise.sum(-1, keepdim=True)
+
+    def divergence_gradient(self, reference: Outputs, outputs: Outputs) -> Outputs:
+        """Softened, so that a confident answer still teaches something (Hinton et al. 2015)."""
+        return super().divergence_gradient(reference / _TEMPERATURE, outputs / _TEMPERATURE)
 
 
 class Gaussian:

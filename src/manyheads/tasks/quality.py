@@ -13,12 +13,13 @@ from manyheads.data.tokenizing import Tokenizing
 from manyheads.models.batch import UNSCORED, Example
 from manyheads.models.kinds import LANGUAGE_MODELS, Kind
 from manyheads.models.replay import Replay
+from manyheads.models.subject import Subject
 from manyheads.progress import track
 from manyheads.tasks.distributions import Categorical, Outputs
 from manyheads.tasks.task import Task
 
 _COPIED_RUNS, _COPIED_LENGTH = 8, 50
-_COPYING_SEED = 2**40  # out of the range of --seed, so that no calibration draws the same runs
+_COPYING_SEED = 2_718_281_828  # not a seed that anyone calibrates with, so these runs are never fitted on
 _LARGEST_EXPONENT = 700
 
 
@@ -31,6 +32,13 @@ class Quality:
     accuracy: float | None = None
     agreement: float | None = None
     divergence: float | None = None
+
+
+def held_out_tokens(subject: Subject) -> int:
+    """Enough text to score on. With one prediction an example, a point of accuracy takes hundreds of examples."""
+    if not Task(subject).per_token:
+        return 16384
+    return 4096 if subject.kind == Kind.MASKED else 2048
 
 
 def recorded(task: Task, examples: Sequence[Example]) -> list[Replay]:
@@ -75,8 +83,9 @@ def copying_accuracy(task: Task) -> float:
     tokenizing = Tokenizing(task.subject)
     length = min(_COPIED_LENGTH, longest_run(tokenizing, task.subject.context))
     examples = []
-    for run in random_runs(tokenizing, _COPIED_RUNS, length, torch.Generator().manual_seed(_COPYING_SEED)):
+    runs = random_runs(tokenizing, _COPIED_RUNS, length, torch.Generator().manual_seed(_COPYING_SEED))
+    for run in runs:
         ids = [*tokenizing.habit[0], *run, *run]
         examples.append(Example(ids, targets=[*[UNSCORED] * (len(ids) - length), *run[1:], UNSCORED]))
-    hits = [task.outputs(batch).argmax(-1) == task.labels(batch) for batch in task.subject.batches(examples)]
-    return torch.cat(hits).float().mean().item()
+    guesses = torch.cat([task.outputs(batch).argmax(-1) for batch in task.subject.batches(examples)])
+    return (guesses.cpu() == torch.tensor(runs)[:, 1:].flatten()).float().mean().item()

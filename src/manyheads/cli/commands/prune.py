@@ -35,6 +35,9 @@ def command(
     uniform: Annotated[
         bool, Option("--uniform", help="Keep the same count in every layer, for stock loaders.")
     ] = False,
+    method: Annotated[
+        Literal["surgeon", "gates"], Option(help="Choose heads in closed form, or by learning L0 gates.")
+    ] = "surgeon",
     fit: Annotated[
         Literal["none", "quick", "full"],
         Option(help="Slice only, repair in closed form, or add gradient steps."),
@@ -65,6 +68,7 @@ def command(
             remove_heads=None if remove_heads is None else ",".join(remove_heads),
             max_drop=max_drop,
             uniform=uniform,
+            method=method,
             fit=fit,
             data=data,
             column=column,

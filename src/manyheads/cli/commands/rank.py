@@ -1,11 +1,14 @@
 """`manyheads rank`."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Option
 
 from manyheads.cli import options
 from manyheads.cli.printing import print_json, print_table, print_text
+from manyheads.files.atomic import check_writable
+from manyheads.report.profiles import profile_rows
 
 
 def command(
@@ -14,6 +17,10 @@ def command(
     ablation: Annotated[
         Literal["mean", "zero"], Option(help="What replaces an ablated head's output.")
     ] = "mean",
+    curve: Annotated[
+        bool, Option("--curve", help="Plot quality against the share of heads removed.")
+    ] = False,
+    output: Annotated[Path, Option("--output", "-o", help="Where the curve's PNG goes.")] = Path("curve.png"),
     data: options.Data = None,
     column: options.Column = None,
     pair_column: options.PairColumn = None,
@@ -30,10 +37,13 @@ def command(
     """Rank the heads by how much they matter."""
     from manyheads.api.rank import rank, summary
 
+    if curve:
+        check_writable(output)
     ranking = rank(
         model,
         method=method,
         ablation=ablation,
+        curve=curve,
         data=data,
         column=column,
         pair_column=pair_column,
@@ -46,6 +56,8 @@ def command(
         seed=seed,
         trust_remote_code=trust_remote_code,
     )
+    if curve:
+        ranking.save_curve(output)
     if json:
         print_json(ranking.to_dict())
         return
@@ -54,3 +66,12 @@ def command(
     print_table(header, rows)
     for note in notes:
         print_text(f"\n{note}")
+    if ranking.curve:
+        qualities = [vars(point.pruned or point.masked) for point in ranking.curve]
+        titles, *columns = zip(*profile_rows(qualities), strict=True)
+        print_text(f"\nOn held-out text, {'pruned and repaired' if ranking.curve[0].pruned else 'masked'}:\n")
+        print_table(
+            ("Removed", *titles),
+            [(f"{point.share:.0%}", *cells) for point, cells in zip(ranking.curve, columns, strict=True)],
+        )
+        print_text(f"\nThe plot is in {output}.")

@@ -1,0 +1,108 @@
+"""`manyheads.heal`."""
+
+from os import PathLike
+from typing import Any
+
+from manyheads.api.edited import Edited
+from manyheads.api.editing import Editing
+from manyheads.data.corpus import TextRequest
+from manyheads.edit.distilling import distil
+from manyheads.edit.fitting import Fit
+from manyheads.errors import ManyheadsError
+from manyheads.files.records import Columns
+from manyheads.models.loading import Loading
+from manyheads.models.opening import ModelSource, opened
+from manyheads.models.replay import Replay
+from manyheads.models.subject import BATCH_TOKENS, Subject
+from manyheads.models.weights import attention_parameters
+from manyheads.models.workbench import workbench
+from manyheads.shapes.amounts import parse_count
+from manyheads.tasks.task import Task
+
+# Half of the text in a fit is the model's own, so this many of the user's tokens give each step fresh ones.
+_TOKENS_A_STEP = BATCH_TOKENS // 2
+_RATES = {"attention": 0.002, "all": 0.0005}
+
+
+def heal(
+    model: ModelSource,
+    *,
+    teacher: ModelSource,
+    tokenizer: Any = None,
+    steps: int | str = 200,
+    weights: str = "attention",
+    data: Any = None,
+    column: str | None = None,
+    pair_column: str | None = None,
+    target_column: str | None = None,
+    label_column: str | None = None,
+    tokens: int | str | None = None,
+    context: int | str | None = None,
+    inplace: bool = False,
+    resume: str | PathLike[str] | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    seed: int = 0,
+    trust_remote_code: bool = False,
+) -> Edited:
+    """Distil an edited model from its original: its attention weights, or with `weights="all"` every one.
+
+    Agreement and divergence, before and after, are against the teacher.
+    """
+    count = parse_count(steps, "--steps")
+    if weights not in _RATES:
+        raise ManyheadsError(f"--weights is attention or all, not {weights!r}")
+    columns = Columns(column, pair_column, target_column, label_column)
+    request = TextRequest(data, columns, tokens or count * _TOKENS_A_STEP, context)
+    settings = {"steps": count, "weights": weights, "seed": seed}
+    loading = Loading(device, dtype, trust_remote_code)
+    with (
+        workbench(
+            model, tokenizer, loading, "heal", inplace=inplace, needs_text=True, edits_all=weights == "all"
+        ) as bench,
+        opened(teacher, tokenizer, loading) as original,
+    ):
+        student = bench.subject
+        _require_match(student, original)
+        editing = Editing(
+            bench,
+            "heal",
+            settings | {"teacher": original.name},
+            request,
+            Fit.FULL,
+            seed,
+            resume,
+            Task(original),
+        )
+        editing.require_calibration()
+        before, fitter = editing.begin(), editing.fitter
+        batches = fitter.calibration.fitting
+        attention = [each for layer in student.layers for each in attention_parameters(layer)]
+        with fitter.fast():
+            helped = distil(
+                editing.task,
+                attention if weights == "attention" else list(student.model.parameters()),
+                lambda step: Replay(original, batches[step % len(batches)]),
+                [Replay(original, batch).completed() for batch in fitter.calibration.checking],
+                count,
+                _RATES[weights],
+                fitter.journal,
+                "heal",
+            )
+        if not helped:
+            editing.notes.append(
+                "Healing did not bring the model closer to its teacher, so its weights are unchanged."
+            )
+        return editing.finish(before, [], {})
+
+
+def _require_match(student: Subject, teacher: Subject) -> None:
+    if (student.kind, student.output_width) != (teacher.kind, teacher.output_width):
+        raise ManyheadsError(
+            f"the teacher is a {teacher.kind} with {teacher.output_width} outputs, and the model a {student.kind} "
+            f"with {student.output_width}; give the model that it was made from as --teacher"
+        )
+    if student.tokenizer.get_vocab() != teacher.tokenizer.get_vocab():
+        raise ManyheadsError(
+            "the teacher has another tokenizer; give the model that this one was made from as --teacher"
+        )

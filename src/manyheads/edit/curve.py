@@ -1,0 +1,72 @@
+"""Quality against the share of heads removed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from manyheads.analysis.outputs import head_outputs
+from manyheads.data.corpus import Corpus
+from manyheads.edit.calibration import calibrate
+from manyheads.edit.fitting import Fit, Fitter
+from manyheads.edit.journal import Journal
+from manyheads.edit.pruning import Chooser, without
+from manyheads.edit.speed import fastest_products
+from manyheads.errors import ManyheadsError
+from manyheads.models.gates import ablated
+from manyheads.models.replay import Replay
+from manyheads.models.subject import Subject
+from manyheads.models.weights import read_weights, write_weights
+from manyheads.models.workbench import scratch_copy
+from manyheads.progress import track
+from manyheads.shapes.ids import HeadId
+from manyheads.tasks.quality import Quality, measure_quality, recorded
+from manyheads.tasks.task import Task
+
+_POINTS = 8
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    removed: int
+    share: float
+    masked: Quality  # the least important heads replaced by their means
+    pruned: Quality | None  # as many heads chosen and repaired as `prune --fit quick` does; None if it cannot
+
+
+def quality_curve(subject: Subject, corpus: Corpus, order: Sequence[HeadId], seed: int) -> list[CurvePoint]:
+    """`order` runs from the least important head to the most."""
+    task = Task(subject)
+    task.require_scorable("--curve")
+    if not corpus.held_out:
+        raise ManyheadsError(
+            "--curve needs text to keep out of the ranking, and the data is too short; give more"
+        )
+    reference = recorded(task, task.posed(corpus.held_out, seed))
+    means = head_outputs(subject, subject.batches(task.posed(corpus.examples, seed))).means
+    counts = sorted({len(order) * step // _POINTS for step in range(_POINTS)} - {0})
+    pruned = _pruned(subject, corpus, reference, counts, seed)
+    intact = measure_quality(None, reference)
+    points = []
+    for count in track(counts, "Removing heads"):
+        with ablated(subject.layers, set(order[:count]), means):
+            masked = measure_quality(task, reference)
+        points.append(CurvePoint(count, count / len(order), masked, next(pruned, None)))
+    return [CurvePoint(0, 0.0, intact, intact if points and points[0].pruned else None), *points]
+
+
+def _pruned(
+    subject: Subject, corpus: Corpus, reference: Sequence[Replay], counts: Sequence[int], seed: int
+) -> Iterator[Quality]:
+    try:
+        task = Task(scratch_copy(subject))
+    except ManyheadsError:  # it can be masked, though not pruned
+        return
+    fast = fastest_products(task, corpus.examples, seed)
+    calibration = calibrate(task, corpus.examples, corpus.context, 0, seed, Journal(), fast)
+    fitter = Fitter(task, calibration, seed, Journal(), fast)
+    chooser = Chooser(fitter, repaired=True, uniform=False)
+    intact = {layer: read_weights(layer) for layer in task.subject.layers}
+    for count in counts:
+        fitter.apply(without(set(chooser.heads(count))), Fit.QUICK)
+        yield measure_quality(task, reference)
+        for layer, weights in intact.items():
+            write_weights(layer, weights)
