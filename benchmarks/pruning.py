@@ -6,10 +6,13 @@ MANYHEADS_TEST_DATA names the folder of corpora. `--folder` scores a checkpoint 
 import argparse
 import random
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from typing import Any
+
+import torch
 
 from benchmarks import judging
 from benchmarks.apart import run_module
@@ -21,7 +24,6 @@ from manyheads.models.kinds import Kind
 from manyheads.models.loading import Loading
 from manyheads.models.opening import opened
 from manyheads.models.subject import Subject
-from manyheads.models.timing import prefill_speed
 from manyheads.tasks.task import Task
 
 CASES = {
@@ -81,21 +83,29 @@ def michel_iterative(subject: Subject, data: Path, count: int) -> set[Any]:
     return gone
 
 
-def prefill_flops(subject: Subject) -> float:
-    """For one window. The unembedding runs for the last token only, and causal attention skips half of its keys."""
+def flops(subject: Subject, logits: int) -> int:
+    """For one window, with logits at this many positions. Causal attention skips half of its keys."""
     weights = sum(
         each.numel() for layer in subject.layers for each in layer.block.parameters() if each.ndim == 2
     )
     attention = sum(len(layer.numbers) * layer.d_head for layer in subject.layers) * CONTEXT
-    return 2 * (CONTEXT * (weights + attention) + subject.d_model * subject.vocabulary_size)
+    return 2 * (CONTEXT * (weights + attention) + logits * subject.d_model * subject.vocabulary_size)
 
 
 def print_speed(intact: Subject, pruned: Subject) -> None:
-    saved = median(1 - prefill_speed(intact, CONTEXT) / prefill_speed(pruned, CONTEXT) for _ in range(7))
-    predicted = 1 - prefill_flops(pruned) / prefill_flops(intact)
-    print(
-        f"\nPrefill: {saved:.1%} less time for {predicted:.1%} fewer FLOPs, a ratio of {saved / predicted:.2f}."
-    )
+    """The two models take turns, so that the machine's drift hits both alike."""
+    ids = torch.randint(1000, (1, CONTEXT))
+
+    def seconds(subject: Subject, logits: int) -> float:
+        start = time.perf_counter()
+        subject.model(ids, logits_to_keep=logits)
+        return time.perf_counter() - start
+
+    print("\n| Pass | Fewer FLOPs | Less time | Ratio |\n| --- | --- | --- | --- |")
+    for title, logits in (("Forward, with all logits", CONTEXT), ("Prefill, with the last token's", 1)):
+        saved = median(1 - seconds(pruned, logits) / seconds(intact, logits) for _ in range(25))
+        predicted = 1 - flops(pruned, logits) / flops(intact, logits)
+        print(f"| {title} | {predicted:.1%} | {saved:.1%} | {saved / predicted:.2f} |")
 
 
 def main() -> None:

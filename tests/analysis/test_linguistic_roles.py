@@ -242,8 +242,12 @@ def test_the_users_files_reach_the_json_and_the_summary(cli, tmp_path):
 
 
 @pytest.mark.hub
-def test_gpt2_has_its_published_name_movers_and_induction_circuit():
+def test_gpt2_has_its_published_heads_and_induction_circuit():
     census = manyheads.inspect("openai-community/gpt2", tokens=128)
+    assert {"L5H1", "L5H5", "L6H9", "L7H2", "L7H10"} <= set(census.with_role("induction"))
+    assert len(census.with_role("induction")) <= 20
+    assert "L4H11" in census.with_role("previous_token")
+    assert {"L0H5", "L3H0"} <= set(census.with_role("duplicate_token"))
     assert {"L9H9", "L9H6"} <= set(census.with_role("name_mover"))
     assert census.with_role("negative_name_mover")[0] == "L10H7"
     assert census.with_role("successor") == ["L9H1"]

@@ -266,10 +266,23 @@ def test_a_family_that_cannot_be_pruned_gets_the_masked_curve_alone(cli, tmp_pat
 @pytest.mark.parametrize("family", ["gpt2", "roberta"])
 def test_short_windows_are_stretched_over_all_of_the_models_positions(family):
     with tiny_subject(family) as subject:
-        texts = read_corpus(subject, TextRequest(), tokens=2048, context=16).examples
-        batches = calibrate(Task(subject), texts, 16, 0, 0, Journal(), nullcontext).batches
-        assert {int(each) for batch in batches for each in batch.positions.flatten()} == set(
-            range(subject.context)
+        corpus = read_corpus(subject, TextRequest(), tokens=4096, context=16)
+        texts, batches = (
+            corpus.examples,
+            calibrate(Task(subject), corpus, 0, 0, Journal(), nullcontext).batches,
         )
+        assert {
+            int(each)
+            for batch in batches
+            if batch.positions is not None
+            for each in batch.positions.flatten()
+        } == set(range(subject.context))
         unmoved = replace(texts[0], positions=range(len(texts[0])))
         assert torch.equal(*(subject.outputs(subject.batches([each])[0]) for each in (texts[0], unmoved)))
+
+
+def test_a_fit_that_cannot_be_held_in_memory_is_refused():
+    with pytest.raises(
+        ManyheadsError, match=r"fitting on 1,000,000,000,000 tokens needs about .* of the --tokens"
+    ):
+        pruned("gpt2", remove=0.5, data=None, tokens=10**12)

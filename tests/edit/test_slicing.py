@@ -9,7 +9,7 @@ import manyheads
 from manyheads import ManyheadsError
 from manyheads.models.discovery import find_layers
 
-from support.tiny import DECODERS, ENCODER_DECODERS, FAMILIES, tiny_inputs, tiny_model
+from support.tiny import DECODERS, ENCODER_DECODERS, FAMILIES, tiny_inputs, tiny_model, tiny_multimodal_gemma
 
 UNEVEN = ["L0H1", "L1H0", "L1H1", "L1H3"]
 UNEVEN_TWO_SIDED = [
@@ -186,3 +186,14 @@ def test_quantised_weights_are_refused():
     projection.weight = torch.nn.Parameter(projection.weight.to(torch.int8), requires_grad=False)
     with pytest.raises(ManyheadsError, match="quantised"):
         sliced(model, ["L0H0"])
+
+
+@pytest.mark.parametrize(
+    ("heads", "form"), [(UNEVEN, "bundled"), (["L0H0", "L0H1", "L1H2", "L1H3"], "stock")]
+)
+def test_the_text_side_of_a_multimodal_gemma_is_pruned(heads, form, tmp_path):
+    model = tiny_multimodal_gemma()
+    edited = sliced(model, heads)
+    edited.save(tmp_path / "out")
+    assert edited.format == form
+    assert_equals_masking(model, heads, manyheads.load(tmp_path / "out"))

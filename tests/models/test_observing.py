@@ -1,6 +1,5 @@
 import pytest
 import torch
-import transformers
 
 import manyheads
 from manyheads import ManyheadsError
@@ -10,7 +9,14 @@ from manyheads.models.replay import Replay, blocks_of
 from manyheads.models.taps import tapped
 from manyheads.tasks.task import Task
 
-from support.tiny import FAMILIES, SETTINGS, VOCABULARY, tiny_inputs, tiny_model, tiny_subject, tiny_tokenizer
+from support.tiny import (
+    FAMILIES,
+    tiny_inputs,
+    tiny_model,
+    tiny_multimodal_gemma,
+    tiny_subject,
+    tiny_tokenizer,
+)
 
 OUTSIDE = {
     "olmo2": {},
@@ -67,12 +73,7 @@ def test_a_family_without_the_attention_interface_is_refused(family, settings):
 
 
 def test_the_text_side_of_a_multimodal_gemma_is_in_the_table():
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    text = SETTINGS["gemma3_text"] | {"vocab_size": VOCABULARY}
-    model = transformers.Gemma3ForConditionalGeneration(
-        transformers.Gemma3Config(text_config=text, vision_config=vision)
-    )
-    census = manyheads.inspect(model, tokenizer=tiny_tokenizer("gemma3_text"), tokens=128)
+    census = manyheads.inspect(tiny_multimodal_gemma(), tokenizer=tiny_tokenizer("gemma3_text"), tokens=128)
     assert len(census.heads) == 8
     assert all(head.importance > 0 for head in census.heads)
 

@@ -81,6 +81,12 @@ def tiny_model(family, auto=None, backend=None, seed=0, **overrides):
     return model.eval()
 
 
+def tiny_multimodal_gemma():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(text_config=SETTINGS["gemma3_text"] | _IDS, vision_config=vision)
+    return transformers.Gemma3ForConditionalGeneration(config).eval()
+
+
 @cache
 def _trained_pieces():
     tokenizer = Tokenizer(models.BPE())

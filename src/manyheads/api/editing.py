@@ -1,6 +1,6 @@
 """What every edit does around its own work: read the text, keep a journal, measure before and after."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
 from os import PathLike
@@ -12,7 +12,7 @@ from manyheads.api.profile import Profile, collapse_warnings, profile
 from manyheads.data.corpus import Corpus, TextRequest, read_corpus, window_length
 from manyheads.edit.calibration import calibrate
 from manyheads.edit.choosing import groups_of
-from manyheads.edit.fitting import Fit, Fitter
+from manyheads.edit.fitting import Fit, Fitter, require_room
 from manyheads.edit.journal import Journal
 from manyheads.edit.speed import fastest_products
 from manyheads.errors import ManyheadsError
@@ -61,6 +61,7 @@ class Editing:
         else:
             own_tokens = parse_count(self.request.tokens or _TOKENS, "--tokens")
         texts = corpus.examples if given else []
+        require_room(self.bench.subject, sum(map(len, texts)) + own_tokens, corpus.context, self.fit)
         # Sums of the weights tell one checkpoint from another of the same name.
         weights = [parameter.sum().item() for parameter in self.bench.subject.model.parameters()]
         inputs = [
@@ -77,7 +78,7 @@ class Editing:
             self.notes.append("Resumed an interrupted run.")
         fast = fastest_products(self.task, corpus.examples, self.seed)
         calibration = calibrate(
-            self.teacher or self.task, texts, corpus.context, own_tokens, self.seed, journal, fast
+            self.teacher or self.task, replace(corpus, examples=texts), own_tokens, self.seed, journal, fast
         )
         return Fitter(self.task, calibration, self.seed, journal, fast)
 

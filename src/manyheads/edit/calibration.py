@@ -2,11 +2,11 @@
 
 import math
 import random
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
+from manyheads.data.corpus import Corpus, TextRequest, read_corpus
 from manyheads.data.own_text import own_text
 from manyheads.data.repeats import repeating_windows
 from manyheads.data.sampling import evenly
@@ -41,14 +41,9 @@ class Calibration:
 
 
 def calibrate(
-    task: Task,
-    texts: Sequence[Example],
-    context: int,
-    sampled_tokens: int,
-    seed: int,
-    journal: Journal,
-    fast: Fast,
+    task: Task, corpus: Corpus, sampled_tokens: int, seed: int, journal: Journal, fast: Fast
 ) -> Calibration:
+    texts, context = corpus.examples, corpus.context
     subject, generator = task.subject, torch.Generator().manual_seed(seed)
     tokenizing = Tokenizing(subject)
     kinds = [list(texts)]
@@ -64,7 +59,12 @@ def calibrate(
         count = math.ceil(sum(map(len, prose)) / context * _PROBE_SHARE / (1 - _PROBE_SHARE))
         kinds.append(repeating_windows(tokenizing, prose, count, context, generator))
     elif subject.kind in (Kind.CLASSIFIER, Kind.MULTI_LABEL) and not subject.has_decoder:
-        kinds.append(spliced(texts, context, seed))
+        # The built-in prose brings the words and punctuation that a small sample happens to lack.
+        prose = read_corpus(subject, TextRequest(), tokens=sum(map(len, texts)), context=context).examples
+        kinds += [
+            spliced(texts, context, seed),
+            [example for example in prose if example not in corpus.held_out],
+        ]
 
     if subject.kind in (Kind.CAUSAL, Kind.MASKED) and subject.takes_positions:
         reach, chance = min(subject.context, _REACH * context), random.Random(seed)

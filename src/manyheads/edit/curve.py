@@ -61,7 +61,7 @@ def _pruned(
     except ManyheadsError:  # it can be masked, though not pruned
         return
     fast = fastest_products(task, corpus.examples, seed)
-    calibration = calibrate(task, corpus.examples, corpus.context, 0, seed, Journal(), fast)
+    calibration = calibrate(task, corpus, 0, seed, Journal(), fast)
     fitter = Fitter(task, calibration, seed, Journal(), fast)
     chooser = Chooser(fitter, repaired=True, uniform=False)
     intact = {layer: read_weights(layer) for layer in task.subject.layers}

@@ -9,9 +9,15 @@ from manyheads.edit.journal import Journal
 from manyheads.edit.layerwise import Plan, apply_plan, fit_layerwise
 from manyheads.edit.speed import Fast
 from manyheads.errors import ManyheadsError
+from manyheads.models.batch import Batch
+from manyheads.models.memory import free_memory, require_memory
+from manyheads.models.subject import BATCH_TOKENS, Subject
 from manyheads.models.weights import attention_parameters
 from manyheads.tasks.task import Task
 
+_MEASURED_TOKENS = 6144
+# In vectors as wide as the model: what one layer's fit holds, and what each layer keeps for a backward pass.
+_ROWS_A_TOKEN, _ROWS_A_BACKWARD_TOKEN = 10, 24
 _LAYER_STEPS = 60
 _EPOCHS, _RATE = 2, 0.002
 
@@ -28,6 +34,24 @@ class Fit(StrEnum):
         return cls(name)
 
 
+def require_room(subject: Subject, tokens: int, context: int, fit: Fit) -> None:
+    """Refuse a fit that cannot be held in memory, with a setting that could."""
+    row = 4 * subject.d_model
+    for_tokens = _ROWS_A_TOKEN * row * tokens
+    for_backward = _ROWS_A_BACKWARD_TOKEN * row * len(subject.layers) * max(BATCH_TOKENS, context)
+    # Gradients, Adam's two moments, and the copy that a stage falls back on.
+    for_descent = 4 * sum(each.nbytes for layer in subject.layers for each in attention_parameters(layer))
+    fixed = for_backward + for_descent * (fit == Fit.FULL)
+    spare = free_memory(subject.device) - fixed
+    if spare > 0:
+        remedy = f"try {spare / for_tokens:.0%} of the --tokens"
+    else:
+        remedy = (
+            "try --fit quick" if spare + for_descent > 0 else "try a shorter --context, or a larger machine"
+        )
+    require_memory(fixed + for_tokens, subject.device, f"fitting on {tokens:,} tokens", remedy)
+
+
 @dataclass(frozen=True)
 class Fitter:
     task: Task
@@ -36,6 +60,15 @@ class Fitter:
     journal: Journal
     fast: Fast
 
+    @property
+    def measured_batches(self) -> list[Batch]:
+        """Those that statistics are taken on. One prediction an example is a weak signal, and needs more."""
+        return self.calibration.sample(_MEASURED_TOKENS * self._effort)
+
+    @property
+    def _effort(self) -> int:
+        return 1 if self.task.per_token else 3
+
     def apply(self, plan: Plan, fit: Fit, stage: str = "edit") -> None:
         """Edit the subject, which must still be intact. `stage` names this fit in the journal."""
         subject = self.task.subject
@@ -43,7 +76,7 @@ class Fitter:
             apply_plan(subject, plan)
             return
         with self.fast():
-            steps = _LAYER_STEPS if fit == Fit.FULL else 0
+            steps = _LAYER_STEPS * self._effort if fit == Fit.FULL else 0
             teacher = fit_layerwise(subject, plan, self.calibration, steps, self.seed, self.journal, stage)
             if fit == Fit.FULL:
                 count = len(self.calibration.fitting)

@@ -15,7 +15,6 @@ from manyheads.models.layers import Layer
 from manyheads.models.weights import HeadWeights, read_weights, write_weights
 from manyheads.shapes.ids import HeadId
 
-_MEASURED_TOKENS = 6144
 _FULL_TRIALS = 2
 
 
@@ -35,9 +34,7 @@ class Chooser:
 
         def measure() -> Tensors:
             with fitter.fast():
-                moments = output_moments(
-                    fitter.task, fitter.calibration.sample(_MEASURED_TOKENS), fitter.seed
-                )
+                moments = output_moments(fitter.task, fitter.measured_batches, fitter.seed)
             return {
                 f"{layer.name}.{name}": value
                 for layer in moments

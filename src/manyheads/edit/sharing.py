@@ -17,8 +17,6 @@ from manyheads.models.subject import Subject
 from manyheads.models.weights import HeadWeights, bias_of
 from manyheads.shapes.heads import divisors
 
-_MEASURED_TOKENS = 6144
-
 
 def caching_layers(subject: Subject) -> list[Layer]:
     layers = [layer for layer in subject.live_layers if layer.causal or layer.in_decoder]
@@ -86,7 +84,7 @@ class Merger:
 
 def mergers_for(fitter: Fitter, layers: Sequence[Layer]) -> dict[Layer, Merger]:
     with fitter.fast():
-        batches = fitter.calibration.sample(_MEASURED_TOKENS)
+        batches = fitter.measured_batches
         stored = fitter.journal.remember(
             "moments", lambda: key_value_moments(fitter.task, layers, batches, fitter.seed)
         )

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from jaxtyping import Float
@@ -34,9 +35,7 @@ def output_moments(task: Task, batches: Sequence[Batch], seed: int) -> dict[Laye
     gradients: dict[Layer, Tensor] = defaultdict(lambda: torch.zeros(()))
     predictions = 0
     for batch in track(batches, "Measuring heads"):
-        found, count = head_gradients(
-            task, batch, lambda given: task.distribution.sampled_gradient(given, generator)
-        )
+        found, count = head_gradients(task, batch, partial(_sampled_gradient, task, generator))
         predictions += count
         for layer, (z, gradient) in found.items():
             real = batch.queries(layer)[1]
@@ -61,7 +60,7 @@ def key_value_moments(
         with torch.enable_grad(), keeping_projections(layers) as kept:
             outputs = task.outputs(batch)
         predictions += len(outputs)
-        seeded = task.distribution.sampled_gradient(outputs.detach(), generator)
+        seeded = _sampled_gradient(task, generator, outputs.detach())
         gradients = iter(
             torch.autograd.grad(outputs, [each for layer in layers for each in kept[layer]], seeded)
         )
@@ -82,6 +81,10 @@ def key_value_moments(
         name: _normalised(total) if total.ndim == 2 else (total / predictions).cpu()
         for name, total in totals.items()
     }
+
+
+def _sampled_gradient(task: Task, generator: torch.Generator, outputs: Tensor) -> Tensor:
+    return task.distribution.sampled_gradient(outputs / task.distribution.temperature, generator)
 
 
 def _weighted_moments(rows: Float[Tensor, "tokens width"], pulls: Float[Tensor, "tokens width"]) -> Tensor:

@@ -174,17 +174,13 @@ def reshape(
 
 
 def _resized(old: Any, inputs: int | None = None, outputs: int | None = None) -> nn.Module:
-    """A plain linear layer. GPT-2's Conv1D becomes one too, since it cannot have a width of zero."""
     old_inputs, old_outputs = old.weight.shape if isinstance(old, Conv1D) else old.weight.shape[::-1]
-    with warnings.catch_warnings(action="ignore"):  # about initialising an empty tensor
-        new = nn.Linear(
-            old_inputs if inputs is None else inputs,
-            old_outputs if outputs is None else outputs,
-            bias=old.bias is not None,
-            device="meta",
-            dtype=old.weight.dtype,
-        )
-    new = new.to_empty(device=old.weight.device).train(old.training)
+    inputs, outputs = old_inputs if inputs is None else inputs, old_outputs if outputs is None else outputs
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):  # about initialising an empty tensor
+        # GPT-2's Conv1D cannot have a width of zero.
+        transposed = isinstance(old, Conv1D) and inputs and outputs
+        new = Conv1D(outputs, inputs) if transposed else nn.Linear(inputs, outputs, bias=old.bias is not None)
+    new = new.to(old.weight.dtype).to_empty(device=old.weight.device).train(old.training)
     for name, parameter in new.named_parameters():
         nn.init.zeros_(parameter).requires_grad_(getattr(old, name).requires_grad)
     return new

@@ -8,11 +8,11 @@ from manyheads.models.generating import draw_from
 
 Outputs = Float[Tensor, "predictions classes"]
 
-_TEMPERATURE = 3
-
 
 class Categorical:
     """Each row holds logits."""
+
+    temperature = 1  # that edits read the outputs at
 
     def divergence(self, reference: Outputs, outputs: Outputs) -> Float[Tensor, " predictions"]:
         """KL divergence from `reference`, in nats."""
@@ -26,11 +26,15 @@ class Categorical:
         return probabilities.scatter_add_(1, labels, -torch.ones_like(probabilities[:, :1]))
 
     def divergence_gradient(self, reference: Outputs, outputs: Outputs) -> Outputs:
+        if self.temperature != 1:
+            reference, outputs = reference / self.temperature, outputs / self.temperature
         return outputs.softmax(-1).sub_(reference.softmax(-1))
 
 
 class FewClasses(Categorical):
     """Logits over so few classes that a confident model would hardly ever draw an informative label."""
+
+    temperature = 3  # so that a confident answer still teaches something (Hinton et al. 2015)
 
     def sampled_gradient(self, outputs: Outputs, generator: torch.Generator) -> Outputs:
         """A draw with the covariance of a sampled label's gradient, `diag(p) - p pᵀ`, and less noise."""
@@ -38,13 +42,11 @@ class FewClasses(Categorical):
         noise = probabilities.sqrt() * _signs(outputs, generator)
         return noise - probabilities * noise.sum(-1, keepdim=True)
 
-    def divergence_gradient(self, reference: Outputs, outputs: Outputs) -> Outputs:
-        """Softened, so that a confident answer still teaches something (Hinton et al. 2015)."""
-        return super().divergence_gradient(reference / _TEMPERATURE, outputs / _TEMPERATURE)
-
 
 class Gaussian:
     """Each row is the mean of a Gaussian of unit variance."""
+
+    temperature = 1
 
     def divergence(self, reference: Outputs, outputs: Outputs) -> Float[Tensor, " predictions"]:
         return (reference - outputs).square().sum(-1) / 2
