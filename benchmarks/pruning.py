@@ -108,6 +108,13 @@ def print_speed(intact: Subject, pruned: Subject) -> None:
         print(f"| {title} | {predicted:.1%} | {saved:.1%} | {saved / predicted:.2f} |")
 
 
+def print_rows(heading: str, rows: dict[str, dict[str, float]]) -> None:
+    columns = list(rows["Intact"])
+    print(f"| {heading} | {' | '.join(columns)} |\n|{' --- |' * (len(columns) + 1)}")
+    for title, row in rows.items():
+        print(f"| {title} | {' | '.join(f'{row[key]:.4g}' if key in row else '' for key in columns)} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=CASES)
@@ -145,13 +152,7 @@ def main() -> None:
                 for title, heads in masks.items():
                     with ablated(intact.layers, heads):
                         rows[title] = score(intact.model)
-            print(
-                f"| {name}, {share:.0%} | {' | '.join(rows['Intact'])} |\n|{' --- |' * (len(rows['Intact']) + 1)}"
-            )
-            for title, row in rows.items():
-                print(
-                    f"| {title} | {' | '.join(f'{row[key]:.4g}' if key in row else '' for key in rows['Intact'])} |"
-                )
+            print_rows(f"{name}, {share:.0%}", rows)
             if arguments.speed:
                 print_speed(intact, pruned)
 

@@ -8,12 +8,15 @@ from torch import nn
 
 from manyheads.edit.descent import Descent, restore, snapshot
 from manyheads.edit.journal import Journal
+from manyheads.models.kinds import LANGUAGE_MODELS
 from manyheads.models.replay import Replay
 from manyheads.progress import track
 from manyheads.tasks.quality import measure_quality, recorded_outputs
 from manyheads.tasks.task import Task
 
 _SECONDS_BETWEEN_SAVES = 60
+# In nats a token. Below this the steps shrink, or their noise would outweigh the little that is left to mend.
+_LARGE_DIVERGENCE = 0.2
 
 
 def distil(
@@ -42,6 +45,8 @@ def distil(
 
     parameters = [parameter for parameter in parameters if parameter.numel()]
     before, start = check(), snapshot(parameters)
+    if task.subject.kind in LANGUAGE_MODELS:
+        rate *= min(1, before / _LARGE_DIVERGENCE) ** 1.5
     learn(Descent(parameters, rate, steps), backward, "Distilling", journal, stage)
     helped = check() < before
     if not helped:

@@ -39,12 +39,12 @@ def curve_plot(model: str, method: str, points: Sequence[Mapping[str, Any]]) -> 
         axes.set_title(_TITLES[measure], fontsize=11)
         axes.set_xlabel("Heads removed")
         axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        if measure == "perplexity":
+        if measure == "perplexity" and axes.dataLim.ymax > 10 * axes.dataLim.ymin:
             axes.set_yscale("log")
             axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-            axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.4g}"))
+            axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
             axes.yaxis.set_minor_formatter(NullFormatter())
-        elif measure != "divergence":
+        elif measure not in ("perplexity", "divergence"):
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
