@@ -6,6 +6,8 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from manyheads.launch import is_main_process
+
 Item = TypeVar("Item")
 
 # Only the outermost loop draws, so that helpers can report progress without knowing who calls them.
@@ -16,7 +18,7 @@ def track(items: Iterable[Item], description: str, total: int | None = None) -> 
     """Yield `items` while a bar shows how many are done and how long the rest will take."""
     global _drawing
     console = Console(stderr=True)
-    if _drawing or not (console.is_terminal or console.is_jupyter):
+    if _drawing or not is_main_process() or not (console.is_terminal or console.is_jupyter):
         yield from items
         return
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()

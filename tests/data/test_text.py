@@ -128,6 +128,6 @@ def test_a_splice_keeps_one_frame_and_takes_from_the_texts():
 def test_sampled_text_follows_the_models_own_distribution(family):
     with tiny_subject(family) as subject:
         subject.model.get_output_embeddings().weight.mul_(1e4)  # so sharp that sampling is greedy
-        [written] = sampled_text(subject, [[7, 8, 9]], 16, 0)
+        [written] = sampled_text(subject, [[7, 8, 9]], torch.full((1, 16), 0.5))
         greedy = subject.model(torch.tensor([written])).logits[0].argmax(-1).tolist()
     assert written == [7, 8, 9, *greedy[2:-1]]

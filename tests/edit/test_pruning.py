@@ -269,7 +269,7 @@ def test_short_windows_are_stretched_over_all_of_the_models_positions(family):
         corpus = read_corpus(subject, TextRequest(), tokens=4096, context=16)
         texts, batches = (
             corpus.examples,
-            calibrate(Task(subject), corpus, 0, 0, Journal(), nullcontext).batches,
+            calibrate(Task(subject), corpus, 0, 0, Journal(), nullcontext).fitting,
         )
         assert {
             int(each)

@@ -13,6 +13,7 @@ from manyheads.models.gates import gated
 from manyheads.models.layers import Layer
 from manyheads.models.residual import watching_output_scale, watching_residual
 from manyheads.models.subject import Subject, require_finite
+from manyheads.models.team import dealt, summed
 from manyheads.models.weights import is_plain, matrix_of
 from manyheads.progress import track
 from manyheads.shapes.ids import HeadId
@@ -33,6 +34,9 @@ class _Moments:
         self.second = (
             self.second + weights.cpu().double() @ (by_token @ by_token.mT).flatten(1).cpu().double()
         )
+
+    def __add__(self, other: "_Moments") -> "_Moments":
+        return _Moments(self.weight + other.weight, self.first + other.first, self.second + other.second)
 
     @property
     def scatter(self) -> Float[Tensor, "heads heads"]:
@@ -63,7 +67,7 @@ def head_outputs(subject: Subject, batches: Sequence[Batch]) -> HeadOutputs:
         ),
         watching_output_scale(layers, scales.__setitem__),
     ):
-        for batch in track(batches, "Mean outputs"):
+        for batch in track(dealt(batches).values(), "Mean outputs"):
             subject.run(batch, until=subject.layers[-1].block)
             for layer in layers:
                 real = batch.queries(layer)[1]
@@ -77,7 +81,8 @@ def head_outputs(subject: Subject, batches: Sequence[Batch]) -> HeadOutputs:
                     W_O = matrix_of(layer.out).float().unflatten(0, z.shape[1:])
                     relative[layer].add(z.transpose(0, 1) @ W_O, share[real].square())
 
-    covariance = {layer: moments.scatter / counts[layer] for layer, moments in relative.items()}
+    counts = {layer: summed(count) for layer, count in counts.items()}
+    covariance = {layer: summed(moments).scatter / counts[layer] for layer, moments in relative.items()}
     variation = {layer: matrix.diagonal().clamp(min=0).sqrt() for layer, matrix in covariance.items()}
-    means = {layer: (total / counts[layer]).float() for layer, total in sums.items()}
+    means = {layer: (summed(total) / counts[layer]).float() for layer, total in sums.items()}
     return HeadOutputs(means, by_head(variation), covariance)

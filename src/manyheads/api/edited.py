@@ -9,6 +9,7 @@ from manyheads.api.profile import Profile
 from manyheads.api.result import Result
 from manyheads.edit.journal import discard_journal
 from manyheads.export.checkpoint import save_checkpoint
+from manyheads.launch import is_main_process
 from manyheads.models.kinds import auto_class_name
 from manyheads.models.record import read_record
 from manyheads.report.card import model_card
@@ -34,12 +35,18 @@ class Edited(Result):
     _journal: Path | None = field(default=None)
 
     def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
-        """Write a checkpoint that transformers loads without manyheads, and check that it does."""
+        """Write a checkpoint that transformers loads without manyheads, and check that it does.
+
+        Of several launched processes, only the first writes.
+        """
         card = model_card(read_record(self.model.config) or {}, auto_class_name(self.model), self.format)
         sources = [self._source] if self._source else []
-        save_checkpoint(self.model, self.tokenizer, card, Path(folder), overwrite=overwrite, sources=sources)
-        if self._journal:
-            discard_journal(self._journal)
+        if is_main_process():
+            save_checkpoint(
+                self.model, self.tokenizer, card, Path(folder), overwrite=overwrite, sources=sources
+            )
+            if self._journal:
+                discard_journal(self._journal)
 
     def __repr__(self) -> str:
         after, before = self.after, self.before

@@ -12,12 +12,13 @@ from manyheads.api.profile import Profile, collapse_warnings, profile
 from manyheads.data.corpus import Corpus, TextRequest, read_corpus, window_length
 from manyheads.edit.calibration import calibrate
 from manyheads.edit.choosing import groups_of
-from manyheads.edit.fitting import Fit, Fitter, require_room
+from manyheads.edit.fitting import Fit, Fitter, ends_by_distilling, require_room
 from manyheads.edit.journal import Journal
 from manyheads.edit.speed import fastest_products
 from manyheads.errors import ManyheadsError
 from manyheads.models.kinds import LANGUAGE_MODELS, Kind
 from manyheads.models.replay import Replay
+from manyheads.models.team import team_size
 from manyheads.models.workbench import Workbench
 from manyheads.shapes.amounts import parse_count
 from manyheads.tasks.quality import Quality, held_out_tokens, measure_quality, recorded
@@ -68,12 +69,17 @@ class Editing:
             version("manyheads"),
             self.command,
             self.settings,
+            team_size(),
             corpus.context,
             own_tokens,
             weights,
             list(map(vars, texts)),
         ]
         journal = Journal(None if self.resume is None else Path(self.resume), inputs)
+        if self.fit == Fit.FULL and not self.teacher and not ends_by_distilling(self.bench.subject):
+            self.notes.append(
+                "On a CPU a model of this size is fitted layer by layer only; heal can take it further."
+            )
         if journal.resumed:
             self.notes.append("Resumed an interrupted run.")
         fast = fastest_products(self.task, corpus.examples, self.seed)

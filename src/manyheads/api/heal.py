@@ -1,5 +1,6 @@
 """`manyheads.heal`."""
 
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -14,7 +15,7 @@ from manyheads.models.loading import Loading
 from manyheads.models.opening import ModelSource, opened
 from manyheads.models.replay import Replay
 from manyheads.models.subject import BATCH_TOKENS, Subject
-from manyheads.models.weights import attention_parameters
+from manyheads.models.weights import all_attention_parameters
 from manyheads.models.workbench import workbench
 from manyheads.shapes.amounts import parse_count
 from manyheads.tasks.task import Task
@@ -76,19 +77,12 @@ def heal(
         )
         editing.require_calibration()
         before, fitter = editing.begin(), editing.fitter
-        batches = fitter.calibration.fitting
-        attention = [each for layer in student.layers for each in attention_parameters(layer)]
+        learning = (
+            all_attention_parameters(student) if weights == "attention" else [*student.model.parameters()]
+        )
+        lessons = fitter.calibration.rounds(student).map(partial(Replay, original))
         with fitter.fast():
-            helped = distil(
-                editing.task,
-                attention if weights == "attention" else list(student.model.parameters()),
-                lambda step: Replay(original, batches[step % len(batches)]),
-                [Replay(original, batch).completed() for batch in fitter.calibration.checking],
-                count,
-                _RATES[weights],
-                fitter.journal,
-                "heal",
-            )
+            helped = distil(editing.task, learning, lessons, count, _RATES[weights], fitter.journal, "heal")
         if not helped:
             editing.notes.append(
                 "Healing did not bring the model closer to its teacher, so its weights are unchanged."

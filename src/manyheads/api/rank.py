@@ -14,6 +14,7 @@ from manyheads.files.atomic import write_file
 from manyheads.files.records import Columns
 from manyheads.models.loading import Loading
 from manyheads.models.opening import ModelSource, opened
+from manyheads.models.team import together
 from manyheads.report.tables import html_image, html_table
 from manyheads.shapes.ids import HeadId, parse_head, require_known
 from manyheads.tasks.quality import held_out_tokens
@@ -126,9 +127,8 @@ def rank(
         )
     request = TextRequest(data, Columns(column, pair_column, target_column, label_column), tokens, context)
     reads_text = method != "ov-norm" or curve
-    with opened(
-        model, tokenizer, Loading(device, dtype, trust_remote_code), needs_text=reads_text
-    ) as subject:
+    loading = Loading(device, dtype, trust_remote_code)
+    with together(), opened(model, tokenizer, loading, needs_text=reads_text) as subject:
         corpus = Corpus([], [], 0)
         if reads_text:
             held_out = held_out_tokens(subject) if curve else 0

@@ -1,16 +1,20 @@
 """The `manyheads` command."""
 
 import importlib
+import io
 import pkgutil
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 
 import typer
 
 from manyheads.cli import commands
 from manyheads.errors import ManyheadsError
+from manyheads.launch import is_main_process
 
 BAD_INPUT = 2
+_SPLIT_OVER_PROCESSES = ("rank", "prune", "share", "heal")
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
 
@@ -29,6 +33,8 @@ def _root(
     version: bool = typer.Option(False, "--version", callback=_print_version, help="Print the version."),
 ) -> None:
     """See what every attention head of a transformer does, remove some, and share keys and values among the rest."""
+    if not is_main_process() and context.invoked_subcommand not in _SPLIT_OVER_PROCESSES:
+        raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())
 
@@ -50,4 +56,5 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 
 def main() -> None:
-    sys.exit(run())
+    with redirect_stdout(sys.stdout if is_main_process() else io.StringIO()):
+        sys.exit(run())

@@ -4,8 +4,11 @@ import random
 import textwrap
 from importlib.resources import files
 
+import torch
+
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.models.generating import sampled_text
+from manyheads.models.team import dealt, gathered
 
 _MOST_AT_ONCE = 16384  # tokens
 _MOST_CACHE_BYTES = 5 * 2**28
@@ -23,11 +26,15 @@ def own_text(tokenizing: Tokenizing, tokens: int, context: int, seed: int) -> li
     ]
     cache_bytes = sum(8 * layer.kv_heads * layer.d_head for layer in subject.layers)
     at_once = max(1, min(_MOST_AT_ONCE, _MOST_CACHE_BYTES // max(1, cache_bytes)) // context)
-    windows = [
-        window
-        for start in range(0, len(openings), at_once)
-        for window in sampled_text(subject, openings[start : start + at_once], context, seed + start)
-    ]
+    draws = torch.rand(len(openings), context, generator=torch.Generator().manual_seed(seed))
+    own = list(dealt(openings))
+    written: dict[int, list[int]] = {}
+    for start in range(0, len(own), at_once):
+        rows = own[start : start + at_once]
+        written.update(
+            zip(rows, sampled_text(subject, [openings[row] for row in rows], draws[rows]), strict=True)
+        )
+    windows = [window for _, window in sorted(pair for each in gathered(written) for pair in each.items())]
     return [
         _wrapped(tokenizing, window, chance) if chance.random() < _WRAPPED_SHARE else window
         for window in windows

@@ -2,6 +2,7 @@
 
 import math
 import random
+import sys
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,9 +14,12 @@ from manyheads.data.sampling import evenly
 from manyheads.data.splices import spliced
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.edit.journal import Journal, Tensors
+from manyheads.edit.rounds import Rounds
 from manyheads.edit.speed import Fast
 from manyheads.models.batch import Batch, Example
 from manyheads.models.kinds import Kind
+from manyheads.models.subject import BATCH_TOKENS, Subject
+from manyheads.models.team import dealt, team_size
 from manyheads.tasks.task import Task
 
 # Ordinary text uses induction heads too little for a fit to protect them.
@@ -31,9 +35,16 @@ class Calibration:
     fitting: list[Batch]
     checking: list[Batch]  # never fitted on; they decide whether a stage is kept
 
-    @property
-    def batches(self) -> list[Batch]:
-        return self.fitting + self.checking
+    def rounds(self, subject: Subject) -> Rounds[Batch]:
+        """This process's rows of each batch. All rows are dealt in turn, so small batches spread evenly too."""
+        batches = self.fitting + self.checking
+        rows: list[list[Example]] = [[] for _ in batches]
+        for place, example in dealt(
+            [(place, example) for place, batch in enumerate(batches) for example in batch.examples]
+        ).values():
+            rows[place].append(example)
+        own = [subject.batches(examples, sys.maxsize)[0] if examples else None for examples in rows]
+        return Rounds(own[: len(self.fitting)], [batch for batch in own[len(self.fitting) :] if batch])
 
     def sample(self, tokens: int) -> list[Batch]:
         sizes = torch.tensor([int(batch.mask.sum()) for batch in self.fitting])
@@ -80,9 +91,11 @@ def calibrate(
         checking += [examples[place] for place in sorted(aside)]
         fitting += [example for place, example in enumerate(examples) if place not in aside]
 
+    step_tokens = max(BATCH_TOKENS, team_size() * context)  # a window for each process
+
     def batched(examples: list[Example]) -> list[Batch]:
         shuffled = [examples[place] for place in torch.randperm(len(examples), generator=generator).tolist()]
-        batches = subject.batches(sorted(task.posed(shuffled, seed), key=len))
+        batches = subject.batches(sorted(task.posed(shuffled, seed), key=len), step_tokens)
         return [batches[place] for place in torch.randperm(len(batches), generator=generator).tolist()]
 
     return Calibration(batched(fitting), batched(checking or fitting))

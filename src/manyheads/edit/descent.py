@@ -5,25 +5,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from manyheads.edit.journal import Tensors
+from manyheads.models.team import sum_gradients
 
 _WARM_UP = 0.05
 _SMALLEST_SIZE = 0.01
 
 
 class Descent:
-    def __init__(self, parameters: Sequence[nn.Parameter], rate: float, steps: int) -> None:
+    def __init__(
+        self, parameters: Sequence[nn.Parameter], rate: float, steps: int, *, clipped: bool = False
+    ) -> None:
         self.parameters = [parameter for parameter in parameters if parameter.numel()]
-        self.steps, self.step = steps, 0
-        self._rates = torch.tensor(
-            [
-                rate * max(each.float().square().mean().sqrt().item(), _SMALLEST_SIZE)
-                for each in self.parameters
-            ]
-        )
-        groups = [{"params": [parameter]} for parameter in self.parameters]
+        self.steps, self.step, self._clipped = steps, 0, clipped
+        # Half precision would round most steps away, so they add up in a float32 copy.
+        self._exact = [each if each.itemsize > 2 else each.detach().float() for each in self.parameters]
+        self._rates = [rate * max(each.square().mean().sqrt().item(), _SMALLEST_SIZE) for each in self._exact]
+        groups = [{"params": [exact]} for exact in self._exact]
         self._adam = torch.optim.Adam(groups, betas=(0.9, 0.95), eps=1e-12, fused=True)
 
     @contextmanager
@@ -37,24 +37,34 @@ class Descent:
                 parameter.requires_grad_(False).grad = None
 
     def advance(self) -> None:
-        """Take one step along the gradients that the parameters hold."""
+        """Take one step along the gradients that the parameters hold, in all processes together."""
+        sum_gradients(self.parameters)
+        for parameter, exact in self._copies():
+            if parameter.grad is not None:
+                exact.grad, parameter.grad = parameter.grad.float().nan_to_num_(0, 0, 0), None
+        if self._clipped:
+            nn.utils.clip_grad_norm_(self._exact, 1.0)
         progress = (self.step + 0.5) / self.steps
         schedule = min(1, progress / _WARM_UP) * (1 + math.cos(math.pi * progress)) / 2
-        for group, rate in zip(self._adam.param_groups, self._rates.tolist(), strict=True):
+        for group, rate in zip(self._adam.param_groups, self._rates, strict=True):
             group["lr"] = rate * schedule
         self._adam.step()
         self._adam.zero_grad()
+        self._round()
         self.step += 1
 
     def state(self) -> Tensors:
-        tensors = {"step": torch.tensor(self.step)} | snapshot(self.parameters)
+        """Views, to be written out before the next step."""
+        tensors = {"step": torch.tensor(self.step)}
+        tensors |= {str(index): exact.detach() for index, exact in enumerate(self._exact)}
         for index, moments in self._adam.state_dict()["state"].items():
             tensors |= {f"adam.{index}.{name}": value for name, value in moments.items()}
         return tensors
 
     def load(self, tensors: Tensors) -> None:
         self.step = int(tensors["step"])
-        restore(self.parameters, tensors)
+        restore(self._exact, tensors)
+        self._round()
         state: dict[int, Tensors] = {}
         for key, value in tensors.items():
             if key.startswith("adam."):
@@ -62,11 +72,18 @@ class Descent:
                 state.setdefault(int(index), {})[name] = value
         self._adam.load_state_dict(self._adam.state_dict() | {"state": state})
 
+    def _copies(self) -> list[tuple[nn.Parameter, Tensor]]:
+        return [pair for pair in zip(self.parameters, self._exact, strict=True) if pair[0] is not pair[1]]
 
-def snapshot(parameters: Sequence[nn.Parameter]) -> Tensors:
+    def _round(self) -> None:
+        for parameter, exact in self._copies():
+            parameter.detach().copy_(exact)
+
+
+def snapshot(parameters: Sequence[Tensor]) -> Tensors:
     return {str(index): parameter.detach().clone() for index, parameter in enumerate(parameters)}
 
 
-def restore(parameters: Sequence[nn.Parameter], tensors: Tensors) -> None:
+def restore(parameters: Sequence[Tensor], tensors: Tensors) -> None:
     for index, parameter in enumerate(parameters):
         parameter.detach().copy_(tensors[str(index)])

@@ -8,10 +8,12 @@ from torch import nn
 
 from manyheads.edit.descent import Descent, restore, snapshot
 from manyheads.edit.journal import Journal
+from manyheads.edit.rounds import Rounds
 from manyheads.models.kinds import LANGUAGE_MODELS
 from manyheads.models.replay import Replay
+from manyheads.models.team import gathered, summed
 from manyheads.progress import track
-from manyheads.tasks.quality import measure_quality, recorded_outputs
+from manyheads.tasks.quality import recorded_outputs
 from manyheads.tasks.task import Task
 
 _SECONDS_BETWEEN_SAVES = 60
@@ -22,32 +24,33 @@ _LARGE_DIVERGENCE = 0.2
 def distil(
     task: Task,
     parameters: Sequence[nn.Parameter],
-    lesson: Callable[[int], Replay],
-    checking: Sequence[Replay],
+    teacher: Rounds[Replay],
     steps: int,
     rate: float,
     journal: Journal,
     stage: str,
 ) -> bool:
-    """Train `parameters` on the teacher's pass `lesson(step)`. Says whether that helped on `checking`; if it
-    did not, it is undone."""
+    """Train `parameters` toward the teacher's passes. Says whether that helped on the checking batches; if it did
+    not, it is undone."""
 
     def check() -> float:
-        return measure_quality(task, checking, copying=False).divergence or 0.0
+        divergences = [
+            task.distribution.divergence(recorded_outputs(replay), task.outputs(replay.batch))
+            for replay in teacher.checking
+        ]
+        return summed(sum(each.sum().item() for each in divergences)) / summed(sum(map(len, divergences)))
 
     def backward(step: int) -> None:
-        teacher = lesson(step)
-        expected = recorded_outputs(teacher)
-        with torch.enable_grad():
-            outputs = task.outputs(teacher.batch)
-        outputs.backward(task.distribution.divergence_gradient(expected, outputs.detach()))
-        nn.utils.clip_grad_norm_(parameters, 1.0)
+        if replay := teacher.fitting[step % len(teacher.fitting)]:
+            expected = recorded_outputs(replay)
+            with torch.enable_grad():
+                outputs = task.outputs(replay.batch)
+            outputs.backward(task.distribution.divergence_gradient(expected, outputs.detach()))
 
-    parameters = [parameter for parameter in parameters if parameter.numel()]
-    before, start = check(), snapshot(parameters)
+    before, start = max(0.0, check()), snapshot(parameters)
     if task.subject.kind in LANGUAGE_MODELS:
         rate *= min(1, before / _LARGE_DIVERGENCE) ** 1.5
-    learn(Descent(parameters, rate, steps), backward, "Distilling", journal, stage)
+    learn(Descent(parameters, rate, steps, clipped=True), backward, "Distilling", journal, stage)
     helped = check() < before
     if not helped:
         restore(parameters, start)
@@ -65,6 +68,7 @@ def learn(
         for step in track(range(descent.step, descent.steps), description):
             backward(step)
             descent.advance()
-            if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES or descent.step == descent.steps:
+            due = any(gathered(time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES))
+            if due or descent.step == descent.steps:
                 journal.write(stage, descent.state())
                 saved_at = time.monotonic()

@@ -12,13 +12,14 @@ from manyheads.errors import ManyheadsError
 from manyheads.models.batch import Batch
 from manyheads.models.memory import free_memory, require_memory
 from manyheads.models.subject import BATCH_TOKENS, Subject
-from manyheads.models.weights import attention_parameters
+from manyheads.models.weights import all_attention_parameters
 from manyheads.tasks.task import Task
 
 _MEASURED_TOKENS = 6144
 # In vectors as wide as the model: what one layer's fit holds, and what each layer keeps for a backward pass.
 _ROWS_A_TOKEN, _ROWS_A_BACKWARD_TOKEN = 10, 24
 _LAYER_STEPS = 60
+_MOST_DISTILLED_ON_CPU = 2**27  # attention weights
 _EPOCHS, _RATE = 2, 0.002
 
 
@@ -34,13 +35,23 @@ class Fit(StrEnum):
         return cls(name)
 
 
+def ends_by_distilling(subject: Subject) -> bool:
+    """Whether a full fit takes its last, whole-model pass. On a CPU a large model's would double time and memory."""
+    return subject.device.type != "cpu" or _attention_weights(subject) <= _MOST_DISTILLED_ON_CPU
+
+
+def _attention_weights(subject: Subject) -> int:
+    """As many as the intact model has, so that the answer is the same before and after an edit."""
+    return sum(4 * subject.d_model * layer.original_count * layer.d_head for layer in subject.layers)
+
+
 def require_room(subject: Subject, tokens: int, context: int, fit: Fit) -> None:
     """Refuse a fit that cannot be held in memory, with a setting that could."""
     row = 4 * subject.d_model
     for_tokens = _ROWS_A_TOKEN * row * tokens
     for_backward = _ROWS_A_BACKWARD_TOKEN * row * len(subject.layers) * max(BATCH_TOKENS, context)
     # Gradients, Adam's two moments, and the copy that a stage falls back on.
-    for_descent = 4 * sum(each.nbytes for layer in subject.layers for each in attention_parameters(layer))
+    for_descent = 16 * _attention_weights(subject) * ends_by_distilling(subject)
     fixed = for_backward + for_descent * (fit == Fit.FULL)
     spare = free_memory(subject.device) - fixed
     if spare > 0:
@@ -63,7 +74,8 @@ class Fitter:
     @property
     def measured_batches(self) -> list[Batch]:
         """Those that statistics are taken on. One prediction an example is a weak signal, and needs more."""
-        return self.calibration.sample(_MEASURED_TOKENS * self._effort)
+        sample = self.calibration.sample(_MEASURED_TOKENS * self._effort)
+        return [small for batch in sample for small in self.task.subject.batches(batch.examples)]
 
     @property
     def _effort(self) -> int:
@@ -78,16 +90,7 @@ class Fitter:
         with self.fast():
             steps = _LAYER_STEPS * self._effort if fit == Fit.FULL else 0
             teacher = fit_layerwise(subject, plan, self.calibration, steps, self.seed, self.journal, stage)
-            if fit == Fit.FULL:
-                count = len(self.calibration.fitting)
-                parameters = [each for layer in subject.layers for each in attention_parameters(layer)]
-                distil(
-                    self.task,
-                    parameters,
-                    lambda step: teacher[step % count],
-                    teacher[count:],
-                    _EPOCHS * count,
-                    _RATE,
-                    self.journal,
-                    f"{stage}-whole",
-                )
+            if fit == Fit.FULL and ends_by_distilling(subject):
+                steps = _EPOCHS * len(teacher.fitting)
+                parameters = all_attention_parameters(subject)
+                distil(self.task, parameters, teacher, steps, _RATE, self.journal, f"{stage}-whole")

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from manyheads.errors import ManyheadsError
 from manyheads.files.atomic import write_file
+from manyheads.models.team import on_main
 
 JOURNAL_VERSION = 1
 _MANIFEST = "manyheads-resume.json"
@@ -25,36 +26,17 @@ class Journal:
 
     def __init__(self, folder: Path | None = None, inputs: Any = None) -> None:
         self._folder = folder
-        self.resumed = False
-        if folder is None:
-            return
         digest = hashlib.sha256(json.dumps(inputs, sort_keys=True, default=str).encode()).hexdigest()
         self._manifest = json.dumps({"format_version": JOURNAL_VERSION, "inputs": digest})
-        if (folder / _MANIFEST).exists():
-            self.resumed = (folder / _MANIFEST).read_text() == self._manifest
-            if not self.resumed:
-                discard_journal(folder)
-        elif folder.exists() and (
-            not folder.is_dir() or any(not each.name.startswith(".") for each in folder.iterdir())
-        ):
-            raise ManyheadsError(
-                f"{folder} holds something other than an unfinished edit; choose another folder"
-            )
+        self.resumed = folder is not None and on_main(lambda: self._open(folder))
 
     def read(self, stage: str) -> Tensors | None:
-        if self._folder is None:
-            return None
-        try:
-            return load((self._folder / f"{stage}.safetensors").read_bytes())
-        except (OSError, SafetensorError):
-            return None
+        folder = self._folder
+        return None if folder is None else on_main(lambda: _read(folder / f"{stage}.safetensors"))
 
     def write(self, stage: str, tensors: Tensors) -> None:
-        if self._folder is not None:
-            if not (self._folder / _MANIFEST).exists():
-                write_file(self._folder / _MANIFEST, self._manifest)
-            packed = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-            write_file(self._folder / f"{stage}.safetensors", save(packed))
+        if (folder := self._folder) is not None:
+            on_main(lambda: self._write(folder, stage, tensors))
 
     def remember(self, stage: str, compute: Callable[[], Tensors]) -> Tensors:
         tensors = self.read(stage)
@@ -62,6 +44,32 @@ class Journal:
             tensors = compute()
             self.write(stage, tensors)
         return tensors
+
+    def _open(self, folder: Path) -> bool:
+        if (folder / _MANIFEST).exists():
+            if (folder / _MANIFEST).read_bytes() == self._manifest.encode():
+                return True
+            discard_journal(folder)
+        elif folder.exists() and (
+            not folder.is_dir() or any(not each.name.startswith(".") for each in folder.iterdir())
+        ):
+            raise ManyheadsError(
+                f"{folder} holds something other than an unfinished edit; choose another folder"
+            )
+        return False
+
+    def _write(self, folder: Path, stage: str, tensors: Tensors) -> None:
+        if not (folder / _MANIFEST).exists():
+            write_file(folder / _MANIFEST, self._manifest)
+        packed = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+        write_file(folder / f"{stage}.safetensors", save(packed))
+
+
+def _read(path: Path) -> Tensors | None:
+    try:
+        return load(path.read_bytes())
+    except (OSError, SafetensorError):
+        return None
 
 
 def discard_journal(folder: Path) -> None:

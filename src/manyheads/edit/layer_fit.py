@@ -1,6 +1,5 @@
 """Fit one edited layer so that the residual stream after it returns to the intact model's."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,8 +8,10 @@ from torch import Tensor
 
 from manyheads.edit.descent import Descent, restore, snapshot
 from manyheads.edit.ridge import Regression, correction
+from manyheads.edit.rounds import Rounds
 from manyheads.models.attention_call import AttentionCall
 from manyheads.models.layers import Layer
+from manyheads.models.team import summed
 from manyheads.models.weights import attention_parameters, bias_of, matrix_of, site_of
 
 _RATE = 0.01
@@ -34,7 +35,7 @@ class Aim:
         return (self.stream - _carried(call) - output) * self.weight
 
 
-Lessons = Sequence[tuple[AttentionCall, Aim]]
+Lessons = Rounds[tuple[AttentionCall, Aim]]
 
 
 def _carried(call: AttentionCall) -> Tensor | int:
@@ -42,16 +43,17 @@ def _carried(call: AttentionCall) -> Tensor | int:
     return 0 if site_of(call.layer).out_norm else call.stream
 
 
-def refit_output(layer: Layer, fitting: Lessons, checking: Lessons) -> None:
+def refit_output(layer: Layer, lessons: Lessons) -> None:
     """Refit `W_O` and its bias in closed form."""
     bias = bias_of(layer.out)
     if not layer.numbers and bias is None:
         return
     regressions = Regression(), Regression()
-    for regression, lessons in zip(regressions, (fitting, checking), strict=True):
-        for call, aim in lessons:
+    for regression, part in zip(regressions, (lessons.held, lessons.checking), strict=True):
+        for call, aim in part:
             inputs = torch.nn.functional.pad(call.z.float(), (0, bias is not None), value=1)
             regression.add((inputs * aim.weight).flatten(0, 1), aim.error(call, call.output).flatten(0, 1))
+        regression.gram, regression.cross = summed(regression.gram), summed(regression.cross)
     change = correction(*regressions).to(matrix_of(layer.out))
     if bias is not None:
         change, bias_change = change[:-1], change[-1]
@@ -59,22 +61,25 @@ def refit_output(layer: Layer, fitting: Lessons, checking: Lessons) -> None:
     matrix_of(layer.out).add_(change)
 
 
-def descend(layer: Layer, fitting: Lessons, checking: Lessons, steps: int, seed: int) -> None:
-    """Gradient steps on Q, K, V and O, kept only if they help on `checking`."""
+def descend(layer: Layer, lessons: Lessons, steps: int, seed: int) -> None:
+    """Gradient steps on Q, K, V and O, kept only if they help on the checking batches."""
+
+    def loss(call: AttentionCall, aim: Aim) -> Tensor:
+        return aim.error(call, call.repeat()).square().sum()
 
     def check() -> float:
-        return sum(aim.error(call, call.repeat()).square().sum().item() for call, aim in checking)
+        return summed(sum(loss(*lesson).item() for lesson in lessons.checking))
 
     parameters = attention_parameters(layer)
     before, start = check(), snapshot(parameters)
     descent = Descent(parameters, _RATE, steps)
-    order = torch.randperm(len(fitting), generator=torch.Generator().manual_seed(seed)).tolist()
+    order = torch.randperm(len(lessons.fitting), generator=torch.Generator().manual_seed(seed)).tolist()
     with descent.learning(), torch.enable_grad():
         for step in range(steps):
-            call, aim = fitting[order[step % len(order)]]
-            aim.error(call, call.repeat()).square().sum().backward()
+            if lesson := lessons.fitting[order[step % len(order)]]:
+                loss(*lesson).backward()
             descent.advance()
     if not check() < before:
         restore(parameters, start)
-    for call, _ in (*fitting, *checking):
+    for call, _ in (*lessons.held, *lessons.checking):
         call.repeat()

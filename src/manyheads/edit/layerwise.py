@@ -11,7 +11,8 @@ from manyheads.edit.calibration import Calibration
 from manyheads.edit.descent import restore, snapshot
 from manyheads.edit.journal import Journal, Tensors
 from manyheads.edit.layer_fit import Aim, descend, refit_output
-from manyheads.models.attention_call import catching
+from manyheads.edit.rounds import Rounds
+from manyheads.models.attention_call import AttentionCall, catching
 from manyheads.models.layers import Layer
 from manyheads.models.replay import Replay, blocks_of
 from manyheads.models.subject import Subject
@@ -36,22 +37,17 @@ def fit_layerwise(
     seed: int,
     journal: Journal,
     stage: str,
-) -> list[Replay]:
+) -> Rounds[Replay]:
     """Edit and repair every layer, with `steps` gradient steps each. Returns the intact model's finished passes."""
-    teacher = [Replay(subject, batch) for batch in calibration.batches]
-    student: list[Replay] | None = None  # until the first change, the teacher's passes are the student's too
-    split = len(calibration.fitting)
+    teacher = calibration.rounds(subject).map(partial(Replay, subject))
+    student: Rounds[Replay] | None = None  # until the first change, the teacher's passes serve for both
 
-    def fit(layer: Layer, passes: Sequence[Replay], aims: Sequence[Aim], edited: bool) -> Tensors:
-        lessons = []
-        for replay, aim in zip(passes, aims, strict=True):
-            with catching(layer) as call:
-                replay.run(until=layer.out)
-            lessons.append((call, aim))
-        refit_output(layer, lessons[:split], lessons[split:])
+    def fit(layer: Layer, passes: Rounds[Replay], aims: Rounds[Aim], edited: bool) -> Tensors:
+        lessons = passes.map(partial(_call_of, layer)).beside(aims)
+        refit_output(layer, lessons)
         if steps and edited and layer.numbers:
-            descend(layer, lessons[:split], lessons[split:], steps, seed + layer.index)
-            refit_output(layer, lessons[:split], lessons[split:])
+            descend(layer, lessons, steps, seed + layer.index)
+            refit_output(layer, lessons)
         return snapshot(attention_parameters(layer))
 
     for block in track(blocks_of(subject), "Fitting layers"):
@@ -66,19 +62,28 @@ def fit_layerwise(
                 fitted = partial(fit, layer, student, aims[layer], weights is not None)
                 restore(attention_parameters(layer), journal.remember(f"{stage}-{layer.name}", fitted))
         if student is not None and block is not subject.layers[-1].block:
-            student = [replay.advanced() for replay in student]
+            student = student.map(Replay.advanced)
     return teacher
 
 
+def _call_of(layer: Layer, replay: Replay) -> AttentionCall:
+    with catching(layer) as call:
+        replay.run(until=layer.out)
+    return call
+
+
 def _advance(
-    passes: Sequence[Replay], layers: Sequence[Layer]
-) -> tuple[list[Replay], dict[Layer, list[Aim]]]:
-    advanced = []
-    aims: dict[Layer, list[Aim]] = {layer: [] for layer in layers}
-    for replay in passes:
+    passes: Rounds[Replay], layers: Sequence[Layer]
+) -> tuple[Rounds[Replay], dict[Layer, Rounds[Aim]]]:
+    def advance(replay: Replay) -> tuple[Replay, dict[Layer, Aim]]:
         with ExitStack() as hooks:
             calls = [hooks.enter_context(catching(layer)) for layer in layers]
-            advanced.append(replay.advanced())
-        for call in calls:
-            aims[call.layer].append(Aim.of(call, replay.batch.queries(call.layer)[1]))
-    return advanced, aims
+            advanced = replay.advanced()
+        return advanced, {call.layer: Aim.of(call, replay.batch.queries(call.layer)[1]) for call in calls}
+
+    results = passes.map(advance)
+
+    def aims(layer: Layer) -> Rounds[Aim]:
+        return results.map(lambda result: result[1][layer])
+
+    return results.map(lambda result: result[0]), {layer: aims(layer) for layer in layers}

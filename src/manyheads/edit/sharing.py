@@ -92,7 +92,7 @@ def mergers_for(fitter: Fitter, layers: Sequence[Layer]) -> dict[Layer, Merger]:
     for layer in layers:
         keys, key_metric, values, value_metric = (
             stored.pop(f"{layer.name}.{name}")
-            for name in ("keys", "key_gradients", "values", "value_gradients")
+            for name in ("keys", "keys.gradients", "values", "values.gradients")
         )
         # A head whose softmax is saturated has almost no gradient at its keys, and yet is lost if they are. So
         # losing a head's keys is priced at no less than losing its values.

@@ -1,6 +1,5 @@
 """Second moments of what each layer's heads give, and of how much the model minds a change there."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +13,7 @@ from manyheads.models.batch import Batch
 from manyheads.models.keys_values import keeping_projections, keys_and_values
 from manyheads.models.layers import Layer
 from manyheads.models.subject import require_finite
-from manyheads.progress import track
+from manyheads.models.team import own_batches, summed
 from manyheads.tasks.task import Task
 
 
@@ -30,11 +29,10 @@ class OutputMoments:
 
 
 def output_moments(task: Task, batches: Sequence[Batch], seed: int) -> dict[Layer, OutputMoments]:
-    generator = torch.Generator().manual_seed(seed)
-    outputs: dict[Layer, Tensor] = defaultdict(lambda: torch.zeros(()))
-    gradients: dict[Layer, Tensor] = defaultdict(lambda: torch.zeros(()))
+    layers = task.subject.live_layers
+    outputs, gradients = ({layer: torch.zeros(()) for layer in layers} for _ in range(2))
     predictions = 0
-    for batch in track(batches, "Measuring heads"):
+    for batch, generator in own_batches(batches, seed, "Measuring heads"):
         found, count = head_gradients(task, batch, partial(_sampled_gradient, task, generator))
         predictions += count
         for layer, (z, gradient) in found.items():
@@ -42,21 +40,24 @@ def output_moments(task: Task, batches: Sequence[Batch], seed: int) -> dict[Laye
             pulls = gradient[real].flatten(1)
             outputs[layer] = outputs[layer] + _weighted_moments(z[real].flatten(1), pulls)
             gradients[layer] = gradients[layer] + pulls.T @ pulls
+    predictions = summed(predictions)
     return {
-        layer: OutputMoments(_normalised(total), (gradients[layer] / predictions).cpu())
-        for layer, total in outputs.items()
+        layer: OutputMoments(
+            _normalised(summed(outputs[layer].cpu())), summed(gradients[layer].cpu()) / predictions
+        )
+        for layer in layers
     }
 
 
 def key_value_moments(
     task: Task, layers: Sequence[Layer], batches: Sequence[Batch], seed: int
 ) -> dict[str, Tensor]:
-    """For each layer `L`: `L.keys` and `L.values` as `OutputMoments.outputs`, and `L.key_gradients` and
-    `L.value_gradients` as [kv_heads, d_head, d_head]."""
-    generator = torch.Generator().manual_seed(seed)
-    totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
+    """For each layer `L`: `L.keys` and `L.values` as `OutputMoments.outputs`, and `L.keys.gradients` and
+    `L.values.gradients` as [kv_heads, d_head, d_head]."""
+    names = [f"{layer.name}.{side}" for layer in layers for side in ("keys", "values")]
+    moments, metrics = ({name: torch.zeros(()) for name in names} for _ in range(2))
     predictions = 0
-    for batch in track(batches, "Measuring keys and values"):
+    for batch, generator in own_batches(batches, seed, "Measuring keys and values"):
         with torch.enable_grad(), keeping_projections(layers) as kept:
             outputs = task.outputs(batch)
         predictions += len(outputs)
@@ -67,19 +68,16 @@ def key_value_moments(
         for layer in layers:
             real = batch.keys(layer)[1]
             pulled = keys_and_values(layer, [next(gradients) for _ in kept[layer]])
-            for name, rows, pulls in zip(
-                ("key", "value"), keys_and_values(layer, kept[layer]), pulled, strict=True
+            for side, rows, pulls in zip(
+                ("keys", "values"), keys_and_values(layer, kept[layer]), pulled, strict=True
             ):
                 require_finite(pulls, "gradients")
-                totals[f"{layer.name}.{name}s"] = totals[f"{layer.name}.{name}s"] + _weighted_moments(
-                    rows[real].flatten(1), pulls[real].flatten(1)
-                )
-                totals[f"{layer.name}.{name}_gradients"] = totals[
-                    f"{layer.name}.{name}_gradients"
-                ] + torch.einsum("thd,the->hde", pulls[real], pulls[real])
-    return {
-        name: _normalised(total) if total.ndim == 2 else (total / predictions).cpu()
-        for name, total in totals.items()
+                name, rows, pulls = f"{layer.name}.{side}", rows[real], pulls[real]
+                moments[name] = moments[name] + _weighted_moments(rows.flatten(1), pulls.flatten(1))
+                metrics[name] = metrics[name] + torch.einsum("thd,the->hde", pulls, pulls)
+    predictions = summed(predictions)
+    return {name: _normalised(summed(moments[name].cpu())) for name in names} | {
+        f"{name}.gradients": summed(metrics[name].cpu()) / predictions for name in names
     }
 
 
@@ -93,4 +91,4 @@ def _weighted_moments(rows: Float[Tensor, "tokens width"], pulls: Float[Tensor, 
 
 
 def _normalised(moments: Tensor) -> Tensor:
-    return moments.div_(moments[-1, -1].clamp(min=1e-30)).cpu()
+    return moments.div_(moments[-1, -1].clamp(min=1e-30))

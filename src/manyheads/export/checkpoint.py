@@ -9,9 +9,9 @@ import torch
 from manyheads.errors import ManyheadsError
 from manyheads.files.atomic import writing_folder
 from manyheads.models.batch import Example
-from manyheads.models.loading import Loading, load_model
+from manyheads.models.loading import Loading
 from manyheads.models.opening import borrowed
-from manyheads.models.saving import save_model
+from manyheads.models.saving import adopt_weights, load_mapped, save_model
 from manyheads.models.subject import Subject
 
 
@@ -25,15 +25,16 @@ def save_checkpoint(
 
 
 def _verify(model: Any, folder: Path) -> None:
-    loading = Loading(str(model.device), model.dtype)
-    reloaded = load_model(str(folder), loading).model
+    reloaded = load_mapped(folder, model.dtype)
     tensors = reloaded.state_dict()
     for name, tensor in model.state_dict().items():
         if name not in tensors or not torch.equal(tensors[name], tensor.to(tensors[name])):
             raise ManyheadsError(
                 f"the saved {name} came back changed, so nothing was written; check the disk"
             )
-    expected, found = (_outputs(each, loading) for each in (model, reloaded))
+    del tensors
+    adopt_weights(reloaded, model)
+    expected, found = (_outputs(each) for each in (model, reloaded))
     # The two may use different attention backends.
     tolerance = max(1e-3, 8 * torch.finfo(model.dtype).eps) * expected.abs().max()
     if not (found - expected).abs().max() <= tolerance:
@@ -43,8 +44,8 @@ def _verify(model: Any, folder: Path) -> None:
         )
 
 
-def _outputs(model: Any, loading: Loading) -> torch.Tensor:
-    with borrowed(model, loading):
+def _outputs(model: Any) -> torch.Tensor:
+    with borrowed(model, Loading(dtype=model.dtype)):
         subject = Subject(model, None, "the saved model")
         [batch] = subject.batches([Example([*range(5, 10), *subject.end_ids[:1]])])
         return subject.outputs(batch)

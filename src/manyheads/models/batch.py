@@ -67,13 +67,13 @@ class Batch:
 
     def queries(self, layer: Layer) -> tuple[Int[Tensor, "batch query"], Bool[Tensor, "batch query"]]:
         """The tokens that attend in `layer`, and which of them are not padding."""
-        return self._side(layer.in_decoder)
+        return self._side(layer.in_decoder, layer.device)
 
     def keys(self, layer: Layer) -> tuple[Int[Tensor, "batch key"], Bool[Tensor, "batch key"]]:
         """The tokens that `layer` attends to, and which of them are not padding."""
-        return self._side(layer.stack == "dec")
+        return self._side(layer.stack == "dec", layer.device)
 
-    def _side(self, decoder: bool) -> tuple[Tensor, Tensor]:
+    def _side(self, decoder: bool, device: torch.device) -> tuple[Tensor, Tensor]:
         if decoder and self.decoder_ids is not None and self.decoder_mask is not None:
-            return self.decoder_ids, self.decoder_mask
-        return self.ids, self.mask
+            return self.decoder_ids.to(device), self.decoder_mask.to(device)
+        return self.ids.to(device), self.mask.to(device)

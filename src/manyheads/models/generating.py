@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
@@ -63,10 +64,10 @@ class _ReservedLayer(DynamicLayer):
 
 
 def sampled_text(
-    subject: Subject, openings: Sequence[Sequence[int]], length: int, seed: int
+    subject: Subject, openings: Sequence[Sequence[int]], draws: Float[Tensor, "rows length"]
 ) -> list[list[int]]:
-    """Continue each opening to `length` tokens, drawing from a causal model's own distribution."""
-    generator = torch.Generator().manual_seed(seed)
+    """Continue each opening from a causal model's own distribution, with one uniform draw for each token."""
+    length = draws.shape[1]
     written = torch.zeros(len(openings), length, dtype=torch.long)
     given = torch.zeros_like(written, dtype=torch.bool)
     for row, opening in enumerate(openings):
@@ -78,13 +79,13 @@ def sampled_text(
         step = written[:, place - 1 : place].to(subject.device)
         logits = subject.model(input_ids=step, use_cache=True, **carried)[0][:, -1].float()
         require_finite(logits, "outputs")
-        drawn = draw_from(logits.softmax(-1), generator)[:, 0].cpu()
+        drawn = draw_from(logits.softmax(-1), draws[:, place])[:, 0].cpu()
         written[:, place] = torch.where(given[:, place], written[:, place], drawn)
     return written.tolist()
 
 
-def draw_from(probabilities: Tensor, generator: torch.Generator) -> Tensor:
+def draw_from(probabilities: Float[Tensor, "rows classes"], draws: Float[Tensor, " rows"]) -> Tensor:
     """One index for each row, as a column. `torch.multinomial` is many times slower on a large vocabulary."""
     cumulative = probabilities.cumsum(-1)
-    draws = torch.rand(len(cumulative), 1, generator=generator).to(cumulative.device) * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, draws).clamp(max=cumulative.shape[1] - 1)
+    heights = draws[:, None].to(cumulative.device) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, heights).clamp(max=cumulative.shape[1] - 1)

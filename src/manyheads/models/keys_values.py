@@ -42,5 +42,5 @@ def has_key_norm(layer: Layer) -> bool:
 
 def rotary_width(subject: Subject, layer: Layer) -> int:
     """How many of a head's leading dimensions turn under RoPE."""
-    identity = torch.eye(layer.d_head, device=subject.device)[None]
+    identity = torch.eye(layer.d_head, device=layer.device)[None]
     return int((rotated(subject, layer, identity, 1) != identity).any(1).sum())

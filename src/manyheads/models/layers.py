@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
+import torch
 from torch import nn
 
 from manyheads.errors import ManyheadsError
@@ -42,6 +43,10 @@ class Layer:
     @property
     def kv_heads(self) -> int:
         return len(set(self.kv_of_head))
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.block.parameters()).device
 
     @property
     def in_decoder(self) -> bool:

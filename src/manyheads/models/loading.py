@@ -20,6 +20,7 @@ from manyheads.models.kinds import AUTO_CLASSES
 from manyheads.models.memory import require_memory
 from manyheads.models.placement import choose_device, choose_dtype
 from manyheads.models.record import read_record
+from manyheads.models.spreading import room_on_devices, should_spread
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def load_config(name: str, loading: Loading) -> Any:
     return config
 
 
-def load_model(name: str, loading: Loading) -> Loaded:
+def load_model(name: str, loading: Loading, *, check_room: bool = True) -> Loaded:
     name = os.path.expanduser(name)  # noqa: PTH111 - pathlib would also rewrite a Hub name on Windows
     device = choose_device(loading.device)
     config = load_config(name, loading)
@@ -102,12 +103,12 @@ def load_model(name: str, loading: Loading) -> Loaded:
     dtype = choose_dtype(loading.dtype, device, stored)
     model_class = _model_class(config, loading)
     with _explained("weights", name):
-        _require_room(model_class, config, dtype, device)
+        placement = _placement(model_class, config, dtype, device, loading) if check_room else {}
         model, report = model_class.from_pretrained(
             name,
             config=config,
             dtype=dtype,
-            device_map=None if device.type == "cpu" else device,
+            **placement,
             trust_remote_code=loading.trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that the error below can name the tensor
@@ -165,10 +166,18 @@ def _model_class(config: Any, loading: Loading) -> Any:
     return bundled.reshaped_class(stock) if config.model_type.startswith(BUNDLED_PREFIX) else stock
 
 
-def _require_room(model_class: Any, config: Any, dtype: torch.dtype, device: torch.device) -> None:
+def _placement(
+    model_class: Any, config: Any, dtype: torch.dtype, device: torch.device, loading: Loading
+) -> dict[str, Any]:
+    """The arguments that put the model on `device`, or with "auto" on all accelerators if it would crowd one."""
+    whole = {} if device.type == "cpu" else {"device_map": device}
     if not issubclass(model_class, transformers.PreTrainedModel) or hasattr(config, "quantization_config"):
-        return
+        return whole
     with torch.device("meta"):
         parameters = model_class(type(config).from_dict(config.to_dict())).num_parameters()
+    size, rooms = parameters * dtype.itemsize, room_on_devices(device) if loading.device == "auto" else {}
+    if should_spread(size, list(rooms.values())):
+        return {"device_map": "balanced", "max_memory": rooms}
     remedy = "--dtype bf16 halves that" if dtype.itemsize > 2 else "use a larger machine"
-    require_memory(parameters * dtype.itemsize, device, f"loading {parameters:,} parameters", remedy)
+    require_memory(size, device, f"loading {parameters:,} parameters", remedy)
+    return whole

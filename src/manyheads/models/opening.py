@@ -82,7 +82,8 @@ def borrowed(model: Any, loading: Loading) -> Iterator[None]:
     try:
         model.eval().requires_grad_(False)
         for tensor, data in originals.items():
-            moved = data.to(device, dtype if isinstance(tensor, torch.nn.Parameter) else data.dtype)
+            home = data.device if loading.device == "auto" else device
+            moved = data.to(home, dtype if isinstance(tensor, torch.nn.Parameter) else data.dtype)
             if moved.device.type != data.device.type:
                 raise ManyheadsError(
                     f"the model is on {data.device}; move it to {device} first, or leave device out"

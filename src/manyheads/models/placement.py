@@ -3,6 +3,7 @@
 import torch
 
 from manyheads.errors import ManyheadsError
+from manyheads.models.team import own_device
 
 _DTYPES = {
     torch.float64: ("fp64", "float64"),
@@ -14,7 +15,9 @@ _DTYPES = {
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        return (
+            own_device() or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        )
     try:
         torch.ones(1, device=name).item()
     except (RuntimeError, AssertionError, ImportError) as error:

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -14,6 +15,7 @@ from manyheads.errors import ManyheadsError
 from manyheads.models import modeling_manyheads as bundled
 from manyheads.models.discovery import find_layers
 from manyheads.models.layers import Layer
+from manyheads.models.spreading import spread_like
 from manyheads.models.weights import attention_parameters, bias_columns, read_weights, write_weights
 
 
@@ -36,7 +38,7 @@ def rebuilt(
     carry: Callable[[str, Tensor], Tensor],
     replacements: Mapping[str, Tensor] | None = None,
 ) -> Any:
-    """A model without hooks, whose tensors are `carry(name, tensor)`. The attention weights are always fresh."""
+    """A model without the user's hooks, whose tensors are `carry(name, tensor)`, but for fresh attention weights."""
     with torch.device("meta"):
         new = model_class(config)
     fresh = {parameter for layer in layers for parameter in attention_parameters(layer)}
@@ -61,13 +63,18 @@ def rebuilt(
         write_weights(new_layer, replace(read_weights(old_layer), bias_columns=bias_columns(new_layer)))
     if hasattr(model, "generation_config"):
         new.generation_config = copy.deepcopy(model.generation_config)
+    spread_like(new, model)
     return new.train(model.training)
 
 
 def become(model: Any, edited: Any) -> None:
     """Turn the user's own object into `edited`. Their hooks stay on the modules of the same names."""
     modules = dict(edited.named_modules())
+    # Accelerate's hooks are bound to the object that they were put on.
+    for each in (model, edited):
+        remove_hook_from_module(each, recurse=True)
     for name, old in model.named_modules():
         if name in modules:
             vars(modules[name]).update({key: value for key, value in vars(old).items() if "_hook" in key})
     model.__class__, model.__dict__ = type(edited), vars(edited)
+    spread_like(model, edited)

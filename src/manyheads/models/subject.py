@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from jaxtyping import Bool
@@ -157,13 +157,14 @@ class Subject:
         def narrow(_: nn.Module, given: tuple[Tensor, ...]) -> Tensor:
             nonlocal narrowed
             narrowed = True
-            return given[0][positions][None]
+            return given[0][cast(Tensor, positions).to(given[0].device)][None]
 
         with ExitStack() as hooks:
             if positions is not None and self.kind in LANGUAGE_MODELS:
                 hooks.enter_context(self.model.get_output_embeddings().register_forward_pre_hook(narrow))
             output = self._call(batch)
         result = torch.stack([output[0], output[1]], 1) if self.kind == Kind.SPANS else output[0]
+        result = result.to(self.device)
         if positions is not None:
             # A replay may skip the unembedding, and with it the hook.
             result = result[0] if narrowed else result[positions]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from accelerate.hooks import remove_hook_from_module
 from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -113,6 +114,10 @@ def attention_parameters(layer: Layer) -> list[nn.Parameter]:
     return [parameter for projection in projections for parameter in projection.parameters()]
 
 
+def all_attention_parameters(subject: Subject) -> list[nn.Parameter]:
+    return [parameter for layer in subject.layers for parameter in attention_parameters(layer)]
+
+
 def read_weights(layer: Layer) -> HeadWeights:
     projections = qkv_projections(layer)
     W_Q, W_K, W_V = (
@@ -133,6 +138,7 @@ def write_weights(layer: Layer, weights: HeadWeights) -> None:
     site = site_of(layer)
     if (weights.numbers, weights.kv_of_head) != (layer.numbers, layer.kv_of_head):
         shape = layer.d_head, weights.kv_of_head, weights.bias_columns
+        remove_hook_from_module(layer.attention)  # Accelerate's would go on calling the stock forward pass
         bundled.reshape(layer.block, site.attention, site.qkv, site.out, *shape)
         layer.numbers, layer.kv_of_head = weights.numbers, weights.kv_of_head
     projections = qkv_projections(layer)

@@ -15,7 +15,9 @@ from manyheads.models.opening import ModelSource, subject_of
 from manyheads.models.placement import choose_device, choose_dtype
 from manyheads.models.precision import fuse_activations
 from manyheads.models.rebuilding import become, rebuilt, stock_class_of
+from manyheads.models.spreading import is_spread
 from manyheads.models.subject import Subject
+from manyheads.models.team import together
 from manyheads.models.weights import require_weights
 
 
@@ -48,9 +50,16 @@ class Workbench:
         form.config.manyheads["edits"].append(entry)
         first = next(iter(self.settings.values()))
 
+        spread = is_spread(model)
+
         def carry(name: str, tensor: Tensor) -> Tensor:
-            setting = self.settings.get(name)
-            return tensor.to(first.device) if setting is None else tensor.to(setting.device, setting.dtype)
+            if (setting := self.settings.get(name)) is None:
+                return tensor if spread else tensor.to(first.device)
+            return tensor.to(setting.device, setting.dtype)
+
+        # One at a time, so that the model is never held in two dtypes at once.
+        for name, parameter in model.named_parameters():
+            parameter.data = carry(name, parameter.data)
 
         finished = rebuilt(model, layers, form.model_class, form.config, carry, form.replacements)
         finished.config.dtype = first.dtype
@@ -75,7 +84,7 @@ def workbench(
     edits_all: bool = False,
 ) -> Iterator[Workbench]:
     named = isinstance(source, str | PathLike)
-    with quietly(), torch.inference_mode(False), torch.no_grad():
+    with together(), quietly(), torch.inference_mode(False), torch.no_grad():
         subject = subject_of(source, tokenizer, loading, needs_text=needs_text)
         model = subject.model
         require_weights(subject, job)
@@ -104,8 +113,8 @@ def scratch_copy(subject: Subject) -> Subject:
 
 def _working_copy(subject: Subject, loading: Loading, *, shared: bool) -> Any:
     model = subject.model
-    device = model.device if loading.device == "auto" else choose_device(loading.device)
-    dtype = choose_dtype(loading.dtype, device, model.dtype)
+    device = None if loading.device == "auto" else choose_device(loading.device)
+    dtype = choose_dtype(loading.dtype, device or model.device, model.dtype)
     parameters = dict(model.named_parameters(remove_duplicate=False))
 
     def carry(name: str, tensor: Tensor) -> Tensor:

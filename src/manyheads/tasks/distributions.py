@@ -22,7 +22,7 @@ class Categorical:
     def sampled_gradient(self, outputs: Outputs, generator: torch.Generator) -> Outputs:
         """The loss's gradient at the outputs, for labels drawn from the outputs themselves."""
         probabilities = outputs.softmax(-1)
-        labels = draw_from(probabilities, generator)
+        labels = draw_from(probabilities, torch.rand(len(outputs), generator=generator))
         return probabilities.scatter_add_(1, labels, -torch.ones_like(probabilities[:, :1]))
 
     def divergence_gradient(self, reference: Outputs, outputs: Outputs) -> Outputs:

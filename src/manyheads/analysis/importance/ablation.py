@@ -9,6 +9,7 @@ from manyheads.analysis.sweep import Trial, sweep
 from manyheads.models.batch import Batch
 from manyheads.models.gates import ablated
 from manyheads.models.layers import Layer
+from manyheads.models.team import dealt, summed
 from manyheads.shapes.ids import HeadId
 from manyheads.tasks.distributions import Categorical, Outputs
 from manyheads.tasks.task import Task
@@ -48,9 +49,10 @@ def _divergences(
 
         return trial
 
-    totals = sweep(task.subject, batches, description, prepare)
+    totals = sweep(task.subject, list(dealt(batches).values()), description, prepare)
+    count = summed(sum(predictions))
     # Rounding can leave a head that changes nothing just below zero.
-    return {head: max(total, 0.0) / sum(predictions) for head, total in totals.items()}
+    return {head: max(summed(total), 0.0) / count for head, total in totals.items()}
 
 
 def _divergence_from(task: Task, reference: Outputs) -> Callable[[Outputs], float]:

@@ -1,6 +1,7 @@
 """A second-order estimate, from one backward pass, of the divergence that mean-ablating a head would cause."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from manyheads.analysis.gradients import head_gradients
 from manyheads.analysis.reduction import by_head
 from manyheads.models.batch import Batch
 from manyheads.models.layers import Layer
-from manyheads.progress import track
+from manyheads.models.team import own_batches, summed
 from manyheads.shapes.ids import HeadId
 from manyheads.tasks.task import Task
 
@@ -24,14 +25,13 @@ def fisher(
 
     Without `means` it estimates ablation to zero.
     """
-    generator = torch.Generator().manual_seed(seed)
     totals = {
         layer: torch.zeros(len(layer.numbers), dtype=torch.float64) for layer in task.subject.live_layers
     }
     predictions = 0
-    for batch in track(batches, "Importance"):
+    for batch, generator in own_batches(batches, seed, "Importance"):
         found, count = head_gradients(
-            task, batch, lambda outputs: task.distribution.sampled_gradient(outputs, generator)
+            task, batch, partial(task.distribution.sampled_gradient, generator=generator)
         )
         predictions += count
         for layer, (z, gradient) in found.items():
@@ -39,7 +39,8 @@ def fisher(
             # With one prediction an example, all its tokens push the same label, so they add up before squaring.
             effects = _in_windows(effects) if task.per_token else effects.sum(1, keepdim=True)
             totals[layer] += effects.square().sum((0, 1))
-    return by_head({layer: total / (2 * predictions) for layer, total in totals.items()})
+    predictions = summed(predictions)
+    return by_head({layer: summed(total) / (2 * predictions) for layer, total in totals.items()})
 
 
 def _in_windows(effects: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from manyheads.analysis.gradients import head_gradients
 from manyheads.analysis.reduction import by_head
 from manyheads.models.batch import Batch
 from manyheads.models.relevance import propagating_relevance
+from manyheads.models.team import dealt, summed
 from manyheads.progress import track
 from manyheads.shapes.ids import HeadId
 from manyheads.tasks.distributions import Categorical
@@ -21,12 +22,13 @@ def lrp(task: Task, batches: Sequence[Batch]) -> dict[HeadId, float]:
     start = _top_logit if isinstance(task.distribution, Categorical) else torch.ones_like
     predictions = 0
     with propagating_relevance(task.subject):
-        for batch in track(batches, "Relevance"):
+        for batch in track(dealt(batches).values(), "Relevance"):
             found, count = head_gradients(task, batch, start)
             predictions += count
             for layer, (z, gradient) in found.items():
                 totals[layer] += (z * gradient).sum(-1).abs().sum((0, 1)).cpu()
-    return by_head({layer: total / predictions for layer, total in totals.items()})
+    predictions = summed(predictions)
+    return by_head({layer: summed(total) / predictions for layer, total in totals.items()})
 
 
 def _top_logit(outputs: Tensor) -> Tensor:

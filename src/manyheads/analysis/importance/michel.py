@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 from manyheads.analysis.gradients import head_gradients
 from manyheads.analysis.reduction import by_head
 from manyheads.models.batch import UNSCORED, Batch
-from manyheads.progress import track
+from manyheads.models.team import own_batches, summed
 from manyheads.shapes.ids import HeadId
 from manyheads.tasks.distributions import Categorical
 from manyheads.tasks.task import Task
@@ -18,13 +18,12 @@ from manyheads.tasks.task import Task
 
 def michel(task: Task, batches: Sequence[Batch], seed: int) -> dict[HeadId, float]:
     """The mean absolute gate gradient of each example, scaled to a length of one in each layer."""
-    generator = torch.Generator().manual_seed(seed)
     totals = {layer: torch.zeros(len(layer.numbers)).double() for layer in task.subject.live_layers}
-    for batch in track(batches, "Gate gradients"):
+    for batch, generator in own_batches(batches, seed, "Gate gradients"):
         found, _ = head_gradients(task, batch, partial(_loss_gradient, task, batch, generator))
         for layer, (z, gradient) in found.items():
             totals[layer] += (z * gradient).sum((1, 3)).abs().sum(0).cpu()
-    return by_head({layer: normalize(total, dim=0, eps=1e-300) for layer, total in totals.items()})
+    return by_head({layer: normalize(summed(total), dim=0, eps=1e-300) for layer, total in totals.items()})
 
 
 def _loss_gradient(task: Task, batch: Batch, generator: torch.Generator, outputs: Tensor) -> Tensor:
