@@ -13,7 +13,7 @@ from manyheads.data.corpus import Corpus, TextRequest, read_corpus, window_lengt
 from manyheads.edit.calibration import calibrate
 from manyheads.edit.choosing import groups_of
 from manyheads.edit.fitting import Fit, Fitter, ends_by_distilling, require_room
-from manyheads.edit.journal import Journal
+from manyheads.edit.journal import Journal, fingerprint
 from manyheads.edit.speed import fastest_products
 from manyheads.errors import ManyheadsError
 from manyheads.models.kinds import LANGUAGE_MODELS, Kind
@@ -63,17 +63,15 @@ class Editing:
             own_tokens = parse_count(self.request.tokens or _TOKENS, "--tokens")
         texts = corpus.examples if given else []
         require_room(self.bench.subject, sum(map(len, texts)) + own_tokens, corpus.context, self.fit)
-        # Sums of the weights tell one checkpoint from another of the same name.
-        weights = [parameter.sum().item() for parameter in self.bench.subject.model.parameters()]
+        # A later release must come to the same list, or it would discard this one's unfinished work.
         inputs = [
-            version("manyheads"),
             self.command,
             self.settings,
             team_size(),
             corpus.context,
             own_tokens,
-            weights,
-            list(map(vars, texts)),
+            [fingerprint(task.subject.model) for task in (self.task, self.teacher) if task],
+            [[example.ids, example.type_ids, example.decoder_ids] for example in texts],
         ]
         journal = Journal(None if self.resume is None else Path(self.resume), inputs)
         if self.fit == Fit.FULL and not self.teacher and not ends_by_distilling(self.bench.subject):

@@ -9,14 +9,16 @@ from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load, save
-from torch import Tensor
+from torch import Tensor, nn
 
 from manyheads.errors import ManyheadsError
 from manyheads.files.atomic import write_file
+from manyheads.files.config import read_config
 from manyheads.models.team import on_main
 
 JOURNAL_VERSION = 1
 _MANIFEST = "manyheads-resume.json"
+_SAMPLED_WEIGHTS = 1024  # of each tensor
 
 Tensors = dict[str, Tensor]
 
@@ -27,7 +29,7 @@ class Journal:
     def __init__(self, folder: Path | None = None, inputs: Any = None) -> None:
         self._folder = folder
         digest = hashlib.sha256(json.dumps(inputs, sort_keys=True, default=str).encode()).hexdigest()
-        self._manifest = json.dumps({"format_version": JOURNAL_VERSION, "inputs": digest})
+        self._manifest = {"format_version": JOURNAL_VERSION, "inputs": digest}
         self.resumed = folder is not None and on_main(lambda: self._open(folder))
 
     def read(self, stage: str) -> Tensors | None:
@@ -47,8 +49,14 @@ class Journal:
 
     def _open(self, folder: Path) -> bool:
         if (folder / _MANIFEST).exists():
-            if (folder / _MANIFEST).read_bytes() == self._manifest.encode():
+            manifest = read_config(folder / _MANIFEST)
+            if manifest == self._manifest:
                 return True
+            if manifest.get("format_version") != JOURNAL_VERSION:
+                raise ManyheadsError(
+                    f"{folder} holds unfinished work of format_version {manifest.get('format_version')!r}, and this "
+                    f"release reads {JOURNAL_VERSION}; upgrade manyheads, or delete the folder"
+                )
             discard_journal(folder)
         elif folder.exists() and (
             not folder.is_dir() or any(not each.name.startswith(".") for each in folder.iterdir())
@@ -60,9 +68,19 @@ class Journal:
 
     def _write(self, folder: Path, stage: str, tensors: Tensors) -> None:
         if not (folder / _MANIFEST).exists():
-            write_file(folder / _MANIFEST, self._manifest)
+            write_file(folder / _MANIFEST, json.dumps(self._manifest))
         packed = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
         write_file(folder / f"{stage}.safetensors", save(packed))
+
+
+def fingerprint(model: nn.Module) -> str:
+    """Tells one checkpoint from another of the same name. It copies values and sums none, so it is the same on
+    any device and number of threads."""
+    digest = hashlib.sha256()
+    for _, parameter in sorted(model.named_parameters()):
+        sample = parameter.detach().flatten()[:: parameter.numel() // _SAMPLED_WEIGHTS + 1]
+        digest.update(sample.float().cpu().numpy().tobytes())
+    return digest.hexdigest()
 
 
 def _read(path: Path) -> Tensors | None:

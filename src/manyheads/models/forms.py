@@ -49,9 +49,8 @@ def choose_form(model: Any, layers: Sequence[Layer], source: str) -> Form:
             entry["bias_columns"] = list(range(len(entry["heads"])))
         try:
             return _form(model, model_class, changed, replacements)
-        except (
-            Exception
-        ):  # each config class validates in its own way; Llama's wants heads to divide the width
+        # Each config class validates in its own way; Llama's wants heads to divide the width.
+        except Exception:
             continue
     return _form(model, bundled.reshaped_class(stock), fields | {"auto_map": _auto_map(stock)})
 

@@ -9,6 +9,8 @@ import torch
 from manyheads.errors import ManyheadsError
 from manyheads.shapes.amounts import format_bytes
 
+_CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
 
 def require_memory(needed: int, device: torch.device, what: str, remedy: str) -> None:
     free = free_memory(device)
@@ -23,9 +25,12 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free = psutil.virtual_memory().available
-    # A container's limit may be far below the machine's memory. The file says "max" where there is none.
-    with suppress(OSError, ValueError):
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        free = min(free, limit - psutil.Process().memory_info().rss)
-    return free
+    process = psutil.Process()
+    used, rooms = process.memory_info(), [psutil.virtual_memory().available]
+    # A container's or a batch job's limit may be far below the machine's memory.
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # the file says "max" where there is no limit
+            rooms.append(int(path.read_text()) - used.rss)
+    if hasattr(process, "rlimit") and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+        rooms.append(limit - used.vms)
+    return max(0, min(rooms))

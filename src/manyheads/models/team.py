@@ -26,7 +26,8 @@ _team: ContextVar[Any] = ContextVar("team", default=None)
 @contextmanager
 def together() -> Iterator[None]:
     """Every process must enter this and do the same. Outside it, as in a Trainer's callback, each works alone."""
-    token = _team.set(PartialState() if process_count() > 1 else None)
+    # Accelerate joins processes on CPUs only when it is told to.
+    token = _team.set(PartialState(cpu=not torch.accelerator.is_available()) if process_count() > 1 else None)
     try:
         yield
     finally:
