@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 
@@ -28,3 +29,11 @@ def run_module(*arguments: object) -> Finished:
     return Finished(
         json.loads(printed.splitlines()[-1]), time.perf_counter() - start, usage.ru_maxrss * unit / 2**30
     )
+
+
+def run_edit(folder: Path, *command: object) -> Path:
+    """Run a command that writes `folder`, unless that is there already, and print what it took."""
+    if not folder.exists():
+        run = run_module("manyheads", *command, "--output", folder, "--json")
+        print(f"{command[0]}: {run.seconds:.0f} s, {run.gibibytes:.2f} GiB")
+    return folder

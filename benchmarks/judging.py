@@ -3,14 +3,19 @@
 import csv
 import math
 import os
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from manyheads.models.kinds import Kind
+from manyheads.models.subject import Subject
+
 CORPORA = Path(os.environ.get("MANYHEADS_TEST_DATA", ".")) / "data"
 TRANSLATE = "translate English to German: "
+CONTEXT, LONG_CONTEXT = 256, 2048
 _CHARACTERS = 700_000
 
 
@@ -85,3 +90,31 @@ def own_translations(model: Any, tokenizer: Any) -> dict[str, torch.Tensor]:
     batch = dict(tokenizer(prompts[:: len(prompts) // 64][:64], padding=True, return_tensors="pt"))
     written = model.generate(**batch, max_new_tokens=64)[:, 1:]
     return batch | {"labels": written.masked_fill(written == tokenizer.pad_token_id, -100).contiguous()}
+
+
+def scorer(subject: Subject, every_text: bool) -> Callable[[Any], dict[str, float]]:
+    tokenizer, test = subject.tokenizer, (CORPORA / "wikitext2/test.txt").read_text(encoding="utf-8")
+    if subject.kind == Kind.CLASSIFIER:
+        return lambda model: {"accuracy": sst2_accuracy(model, tokenizer)}
+    if subject.kind == Kind.MASKED:
+        return lambda model: {"perplexity": masked_perplexity(model, tokenizer, test)}
+    if subject.kind == Kind.SEQ2SEQ:
+        batch = own_translations(subject.model, tokenizer)
+        return lambda model: {"perplexity": model(**batch).loss.exp().item()}
+    texts = {"perplexity": (test, 16, CONTEXT)}
+    if every_text:
+        texts["novel"] = (CORPORA / "books/pride_and_prejudice.txt").read_text(encoding="utf-8"), 12, CONTEXT
+        texts["technical"] = technical_text(), 8, CONTEXT
+        longest = min(subject.context, LONG_CONTEXT)
+        texts[f"at {longest:,} tokens"] = test, 3, longest
+    return lambda model: {
+        **{name: perplexity(model, tokenizer, *text) for name, text in texts.items()},
+        "copying": copying(model),
+    }
+
+
+def print_rows(heading: str, rows: dict[str, dict[str, float]]) -> None:
+    columns = list(rows["Intact"])
+    print(f"\n| {heading} | {' | '.join(columns)} |\n|{' --- |' * (len(columns) + 1)}")
+    for title, row in rows.items():
+        print(f"| {title} | {' | '.join(f'{row[key]:.4g}' if key in row else '' for key in columns)} |")

@@ -1,13 +1,12 @@
 """The figures of docs/pruning.md: `python -m benchmarks.pruning CASE [--fit quick] [--baselines] [--speed]`.
 
-MANYHEADS_TEST_DATA names the folder of corpora. `--folder` scores a checkpoint that is already there.
+MANYHEADS_TEST_DATA names the folder of corpora. `--folder` keeps the checkpoint, or scores one that is already there.
 """
 
 import argparse
 import random
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -15,12 +14,11 @@ from typing import Any
 import torch
 
 from benchmarks import judging
-from benchmarks.apart import run_module
-from benchmarks.judging import CORPORA
+from benchmarks.apart import run_edit
+from benchmarks.judging import CONTEXT, CORPORA, print_rows, scorer
 from manyheads.analysis.importance.michel import michel
 from manyheads.data.corpus import TextRequest, read_corpus
 from manyheads.models.gates import ablated
-from manyheads.models.kinds import Kind
 from manyheads.models.loading import Loading
 from manyheads.models.opening import opened
 from manyheads.models.subject import Subject
@@ -35,7 +33,6 @@ CASES = {
     "bert": ("google-bert/bert-base-uncased", 0.25),
     "t5": ("google-t5/t5-small", 0.25),
 }
-CONTEXT = 256
 MICHEL_TOKENS, MICHEL_STEP = 2048, 0.1
 
 
@@ -48,26 +45,6 @@ def calibration(case: str, scratch: Path) -> tuple[Path, int]:
         )
         return scratch / "prompts.txt", 16384
     return CORPORA / "wikitext2/valid.txt", 16384
-
-
-def scorer(subject: Subject, every_text: bool) -> Callable[[Any], dict[str, float]]:
-    tokenizer, test = subject.tokenizer, (CORPORA / "wikitext2/test.txt").read_text(encoding="utf-8")
-    if subject.kind == Kind.CLASSIFIER:
-        return lambda model: {"accuracy": judging.sst2_accuracy(model, tokenizer)}
-    if subject.kind == Kind.MASKED:
-        return lambda model: {"perplexity": judging.masked_perplexity(model, tokenizer, test)}
-    if subject.kind == Kind.SEQ2SEQ:
-        batch = judging.own_translations(subject.model, tokenizer)
-        return lambda model: {"perplexity": model(**batch).loss.exp().item()}
-    texts = {"perplexity": (test, 16, CONTEXT)}
-    if every_text:
-        texts["novel"] = (CORPORA / "books/pride_and_prejudice.txt").read_text(encoding="utf-8"), 12, CONTEXT
-        texts["technical"] = judging.technical_text(), 8, CONTEXT
-        texts["at 1,024 tokens"] = test, 3, 1024
-    return lambda model: {
-        **{name: judging.perplexity(model, tokenizer, *text) for name, text in texts.items()},
-        "copying": judging.copying(model),
-    }
 
 
 def michel_iterative(subject: Subject, data: Path, count: int) -> set[Any]:
@@ -108,13 +85,6 @@ def print_speed(intact: Subject, pruned: Subject) -> None:
         print(f"| {title} | {predicted:.1%} | {saved:.1%} | {saved / predicted:.2f} |")
 
 
-def print_rows(heading: str, rows: dict[str, dict[str, float]]) -> None:
-    columns = list(rows["Intact"])
-    print(f"| {heading} | {' | '.join(columns)} |\n|{' --- |' * (len(columns) + 1)}")
-    for title, row in rows.items():
-        print(f"| {title} | {' | '.join(f'{row[key]:.4g}' if key in row else '' for key in columns)} |")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=CASES)
@@ -127,19 +97,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         data, tokens = calibration(arguments.case, Path(scratch))
         folder = arguments.folder or Path(scratch) / "pruned"
-        if not folder.exists():
-            flags = {
-                "remove": share,
-                "fit": arguments.fit,
-                "data": data,
-                "tokens": tokens,
-                "context": CONTEXT,
-                "output": folder,
-            }
-            run = run_module(
-                "manyheads", "prune", name, *(f"--{flag}={value}" for flag, value in flags.items()), "--json"
-            )
-            print(f"prune --fit {arguments.fit}: {run.seconds:.0f} s, {run.gibibytes:.2f} GiB\n")
+        calibrating = f"--data={data}", f"--tokens={tokens}", f"--context={CONTEXT}"
+        run_edit(folder, "prune", name, f"--remove={share}", f"--fit={arguments.fit}", *calibrating)
         with opened(name, None, Loading("cpu")) as intact, opened(folder, None, Loading("cpu")) as pruned:
             score = scorer(intact, every_text=arguments.case.startswith("gpt2"))
             rows = {"Intact": score(intact.model), f"prune --fit {arguments.fit}": score(pruned.model)}

@@ -1,39 +1,94 @@
-"""The figures of docs/sharing.md: `python -m benchmarks.sharing MODEL KV_HEADS [--fit quick] [--method mean]`.
+"""The figures of docs/sharing.md: `python -m benchmarks.sharing CASE [--baselines] [--heal STEPS] [--speed]`.
 
-MANYHEADS_TEST_DATA names the folder of corpora. Other flags go to `manyheads share`.
+MANYHEADS_TEST_DATA names the folder of corpora. `--folder` keeps the checkpoint, or scores one that is already there.
+Other flags go to `manyheads share`.
 """
 
 import argparse
 import tempfile
+import time
 from pathlib import Path
+from statistics import median
 
-from benchmarks.apart import run_module
-from benchmarks.judging import CORPORA
-from benchmarks.pruning import CONTEXT, print_rows, scorer
+import torch
+
+from benchmarks.apart import run_edit
+from benchmarks.judging import CORPORA, LONG_CONTEXT, print_rows, scorer
 from manyheads.models.loading import Loading
 from manyheads.models.opening import opened
+from manyheads.models.subject import Subject
+
+CASES = {
+    "gpt2-6": ("openai-community/gpt2", 6, 16384),
+    "gpt2-3": ("openai-community/gpt2", 3, 16384),
+    "gpt2-1": ("openai-community/gpt2", 1, 16384),
+    "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", 1, 16384),
+    "smollm2-1.7b": ("HuggingFaceTB/SmolLM2-1.7B-Instruct", 16, 4096),
+}
+DECODED = 24
+
+
+def print_speed(subjects: dict[str, Subject], batch: int) -> None:
+    """The models decode in turns, so that the machine's drift hits all alike."""
+    length = min(LONG_CONTEXT, *(subject.context for subject in subjects.values())) - DECODED
+    prompt = torch.randint(1000, (1, length))
+    caches, sizes, seconds = {}, {}, {title: [] for title in subjects}
+    for title, subject in subjects.items():
+        output = subject.model.generate(prompt, max_new_tokens=1, return_dict_in_generate=True)
+        caches[title] = output[subject.cache_argument]
+        caches[title].batch_repeat_interleave(batch)
+        tensors = [tensor for layer in caches[title].layers for tensor in (layer.keys, layer.values)]
+        sizes[title] = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+    for _ in range(DECODED):
+        for title, subject in subjects.items():
+            start = time.perf_counter()
+            subject.model(prompt[:, :1].expand(batch, 1), **{subject.cache_argument: caches[title]})
+            seconds[title].append(time.perf_counter() - start)
+    rows = {
+        title: {"cache, MiB": sizes[title] / 2**20, "tokens a second": batch / median(seconds[title])}
+        for title in subjects
+    }
+    print_rows(f"Batch of {batch} after {length:,} tokens", rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("kv_heads")
+    parser.add_argument("case", choices=CASES)
+    parser.add_argument("--folder", type=Path)
+    parser.add_argument("--baselines", action="store_true")
+    parser.add_argument("--heal", metavar="STEPS")
+    parser.add_argument("--speed", action="store_true", help="measure cache and decoding, and not quality")
     arguments, flags = parser.parse_known_args()
-    calibration = "--data", CORPORA / "wikitext2/valid.txt", "--tokens", 16384, "--context", CONTEXT
+    name, kv_heads, tokens = CASES[arguments.case]
+    share = "share", name, f"--kv-heads={kv_heads}"
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch) / "shared"
-        command = "share", arguments.model, "--kv-heads", arguments.kv_heads
-        run = run_module("manyheads", *command, *calibration, *flags, "-o", folder, "--json")
-        print(f"{run.seconds:.0f} s, {run.gibibytes:.2f} GiB\n")
-        with (
-            opened(arguments.model, None, Loading("cpu")) as intact,
-            opened(folder, None, Loading("cpu")) as shared,
-        ):
-            score = scorer(intact, every_text=True)
-            print_rows(
-                arguments.model,
-                {"Intact": score(intact.model), f"{arguments.kv_heads} KV heads": score(shared.model)},
+        shared = arguments.folder or Path(scratch) / "shared"
+        folders = {"Intact": name, "share": shared}
+        data = CORPORA / "wikitext2"
+        run_edit(
+            shared, *share, f"--data={data / 'valid.txt'}", f"--tokens={tokens}", "--context=256", *flags
+        )
+        if arguments.baselines:
+            folders["Averaging"] = run_edit(Path(scratch) / "averaged", *share, "--method=mean")
+        if arguments.heal:
+            heal = (
+                "heal",
+                shared,
+                f"--teacher={name}",
+                f"--data={data / 'train.txt'}",
+                f"--steps={arguments.heal}",
             )
+            folders["heal"] = run_edit(shared.with_name(f"{shared.name}-healed"), *heal)
+        if arguments.speed:
+            with opened(name, None, Loading("cpu")) as intact, opened(shared, None, Loading("cpu")) as small:
+                for batch in (1, 8):
+                    print_speed({"Intact": intact, "share": small}, batch)
+            return
+        rows = {}
+        for title, folder in folders.items():
+            with opened(folder, None, Loading("cpu")) as subject:
+                rows[title] = scorer(subject, every_text=title != "Averaging")(subject.model)
+        print_rows(name, rows)
 
 
 if __name__ == "__main__":

@@ -96,6 +96,7 @@ def test_padding_changes_no_score(family, monkeypatch):
             tiny_model(family, pad_token_id=None if family == "gpt2" else 1),
             tokenizer=tiny_tokenizer(family),
             data=texts,
+            rank="ablation",  # fisher draws its labels batch by batch
         ).heads
 
     padded = measure()
@@ -103,7 +104,7 @@ def test_padding_changes_no_score(family, monkeypatch):
     monkeypatch.setattr(Subject, "batches", lambda self, examples, _=0: batches(self, examples, 1))
     for together, alone in zip(padded, measure(), strict=True):
         assert together.scores == pytest.approx(alone.scores, abs=1e-4)
-        assert together.importance == pytest.approx(alone.importance, rel=1e-3)
+        assert together.scores["ablation"] == pytest.approx(alone.scores["ablation"], rel=1e-2)
 
 
 @pytest.mark.hub

@@ -8,6 +8,7 @@ from accelerate import dispatch_model
 
 import manyheads
 from manyheads.edit import fitting, learned_gates
+from manyheads.models import spreading
 from manyheads.models.discovery import find_layers
 from manyheads.models.spreading import should_spread
 
@@ -26,6 +27,12 @@ PLACED = [
 def few_steps(monkeypatch):
     monkeypatch.setattr(fitting, "_LAYER_STEPS", 4)
     monkeypatch.setattr(learned_gates, "_STEPS", 4)
+
+
+@pytest.fixture(autouse=True)
+def hooks_count_as_spread(monkeypatch):
+    """So that an edit's working copy gets Accelerate's hooks, as it would over several GPUs."""
+    monkeypatch.setattr(spreading, "is_spread", lambda model: True)
 
 
 def placed(family, placement):

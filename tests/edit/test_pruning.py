@@ -1,7 +1,6 @@
 import json
 import math
 from contextlib import nullcontext
-from dataclasses import replace
 
 import pytest
 import torch
@@ -263,22 +262,15 @@ def test_a_family_that_cannot_be_pruned_gets_the_masked_curve_alone(cli, tmp_pat
     assert "On held-out text, masked" in cli("rank", "model", "--curve", "--tokens", 256).out
 
 
-@pytest.mark.parametrize("family", ["gpt2", "roberta"])
-def test_short_windows_are_stretched_over_all_of_the_models_positions(family):
+@pytest.mark.parametrize(("family", "last_position"), [("gpt2", 63), ("roberta", 57), ("llama", 159)])
+def test_a_fit_sees_positions_past_its_short_windows_and_jumps_only_under_rope(family, last_position):
     with tiny_subject(family) as subject:
         corpus = read_corpus(subject, TextRequest(), tokens=4096, context=16)
-        texts, batches = (
-            corpus.examples,
-            calibrate(Task(subject), corpus, 0, 0, Journal(), nullcontext).fitting,
-        )
-        assert {
-            int(each)
-            for batch in batches
-            if batch.positions is not None
-            for each in batch.positions.flatten()
-        } == set(range(subject.context))
-        unmoved = replace(texts[0], positions=range(len(texts[0])))
-        assert torch.equal(*(subject.outputs(subject.batches([each])[0]) for each in (texts[0], unmoved)))
+        batches = calibrate(Task(subject), corpus, 0, 0, Journal(), nullcontext).fitting
+        examples = [example for batch in batches for example in batch.examples]
+        seen = {place for example in examples for place in example.positions or range(len(example))}
+        assert seen == set(range(last_position + 1))
+        assert any(example.positions for example in examples) == (family == "llama")
 
 
 def test_a_fit_that_cannot_be_held_in_memory_is_refused():

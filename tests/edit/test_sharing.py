@@ -87,7 +87,7 @@ def test_heads_that_are_equal_up_to_a_change_of_basis_are_found_and_merge_withou
     ]
     assert edited.format == ("stock" if "num_key_value_heads" in SETTINGS[family] else "bundled")
     edited.save(tmp_path / "out")
-    reloaded = manyheads.load(tmp_path / "out")
+    reloaded = manyheads.load(tmp_path / "out", device="cpu")
     assert_same_logits(model, reloaded)
     ids = tiny_inputs(model)["input_ids"][:1]
     assert torch.equal(*(each.generate(ids, max_new_tokens=6, num_beams=2) for each in (model, reloaded)))

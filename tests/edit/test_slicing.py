@@ -53,7 +53,7 @@ def test_pruned_logits_equal_masked_logits_also_after_saving(family, backend, tm
     assert edited.after.parameters == edited.model.num_parameters() < model.num_parameters()
     assert_equals_masking(model, heads, edited.model)
     edited.save(tmp_path / "out")
-    assert_equals_masking(model, heads, manyheads.load(tmp_path / "out"))
+    assert_equals_masking(model, heads, manyheads.load(tmp_path / "out", device="cpu"))
 
 
 @settings(max_examples=15)
@@ -67,12 +67,12 @@ def test_pruning_twice_equals_pruning_the_union(family, data):
 
 def test_ids_stay_the_originals_and_a_head_that_is_gone_is_skipped(tmp_path):
     sliced(tiny_model("gpt2", num_hidden_layers=4), "L0H1, L1H2, L1H3").save(tmp_path / "once")
-    assert counts(manyheads.load(tmp_path / "once")) == [3, 2, 4, 4]
+    assert counts(manyheads.load(tmp_path / "once", device="cpu")) == [3, 2, 4, 4]
     again = sliced(tmp_path / "once", "L1H1 L1H2 L3H2")
     assert again.removed == ["L1H1", "L3H2"]
     assert "L1H2" in again.notes[0]
     again.save(tmp_path / "twice")
-    twice = manyheads.load(tmp_path / "twice")
+    twice = manyheads.load(tmp_path / "twice", device="cpu")
     assert [layer.numbers for layer in find_layers(twice)] == [(0, 2, 3), (0,), (0, 1, 2, 3), (0, 1, 3)]
     assert [edit["removed"] for edit in twice.config.manyheads["edits"]] == [
         ["L0H1", "L1H2", "L1H3"],
@@ -196,4 +196,4 @@ def test_the_text_side_of_a_multimodal_gemma_is_pruned(heads, form, tmp_path):
     edited = sliced(model, heads)
     edited.save(tmp_path / "out")
     assert edited.format == form
-    assert_equals_masking(model, heads, manyheads.load(tmp_path / "out"))
+    assert_equals_masking(model, heads, manyheads.load(tmp_path / "out", device="cpu"))

@@ -84,7 +84,7 @@ def logit_differences(
 ) -> Float[Tensor, " batch"]:
     rows, positions = range(len(questions)), None
     if subject.kind in LANGUAGE_MODELS:
-        positions = torch.zeros_like(batch.queries(subject.layers[-1])[1])
+        positions = torch.zeros_like(batch.queries(subject.layers[-1])[1], device=subject.device)
         positions[rows, [question.position for question in questions]] = True
     logits = subject.outputs(batch, positions)
     return (
@@ -125,8 +125,9 @@ def direct_effects(
     for layer in reversed(layers):
         while depth > streams.depth(layer):
             depth -= 1
-            reading = streams.norms[side][depth].folded(reading) / divisors[streams.norms[side][depth]]
-        own = output_norm(layer)
+            norm = streams.norms[side][depth]
+            reading = norm.folded(reading) / divisors[norm].to(reading.device)
+        own, reading = output_norm(layer), reading.to(layer.device)
         at_z = (own.folded(reading) / divisors.get(own, 1)) @ matrix_of(layer.out).float().T
         effects[layer] = (at_z.view_as(outputs[layer]) * outputs[layer]).sum((1, 3))
         require_finite(effects[layer], "direct effects")
@@ -155,8 +156,8 @@ def _patch_effects(subject: Subject, questions: Sequence[Question]) -> tuple[dic
         patches = {layer: torch.stack(each) for layer, each in rows.items()}
 
         def trial(layer: Layer, head: HeadId) -> float:
-            chosen = torch.tensor([each == head for each in layer.heads], device=subject.device)[:, None]
-            with gated([layer], lambda _, z: torch.where(chosen.to(z.device), patches[layer], z)):
+            chosen = torch.tensor([each == head for each in layer.heads], device=layer.device)[:, None]
+            with gated([layer], lambda _, z: torch.where(chosen, patches[layer], z)):
                 return (clean - logit_differences(subject, batch, asked[batch])).sum().item()
 
         return trial

@@ -1,5 +1,6 @@
 """The user's records, or the built-in prose, as examples that fit a model and a token budget."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from importlib.resources import files
@@ -7,19 +8,21 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from manyheads.data.sampling import evenly, passages, thinned
+from manyheads.data.sampling import clipped, evenly, passages, thinned
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
 from manyheads.files.decoding import STANDARD_INPUT
 from manyheads.files.records import Columns, Record, read_records
 from manyheads.models.batch import Example
 from manyheads.models.kinds import Kind
-from manyheads.models.memory import require_memory
+from manyheads.models.memory import free_memory, require_memory
 from manyheads.models.subject import Subject
 from manyheads.shapes.amounts import parse_count
 
 # Generous against the usual 4, so that a passage fills a window and a thinned sample still fills the budget.
 _CHARACTERS_PER_TOKEN = 8
+# A tokenizer takes hundreds of bytes for each character that it is given, even if it is told to keep few tokens.
+_MOST_CHARACTERS_PER_TOKEN = 256
 _SHORTEST_CONTEXT = 8
 
 
@@ -79,6 +82,7 @@ def read_corpus(
         records = passages(records, context * _CHARACTERS_PER_TOKEN)
     else:
         records = (record for record in records if record.text.strip() or record.messages)
+    records = (clipped(record, context * _MOST_CHARACTERS_PER_TOKEN) for record in records)
     budget = 4 * _CHARACTERS_PER_TOKEN * (tokens + held_out)
     sample, stride = thinned(
         records, lambda record: min(_size(record), context * _CHARACTERS_PER_TOKEN), budget
@@ -114,8 +118,10 @@ def window_length(subject: Subject, request: TextRequest, default: int) -> int:
     if context > subject.context:
         raise ManyheadsError(f"--context {context} is past this model's limit of {subject.context} tokens")
     # Scores, their softmax and the reductions of one layer's maps are alive together.
-    maps = 6 * 4 * max(len(layer.numbers) for layer in subject.layers) * context**2
-    require_memory(maps, subject.device, f"attention over {context} tokens", f"try --context {context // 2}")
+    for_a_pair = 6 * 4 * max(1, *(len(layer.numbers) for layer in subject.layers))
+    fitting = 2 ** (math.isqrt(free_memory(subject.device) // for_a_pair // 2) or 1).bit_length() // 2
+    what = f"attention over {context} tokens"
+    require_memory(for_a_pair * context**2, subject.device, what, f"try --context {fitting}")
     return context
 
 

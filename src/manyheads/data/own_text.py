@@ -1,28 +1,40 @@
-"""Varied text that a causal model writes itself, from short openings in many styles."""
+"""Text that a causal model writes itself: more like the user's, and from short openings in many styles."""
 
+import math
 import random
 import textwrap
+from collections.abc import Sequence
 from importlib.resources import files
+from itertools import cycle, islice
 
 import torch
 
 from manyheads.data.tokenizing import Tokenizing
+from manyheads.models.batch import Example
 from manyheads.models.generating import sampled_text
 from manyheads.models.team import dealt, gathered
 
 _MOST_AT_ONCE = 16384  # tokens
 _MOST_CACHE_BYTES = 5 * 2**28
 _WRAPPED_SHARE = 0.3
+_CONTINUED_SHARE, _OPENING_SHARE = 0.6, 1 / 8  # of the windows, and of one window
 
 
-def own_text(tokenizing: Tokenizing, tokens: int, context: int, seed: int) -> list[list[int]]:
+def own_text(
+    tokenizing: Tokenizing, texts: Sequence[Example], tokens: int, context: int, seed: int
+) -> list[list[int]]:
     """Windows of `context` tokens."""
     subject, chance = tokenizing.subject, random.Random(seed)
+    count = max(1, tokens // context)
+    continued = chance.sample(texts, min(len(texts), round(_CONTINUED_SHARE * count)))
     lines = files("manyheads.data").joinpath("openings.txt").read_text(encoding="utf-8").splitlines()
     chance.shuffle(lines)
     openings = [
-        tokenizing.habitual(tokenizing.bare(lines[row % len(lines)]))
-        for row in range(max(1, tokens // context))
+        *(example.ids[: math.ceil(_OPENING_SHARE * context) + 1] for example in continued),
+        *(
+            tokenizing.habitual(tokenizing.bare(line))
+            for line in islice(cycle(lines), count - len(continued))
+        ),
     ]
     cache_bytes = sum(8 * layer.kv_heads * layer.d_head for layer in subject.layers)
     at_once = max(1, min(_MOST_AT_ONCE, _MOST_CACHE_BYTES // max(1, cache_bytes)) // context)
@@ -36,8 +48,10 @@ def own_text(tokenizing: Tokenizing, tokens: int, context: int, seed: int) -> li
         )
     windows = [window for _, window in sorted(pair for each in gathered(written) for pair in each.items())]
     return [
-        _wrapped(tokenizing, window, chance) if chance.random() < _WRAPPED_SHARE else window
-        for window in windows
+        _wrapped(tokenizing, window, chance)
+        if row >= len(continued) and chance.random() < _WRAPPED_SHARE
+        else window
+        for row, window in enumerate(windows)
     ]
 
 

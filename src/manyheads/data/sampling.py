@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import TypeVar
 
 from manyheads.files.records import Record
@@ -50,6 +51,20 @@ def passages(records: Iterable[Record], characters: int) -> Iterator[Record]:
             yield from whole
             pending, length = [rest.text], len(rest.text)
     yield from _cut(Record("".join(pending), running=True), characters)
+
+
+def clipped(record: Record, characters: int) -> Record:
+    """The record with no text in it longer than this."""
+    if record.messages:
+        ends = accumulate(len(message["content"]) for message in record.messages)
+        kept = record.messages[: sum(end < characters for end in ends) + 1]
+        return replace(
+            record, messages=tuple({**each, "content": each["content"][:characters]} for each in kept)
+        )
+    if max(len(text or "") for text in (record.text, record.pair, record.target)) <= characters:
+        return record
+    pair, target = (text and text[:characters] for text in (record.pair, record.target))
+    return replace(record, text=record.text[:characters], pair=pair, target=target)
 
 
 def _cut(record: Record, characters: int) -> Iterator[Record]:

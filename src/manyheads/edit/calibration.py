@@ -3,11 +3,12 @@
 import math
 import random
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
 from manyheads.data.corpus import Corpus, TextRequest, read_corpus
+from manyheads.data.lengthening import lengthened
 from manyheads.data.own_text import own_text
 from manyheads.data.repeats import repeating_windows
 from manyheads.data.sampling import evenly
@@ -24,7 +25,6 @@ from manyheads.tasks.task import Task
 
 # Ordinary text uses induction heads too little for a fit to protect them.
 _PROBE_SHARE = 0.2
-_STRETCHED_SHARE, _REACH = 0.35, 16  # the reach is in windows
 _CHECK_SHARE, _MOST_CHECK_TOKENS = 0.1, 2048
 
 
@@ -34,6 +34,7 @@ class Calibration:
 
     fitting: list[Batch]
     checking: list[Batch]  # never fitted on; they decide whether a stage is kept
+    context: int  # only the joined windows are longer
 
     def rounds(self, subject: Subject) -> Rounds[Batch]:
         """This process's rows of each batch. All rows are dealt in turn, so small batches spread evenly too."""
@@ -46,9 +47,14 @@ class Calibration:
         own = [subject.batches(examples, sys.maxsize)[0] if examples else None for examples in rows]
         return Rounds(own[: len(self.fitting)], [batch for batch in own[len(self.fitting) :] if batch])
 
-    def sample(self, tokens: int) -> list[Batch]:
-        sizes = torch.tensor([int(batch.mask.sum()) for batch in self.fitting])
-        return self.fitting[: int((sizes.cumsum(0) < tokens).sum()) + 1]
+    def sample(self, subject: Subject, tokens: int, *, long: bool) -> list[Batch]:
+        """About this many tokens, in batches of the usual size; without the joined windows unless `long`."""
+        kept = (
+            [each for each in batch.examples if long or len(each) <= self.context] for batch in self.fitting
+        )
+        batches = [batch for examples in kept for batch in subject.batches(examples)]
+        sizes = torch.tensor([int(batch.mask.sum()) for batch in batches])
+        return batches[: int((sizes.cumsum(0) < tokens).sum()) + 1]
 
 
 def calibrate(
@@ -63,7 +69,7 @@ def calibrate(
 
             def write() -> Tensors:
                 with fast():
-                    return {"ids": torch.tensor(own_text(tokenizing, sampled_tokens, context, seed))}
+                    return {"ids": torch.tensor(own_text(tokenizing, texts, sampled_tokens, context, seed))}
 
             kinds.append([Example(row) for row in journal.remember("samples", write)["ids"].tolist()])
         prose = [example for examples in kinds for example in examples]
@@ -77,19 +83,17 @@ def calibrate(
             [example for example in prose if example not in corpus.held_out],
         ]
 
-    if subject.kind in (Kind.CAUSAL, Kind.MASKED) and subject.takes_positions:
-        reach, chance = min(subject.context, _REACH * context), random.Random(seed)
-        kinds = [[_stretched(example, reach, chance) for example in examples] for examples in kinds]
-
     share = min(
         _CHECK_SHARE, _MOST_CHECK_TOKENS / sum(len(example) for examples in kinds for example in examples)
     )
-    fitting, checking = [], []
+    fitting, checking, chance = [], [], random.Random(seed)
     for examples in kinds:
         sizes = [len(example) for example in examples]
         aside = set(evenly(sizes, round(share * sum(sizes)))) if len(examples) > 1 else set()
         checking += [examples[place] for place in sorted(aside)]
-        fitting += [example for place, example in enumerate(examples) if place not in aside]
+        rest = [example for place, example in enumerate(examples) if place not in aside]
+        windowed = subject.kind in (Kind.CAUSAL, Kind.MASKED)
+        fitting += lengthened(tokenizing, rest, context, chance) if windowed else rest
 
     step_tokens = max(BATCH_TOKENS, team_size() * context)  # a window for each process
 
@@ -98,18 +102,4 @@ def calibrate(
         batches = subject.batches(sorted(task.posed(shuffled, seed), key=len), step_tokens)
         return [batches[place] for place in torch.randperm(len(batches), generator=generator).tolist()]
 
-    return Calibration(batched(fitting), batched(checking or fitting))
-
-
-def _stretched(example: Example, reach: int, chance: random.Random) -> Example:
-    """Often, the same tokens with one jump in their positions (Zhu et al. 2023).
-
-    A fit that has seen only the first positions of a model ruins the later ones. A jump shows it those, and long
-    distances, at the cost of a short window.
-    """
-    room = reach - len(example)
-    if room <= 0 or chance.random() > _STRETCHED_SHARE:
-        return example
-    # Some jumps go all the way, or the very last positions would hardly ever be seen.
-    at, jump = chance.randint(1, max(1, len(example) // 2)), min(room, chance.randint(1, room + room // 4))
-    return replace(example, positions=[place + jump * (place >= at) for place in range(len(example))])
+    return Calibration(batched(fitting), batched(checking or fitting), context)

@@ -1,6 +1,5 @@
-"""Adam with a cosine schedule, whose step for each tensor is a share of that tensor's own size."""
+"""Adam with a rate that rises, holds and falls, whose step for each tensor is a share of that tensor's own size."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -10,13 +9,19 @@ from torch import Tensor, nn
 from manyheads.edit.journal import Tensors
 from manyheads.models.team import sum_gradients
 
-_WARM_UP = 0.05
+_WARM_UP, _COOL_DOWN = 0.05, 0.6  # shares of the steps
 _SMALLEST_SIZE = 0.01
 
 
 class Descent:
     def __init__(
-        self, parameters: Sequence[nn.Parameter], rate: float, steps: int, *, clipped: bool = False
+        self,
+        parameters: Sequence[nn.Parameter],
+        rate: float,
+        steps: int,
+        *,
+        momentum: float = 0.9,
+        clipped: bool = False,
     ) -> None:
         self.parameters = [parameter for parameter in parameters if parameter.numel()]
         self.steps, self.step, self._clipped = steps, 0, clipped
@@ -24,7 +29,7 @@ class Descent:
         self._exact = [each if each.itemsize > 2 else each.detach().float() for each in self.parameters]
         self._rates = [rate * max(each.square().mean().sqrt().item(), _SMALLEST_SIZE) for each in self._exact]
         groups = [{"params": [exact]} for exact in self._exact]
-        self._adam = torch.optim.Adam(groups, betas=(0.9, 0.95), eps=1e-12, fused=True)
+        self._adam = torch.optim.Adam(groups, betas=(momentum, 0.95), eps=1e-12, fused=True)
 
     @contextmanager
     def learning(self) -> Iterator[None]:
@@ -45,7 +50,7 @@ class Descent:
         if self._clipped:
             nn.utils.clip_grad_norm_(self._exact, 1.0)
         progress = (self.step + 0.5) / self.steps
-        schedule = min(1, progress / _WARM_UP) * (1 + math.cos(math.pi * progress)) / 2
+        schedule = min(1, progress / _WARM_UP, (1 - progress) / _COOL_DOWN)
         for group, rate in zip(self._adam.param_groups, self._rates, strict=True):
             group["lr"] = rate * schedule
         self._adam.step()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from manyheads.data.lengthening import joined_length
 from manyheads.edit.calibration import Calibration
 from manyheads.edit.distilling import distil
 from manyheads.edit.journal import Journal
@@ -11,6 +12,7 @@ from manyheads.edit.speed import Fast
 from manyheads.errors import ManyheadsError
 from manyheads.models.batch import Batch
 from manyheads.models.memory import free_memory, require_memory
+from manyheads.models.rotary import has_rope
 from manyheads.models.subject import BATCH_TOKENS, Subject
 from manyheads.models.weights import all_attention_parameters
 from manyheads.tasks.task import Task
@@ -18,7 +20,7 @@ from manyheads.tasks.task import Task
 _MEASURED_TOKENS = 6144
 # In vectors as wide as the model: what one layer's fit holds, and what each layer keeps for a backward pass.
 _ROWS_A_TOKEN, _ROWS_A_BACKWARD_TOKEN = 10, 24
-_LAYER_STEPS = 60
+_LAYER_STEPS = 45
 _MOST_DISTILLED_ON_CPU = 2**27  # attention weights
 _EPOCHS, _RATE = 2, 0.002
 
@@ -49,6 +51,8 @@ def require_room(subject: Subject, tokens: int, context: int, fit: Fit) -> None:
     """Refuse a fit that cannot be held in memory, with a setting that could."""
     row = 4 * subject.d_model
     for_tokens = _ROWS_A_TOKEN * row * tokens
+    if ends_by_distilling(subject) or not has_rope(subject):
+        context = joined_length(subject, context)
     for_backward = _ROWS_A_BACKWARD_TOKEN * row * len(subject.layers) * max(BATCH_TOKENS, context)
     # Gradients, Adam's two moments, and the copy that a stage falls back on.
     for_descent = 16 * _attention_weights(subject) * ends_by_distilling(subject)
@@ -74,21 +78,23 @@ class Fitter:
     @property
     def measured_batches(self) -> list[Batch]:
         """Those that statistics are taken on. One prediction an example is a weak signal, and needs more."""
-        sample = self.calibration.sample(_MEASURED_TOKENS * self._effort)
-        return [small for batch in sample for small in self.task.subject.batches(batch.examples)]
+        subject = self.task.subject
+        # Under RoPE a position does not show in them, so the long windows would only cost memory.
+        return self.calibration.sample(subject, _MEASURED_TOKENS * self._effort, long=not has_rope(subject))
 
     @property
     def _effort(self) -> int:
         return 1 if self.task.per_token else 3
 
-    def apply(self, plan: Plan, fit: Fit, stage: str = "edit") -> None:
-        """Edit the subject, which must still be intact. `stage` names this fit in the journal."""
+    def apply(self, plan: Plan, fit: Fit, stage: str = "edit", patience: int = 1) -> None:
+        """Edit the subject, which must still be intact. `stage` names this fit in the journal, and `patience`
+        multiplies each layer's steps."""
         subject = self.task.subject
         if fit == Fit.NONE:
             apply_plan(subject, plan)
             return
         with self.fast():
-            steps = _LAYER_STEPS * self._effort if fit == Fit.FULL else 0
+            steps = _LAYER_STEPS * self._effort * patience if fit == Fit.FULL else 0
             teacher = fit_layerwise(subject, plan, self.calibration, steps, self.seed, self.journal, stage)
             if fit == Fit.FULL and ends_by_distilling(subject):
                 steps = _EPOCHS * len(teacher.fitting)

@@ -14,7 +14,9 @@ from manyheads.models.layers import Layer
 from manyheads.models.team import summed
 from manyheads.models.weights import attention_parameters, bias_of, matrix_of, site_of
 
-_RATE = 0.01
+_RATES = 0.008, 0.002  # the second is for a layer that the first only shakes
+_MOMENTUM = 0.6  # the usual 0.9 overshoots in so few steps
+_MOST_PASSES = 4  # over the text; more would learn it by heart
 
 
 @dataclass(frozen=True)
@@ -70,16 +72,18 @@ def descend(layer: Layer, lessons: Lessons, steps: int, seed: int) -> None:
     def check() -> float:
         return summed(sum(loss(*lesson).item() for lesson in lessons.checking))
 
-    parameters = attention_parameters(layer)
+    parameters, steps = attention_parameters(layer), min(steps, _MOST_PASSES * len(lessons.fitting))
     before, start = check(), snapshot(parameters)
-    descent = Descent(parameters, _RATE, steps)
     order = torch.randperm(len(lessons.fitting), generator=torch.Generator().manual_seed(seed)).tolist()
-    with descent.learning(), torch.enable_grad():
-        for step in range(steps):
-            if lesson := lessons.fitting[order[step % len(order)]]:
-                loss(*lesson).backward()
-            descent.advance()
-    if not check() < before:
+    for rate in _RATES:
+        descent = Descent(parameters, rate, steps, momentum=_MOMENTUM)
+        with descent.learning(), torch.enable_grad():
+            for step in range(steps):
+                if lesson := lessons.fitting[order[step % len(order)]]:
+                    loss(*lesson).backward()
+                descent.advance()
+        if check() < before:
+            break
         restore(parameters, start)
     for call, _ in (*lessons.held, *lessons.checking):
         call.repeat()

@@ -35,7 +35,6 @@ def _verify(model: Any, folder: Path) -> None:
     del tensors
     adopt_weights(reloaded, model)
     expected, found = (_outputs(each) for each in (model, reloaded))
-    # The two may use different attention backends.
     tolerance = max(1e-3, 8 * torch.finfo(model.dtype).eps) * expected.abs().max()
     if not (found - expected).abs().max() <= tolerance:
         raise ManyheadsError(

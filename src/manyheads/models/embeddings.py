@@ -32,4 +32,4 @@ def unembedding(subject: Subject, tokens: Tokens) -> Float[Tensor, "tokens d_mod
     """Directions that read the stream after its last norm. A masked model's dense layer in between is left out."""
     rows = matrix_of(subject.model.get_output_embeddings()).T[tokens].float()
     narrowing = getattr(stack_of(subject, subject.layers[-1]), "project_out", None)
-    return rows if narrowing is None else rows @ matrix_of(narrowing).float().T
+    return (rows if narrowing is None else rows @ matrix_of(narrowing).to(rows).T).to(subject.device)

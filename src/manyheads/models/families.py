@@ -25,9 +25,7 @@ class Family:
     sites: tuple[Site, ...]
     pre_norm: bool | str = True  # or the config field that says so
     rope: bool = False
-    free_head_count: bool = (
-        False  # the config has fields for the numbers of heads and KV heads, and for d_head
-    )
+    free_head_count: bool = False  # the config has fields for heads, KV heads and d_head
 
 
 _QKV = ("q_proj", "k_proj", "v_proj")

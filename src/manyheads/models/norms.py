@@ -23,24 +23,25 @@ class Norm:
     def centres(self) -> bool:
         return isinstance(self.module, nn.LayerNorm)
 
-    @property
-    def scale(self) -> Tensor | float:
+    def scaled(self, rows: Rows) -> Rows:
         weight = getattr(self.module, "weight", None)
         if weight is None:
-            return 1.0
+            return rows
         # Gemma stores the scale's distance from one.
-        return weight.detach().float() + type(self.module).__name__.startswith("Gemma")
+        return rows * (
+            weight.detach().float().to(rows.device) + type(self.module).__name__.startswith("Gemma")
+        )
 
     def centred(self, rows: Rows) -> Rows:
         return rows - rows.mean(-1, keepdim=True) if self.centres else rows
 
     def passed(self, written: Rows) -> Rows:
         """Vectors that enter the norm, as they leave it."""
-        return self.centred(written) * self.scale
+        return self.scaled(self.centred(written))
 
     def folded(self, reading: Rows) -> Rows:
         """Directions that read the norm's output, as directions that read its input."""
-        return self.centred(reading * self.scale)
+        return self.centred(self.scaled(reading))
 
     def divisor(self, inputs: Rows) -> Float[Tensor, "... 1"]:
         epsilon = getattr(self.module, "variance_epsilon", None) or getattr(self.module, "eps", 0.0)

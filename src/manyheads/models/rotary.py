@@ -28,4 +28,4 @@ def rotated(
     by_type = "layer_type" in inspect.signature(rotary.forward).parameters
     kind = {"layer_type": layer.attention.layer_type} if by_type else {}
     cos, sin = rotary(weights, torch.tensor([[position]], device=weights.device), **kind)
-    return bundled.rotate(weights[None], cos, sin)[0]
+    return bundled.rotate(weights[None], cos.to(weights.device), sin.to(weights.device))[0]

@@ -25,10 +25,12 @@ def load_mapped(folder: Path, dtype: torch.dtype) -> Any:
 
 
 def adopt_weights(model: Any, equal: Any) -> None:
-    """Run `model` on the tensors of one whose weights are known to be the same, wherever those lie."""
+    """Run `model` on the tensors and the backend of one whose weights are known to be the same, wherever those lie."""
     model.load_state_dict(equal.state_dict(), assign=True)
     homes = {name: buffer.device for name, buffer in equal.named_buffers(remove_duplicate=False)}
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         path, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(path), leaf, buffer.to(homes.get(name, equal.device)))
+    # Backends differ by more than rounding: some leave Gemma 2's soft cap out.
+    model.set_attn_implementation(equal.config._attn_implementation)
     spread_like(model, equal)

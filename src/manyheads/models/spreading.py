@@ -30,4 +30,4 @@ def spread_like(model: Any, original: Any) -> None:
     if is_spread(model) and (device_map := getattr(original, "hf_device_map", None)):
         # Accelerate takes a CPU in the map for mere storage, unless it is named as the main device.
         on_cpu = any(parameter.is_cpu for parameter in model.parameters())
-        dispatch_model(model, device_map, main_device="cpu" if on_cpu else None)
+        dispatch_model(model, device_map, main_device="cpu" if on_cpu else None, force_hooks=True)

@@ -74,18 +74,10 @@ class Subject:
     def context(self) -> int:
         """The most tokens that the model takes at once."""
         limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED
-        return limit - self._first_position
-
-    @property
-    def takes_positions(self) -> bool:
-        return "position_ids" in inspect.signature(self.model.forward).parameters
-
-    @property
-    def _first_position(self) -> int:
-        """RoBERTa counts positions from just past its padding index."""
+        # RoBERTa counts positions from just past its padding index.
         positions = getattr(getattr(self.model.base_model, "embeddings", None), "position_embeddings", None)
         padding_index = getattr(positions, "padding_idx", None)
-        return 0 if padding_index is None else padding_index + 1
+        return limit if padding_index is None else limit - padding_index - 1
 
     @property
     def decoder_start_id(self) -> int:
@@ -177,7 +169,7 @@ class Subject:
         if batch.type_ids is not None and "token_type_ids" in accepted:
             inputs["token_type_ids"] = batch.type_ids
         if batch.positions is not None:
-            inputs["position_ids"] = batch.positions + self._first_position
+            inputs["position_ids"] = batch.positions
         if self.kind == Kind.RANKER:
             inputs = {name: tensor[:, None] for name, tensor in inputs.items()}
         if batch.decoder_ids is not None and batch.decoder_mask is not None:

@@ -138,7 +138,8 @@ def write_weights(layer: Layer, weights: HeadWeights) -> None:
     site = site_of(layer)
     if (weights.numbers, weights.kv_of_head) != (layer.numbers, layer.kv_of_head):
         shape = layer.d_head, weights.kv_of_head, weights.bias_columns
-        remove_hook_from_module(layer.attention)  # Accelerate's would go on calling the stock forward pass
+        # Accelerate's hook, and the method that it leaves behind, would go on calling the stock forward pass.
+        vars(remove_hook_from_module(layer.attention)).pop("forward", None)
         bundled.reshape(layer.block, site.attention, site.qkv, site.out, *shape)
         layer.numbers, layer.kv_of_head = weights.numbers, weights.kv_of_head
     projections = qkv_projections(layer)

@@ -56,14 +56,14 @@ def layer_maps(subject: Subject, streams: Streams, layer: Layer, offset: int = 0
     """`offset` is how far the key lies behind the query, which matters under RoPE."""
     weights, shared = read_weights(layer), list(layer.kv_of_head)
     query_norm, key_norm = query_key_norms(layer)
-    queries = rotated(subject, layer, weights.W_Q * query_norm.scale, offset)
-    keys = rotated(subject, layer, weights.W_K * key_norm.scale, 0)
+    queries = rotated(subject, layer, query_norm.scaled(weights.W_Q), offset)
+    keys = rotated(subject, layer, key_norm.scaled(weights.W_K), 0)
     before_queries, before_keys = streams.query_inlet(layer).norm, streams.key_inlet(layer).norm
     written = streams.end(layer.in_decoder).norm.centred(output_norm(layer).passed(weights.W_O))
-    return Maps(
-        Factored(before_queries.folded(queries.mT.contiguous()), before_keys.folded(keys.mT[shared])),
-        Factored(before_keys.folded(weights.W_V.mT[shared]), written),
-    )
+    qk = before_queries.folded(queries.mT.contiguous()), before_keys.folded(keys.mT[shared])
+    ov = before_keys.folded(weights.W_V.mT[shared]), written
+    # Layers meet in composition, so those of a spread model come to one device.
+    return Maps(*(Factored(left.to(subject.device), right.to(subject.device)) for left, right in (qk, ov)))
 
 
 def gram_root(factor: Float[Tensor, "heads d_head n"]) -> Float[Tensor, "heads d_head d_head"]:

@@ -26,11 +26,10 @@ def rare_token_role(tokenizing: Tokenizing, examples: Sequence[Example]) -> Find
     # Rarest first. Vocabularies list common tokens early, so of two equally rare tokens the later is the rarer.
     rarity = torch.full((subject.vocabulary_size,), len(counts))
     rarity[sorted(counts, key=lambda token: (counts[token], -token))] = torch.arange(len(counts))
-    rarity = rarity.to(subject.device)
 
     def reduce(view: View) -> Iterator[tuple[str, Term]]:
         ids, real = view.batch.keys(view.layer)
-        ranks = rarity[ids].masked_fill(~real, len(counts))
+        ranks = rarity.to(ids.device)[ids].masked_fill(~real, len(counts))
         second_rarest = ranks.topk(2, largest=False).values[:, 1:]
         yield "rare_token", view.hits_on(((ranks <= second_rarest) & (ranks < len(counts)))[:, None])
 

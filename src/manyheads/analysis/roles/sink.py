@@ -10,12 +10,12 @@ def separator_ids(tokenizing: Tokenizing) -> torch.Tensor:
     tokenizer = tokenizing.tokenizer
     named = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.cls_token_id, tokenizer.sep_token_id
     ids = [token for token in named if token is not None]
-    return torch.tensor(ids, dtype=torch.long, device=tokenizing.subject.device)
+    return torch.tensor(ids, dtype=torch.long)
 
 
 def resting_places(view: View, separators: torch.Tensor) -> Target:
     keys = view.batch.keys(view.layer)[0]
-    return torch.isin(keys, separators)[:, None] | (view.key_position == 0)
+    return torch.isin(keys, separators.to(keys.device))[:, None] | (view.key_position == 0)
 
 
 def sink_term(view: View, separators: torch.Tensor) -> Term:

@@ -78,10 +78,10 @@ def _measure(subject: Subject, batch: Batch, probes: Sequence[Listing]) -> dict[
     for layer, z in outputs.items():
         W_O = matrix_of(layer.out).float().unflatten(0, z.shape[2:])
         written = output_norm(layer).passed(torch.einsum("bhd,hdm->bhm", z[rows, last].float(), W_O))
-        arriving = streams.carried(written, streams.depth(layer), end)
+        arriving = streams.carried(written, streams.depth(layer), end).to(subject.device)
         hits = [
             (row @ reading.T).argmax(-1) == probe.due
             for row, reading, probe in zip(arriving, readings, probes, strict=True)
         ]
-        found[layer] = torch.stack([torch.stack(hits).float(), attention[layer]], -1)
+        found[layer] = torch.stack([torch.stack(hits).to(attention[layer]), attention[layer]], -1)
     return found
