@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 import manyheads
 from manyheads import ManyheadsError
 from manyheads.data.corpus import TextRequest, read_corpus
+from manyheads.data.own_text import own_text
+from manyheads.data.tokenizing import Tokenizing
 from manyheads.edit import distilling, fitting, learned_gates
 from manyheads.edit.calibration import calibrate
 from manyheads.edit.descent import Descent
@@ -95,6 +97,15 @@ def test_calibration_protects_copying_and_losing_it_is_reported():
     assert lost.removed_specialists["induction"] == ["L1H0"]
     assert "collapsed" in lost.warnings[0]
     assert "copying" in lost.warnings[0]
+
+
+def test_half_of_the_sampled_text_goes_on_from_the_users():
+    with tiny_subject("llama") as subject:
+        texts = read_corpus(subject, TextRequest(), tokens=512, context=64).examples
+        written = own_text(Tokenizing(subject), texts, 512, 64, 0)
+        openings = {tuple(example.ids[:9]) for example in texts}
+        assert [tuple(row[:9]) in openings for row in written] == [True] * 4 + [False] * 4
+        assert not {tuple(row) for row in written} & {tuple(example.ids) for example in texts}
 
 
 def test_a_causal_model_calibrates_on_its_own_text():
@@ -271,6 +282,18 @@ def test_a_fit_sees_positions_past_its_short_windows_and_jumps_only_under_rope(f
         seen = {place for example in examples for place in example.positions or range(len(example))}
         assert seen == set(range(last_position + 1))
         assert any(example.positions for example in examples) == (family == "llama")
+
+
+@pytest.mark.parametrize(("family", "has_bos"), [("gpt2", False), ("llama", True)])
+def test_without_a_bos_a_fit_sees_many_first_tokens_but_takes_no_statistics_on_them(family, has_bos):
+    with tiny_subject(family) as subject:
+        corpus = read_corpus(subject, TextRequest(), tokens=4096, context=128)
+        calibration = calibrate(Task(subject), corpus, 0, 0, Journal(), nullcontext)
+        firsts = {example.ids[0] for batch in calibration.fitting for example in batch.examples}
+        marks = [token for token in firsts if not subject.tokenizer.decode([token]).strip().isalnum()]
+        assert len(firsts) == 1 if has_bos else len(marks) > len(corpus.examples)
+        sample = calibration.sample(subject, 10**6, long=False)
+        assert min(len(example) for batch in sample for example in batch.examples) > 3
 
 
 def test_a_fit_that_cannot_be_held_in_memory_is_refused():

@@ -96,10 +96,13 @@ def test_heads_that_are_equal_up_to_a_change_of_basis_are_found_and_merge_withou
 @pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3", "t5"])
 def test_each_step_beats_the_last(family):
     # A random T5 would write one token over and over, so it is given its targets.
-    data = [{"text": line, "target": line[60:]} for line in prose()] if family == "t5" else prose()
+    pairs = [
+        {"text": line[start:], "target": line[start + 60 :]} for line in prose() for start in (0, 40, 80)
+    ]
+    text = {"data": pairs, "tokens": 3072} if family == "t5" else {}
     steps = [{"method": "mean"}, {"fit": "none"}, {"fit": "full"}]
     mean, merged, fitted = (
-        shared(family, ungrouped(family), kv_heads=1, data=data, **step).after.divergence for step in steps
+        shared(family, ungrouped(family), kv_heads=1, **text, **step).after.divergence for step in steps
     )
     assert fitted < merged
     assert merged < mean or (family == "qwen3" and fitted < mean)

@@ -20,9 +20,6 @@ from manyheads.models.workbench import workbench
 from manyheads.progress import track
 from manyheads.shapes.amounts import parse_count, parse_share
 
-# Merged heads must find new patterns, which takes more steps than making up for a head that is gone.
-_PATIENCE = 4
-
 
 def share(
     model: ModelSource,
@@ -103,7 +100,7 @@ def share(
             )
 
         if layers and effort != Fit.NONE:
-            editing.fitter.apply(plan, effort, patience=_PATIENCE)
+            editing.fitter.apply(plan, effort, far=True)
         else:
             apply_plan(bench.subject, plan)
         return editing.finish(before, [], {})

@@ -16,8 +16,8 @@ from manyheads.models.team import dealt, gathered
 
 _MOST_AT_ONCE = 16384  # tokens
 _MOST_CACHE_BYTES = 5 * 2**28
-_WRAPPED_SHARE = 0.3
-_CONTINUED_SHARE, _OPENING_SHARE = 0.6, 1 / 8  # of the windows, and of one window
+_WRAPPED_SHARE = 0.45  # of those from the built-in openings
+_CONTINUED_SHARE, _OPENING_SHARE = 0.5, 1 / 8  # of the windows, and of one window
 
 
 def own_text(

@@ -4,6 +4,7 @@ import math
 import random
 import sys
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
@@ -13,6 +14,7 @@ from manyheads.data.own_text import own_text
 from manyheads.data.repeats import repeating_windows
 from manyheads.data.sampling import evenly
 from manyheads.data.splices import spliced
+from manyheads.data.starts import varied_starts
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.edit.journal import Journal, Tensors
 from manyheads.edit.rounds import Rounds
@@ -22,6 +24,8 @@ from manyheads.models.kinds import Kind
 from manyheads.models.subject import BATCH_TOKENS, Subject
 from manyheads.models.team import dealt, team_size
 from manyheads.tasks.task import Task
+
+Item = TypeVar("Item")
 
 # Ordinary text uses induction heads too little for a fit to protect them.
 _PROBE_SHARE = 0.2
@@ -35,6 +39,7 @@ class Calibration:
     fitting: list[Batch]
     checking: list[Batch]  # never fitted on; they decide whether a stage is kept
     context: int  # only the joined windows are longer
+    starts: list[Batch]  # among `fitting`, and too unlike text to take statistics on
 
     def rounds(self, subject: Subject) -> Rounds[Batch]:
         """This process's rows of each batch. All rows are dealt in turn, so small batches spread evenly too."""
@@ -50,7 +55,9 @@ class Calibration:
     def sample(self, subject: Subject, tokens: int, *, long: bool) -> list[Batch]:
         """About this many tokens, in batches of the usual size; without the joined windows unless `long`."""
         kept = (
-            [each for each in batch.examples if long or len(each) <= self.context] for batch in self.fitting
+            [each for each in batch.examples if long or len(each) <= self.context]
+            for batch in self.fitting
+            if batch not in self.starts
         )
         batches = [batch for examples in kept for batch in subject.batches(examples)]
         sizes = torch.tensor([int(batch.mask.sum()) for batch in batches])
@@ -97,9 +104,13 @@ def calibrate(
 
     step_tokens = max(BATCH_TOKENS, team_size() * context)  # a window for each process
 
-    def batched(examples: list[Example]) -> list[Batch]:
-        shuffled = [examples[place] for place in torch.randperm(len(examples), generator=generator).tolist()]
-        batches = subject.batches(sorted(task.posed(shuffled, seed), key=len), step_tokens)
-        return [batches[place] for place in torch.randperm(len(batches), generator=generator).tolist()]
+    def shuffled(items: list[Item]) -> list[Item]:
+        return [items[place] for place in torch.randperm(len(items), generator=generator).tolist()]
 
-    return Calibration(batched(fitting), batched(checking or fitting), context)
+    def batched(examples: list[Example]) -> list[Batch]:
+        return subject.batches(sorted(task.posed(shuffled(examples), seed), key=len), step_tokens)
+
+    starts = batched(varied_starts(tokenizing, fitting, chance)) if subject.kind == Kind.CAUSAL else []
+    return Calibration(
+        shuffled(batched(fitting) + starts), shuffled(batched(checking or fitting)), context, starts
+    )

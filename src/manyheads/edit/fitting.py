@@ -7,6 +7,7 @@ from manyheads.data.lengthening import joined_length
 from manyheads.edit.calibration import Calibration
 from manyheads.edit.distilling import distil
 from manyheads.edit.journal import Journal
+from manyheads.edit.layer_fit import Pace
 from manyheads.edit.layerwise import Plan, apply_plan, fit_layerwise
 from manyheads.edit.speed import Fast
 from manyheads.errors import ManyheadsError
@@ -20,7 +21,9 @@ from manyheads.tasks.task import Task
 _MEASURED_TOKENS = 6144
 # In vectors as wide as the model: what one layer's fit holds, and what each layer keeps for a backward pass.
 _ROWS_A_TOKEN, _ROWS_A_BACKWARD_TOKEN = 10, 24
-_LAYER_STEPS = 45
+_LAYER_STEPS, _LAYER_RATES = 45, (0.003,)
+# Merged heads must find new patterns, which is farther to go than making up for a head that is gone.
+_FAR_FACTOR, _FAR_RATES = 4, (0.008, 0.002)
 _MOST_DISTILLED_ON_CPU = 2**27  # attention weights
 _EPOCHS, _RATE = 2, 0.002
 
@@ -86,16 +89,24 @@ class Fitter:
     def _effort(self) -> int:
         return 1 if self.task.per_token else 3
 
-    def apply(self, plan: Plan, fit: Fit, stage: str = "edit", patience: int = 1) -> None:
-        """Edit the subject, which must still be intact. `stage` names this fit in the journal, and `patience`
-        multiplies each layer's steps."""
+    def apply(self, plan: Plan, fit: Fit, stage: str = "edit", *, far: bool = False) -> None:
+        """Edit the subject, which must still be intact. `stage` names this fit in the journal."""
         subject = self.task.subject
         if fit == Fit.NONE:
             apply_plan(subject, plan)
             return
         with self.fast():
-            steps = _LAYER_STEPS * self._effort * patience if fit == Fit.FULL else 0
-            teacher = fit_layerwise(subject, plan, self.calibration, steps, self.seed, self.journal, stage)
+            steps = _LAYER_STEPS * self._effort
+            pace = Pace(_FAR_FACTOR * steps, _FAR_RATES) if far else Pace(steps, _LAYER_RATES)
+            teacher = fit_layerwise(
+                subject,
+                plan,
+                self.calibration,
+                pace if fit == Fit.FULL else None,
+                self.seed,
+                self.journal,
+                stage,
+            )
             if fit == Fit.FULL and ends_by_distilling(subject):
                 steps = _EPOCHS * len(teacher.fitting)
                 parameters = all_attention_parameters(subject)

@@ -14,9 +14,14 @@ from manyheads.models.layers import Layer
 from manyheads.models.team import summed
 from manyheads.models.weights import attention_parameters, bias_of, matrix_of, site_of
 
-_RATES = 0.008, 0.002  # the second is for a layer that the first only shakes
 _MOMENTUM = 0.6  # the usual 0.9 overshoots in so few steps
 _MOST_PASSES = 4  # over the text; more would learn it by heart
+
+
+@dataclass(frozen=True)
+class Pace:
+    steps: int
+    rates: tuple[float, ...]  # each is tried in turn, until one helps
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,7 @@ def refit_output(layer: Layer, lessons: Lessons) -> None:
     matrix_of(layer.out).add_(change)
 
 
-def descend(layer: Layer, lessons: Lessons, steps: int, seed: int) -> None:
+def descend(layer: Layer, lessons: Lessons, pace: Pace, seed: int) -> None:
     """Gradient steps on Q, K, V and O, kept only if they help on the checking batches."""
 
     def loss(call: AttentionCall, aim: Aim) -> Tensor:
@@ -72,10 +77,10 @@ def descend(layer: Layer, lessons: Lessons, steps: int, seed: int) -> None:
     def check() -> float:
         return summed(sum(loss(*lesson).item() for lesson in lessons.checking))
 
-    parameters, steps = attention_parameters(layer), min(steps, _MOST_PASSES * len(lessons.fitting))
+    parameters, steps = attention_parameters(layer), min(pace.steps, _MOST_PASSES * len(lessons.fitting))
     before, start = check(), snapshot(parameters)
     order = torch.randperm(len(lessons.fitting), generator=torch.Generator().manual_seed(seed)).tolist()
-    for rate in _RATES:
+    for rate in pace.rates:
         descent = Descent(parameters, rate, steps, momentum=_MOMENTUM)
         with descent.learning(), torch.enable_grad():
             for step in range(steps):

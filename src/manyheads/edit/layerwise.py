@@ -10,7 +10,7 @@ from functools import partial
 from manyheads.edit.calibration import Calibration
 from manyheads.edit.descent import restore, snapshot
 from manyheads.edit.journal import Journal, Tensors
-from manyheads.edit.layer_fit import Aim, descend, refit_output
+from manyheads.edit.layer_fit import Aim, Pace, descend, refit_output
 from manyheads.edit.rounds import Rounds
 from manyheads.models.attention_call import AttentionCall, catching
 from manyheads.models.layers import Layer
@@ -33,20 +33,20 @@ def fit_layerwise(
     subject: Subject,
     plan: Plan,
     calibration: Calibration,
-    steps: int,
+    pace: Pace | None,
     seed: int,
     journal: Journal,
     stage: str,
 ) -> Rounds[Replay]:
-    """Edit and repair every layer, with `steps` gradient steps each. Returns the intact model's finished passes."""
+    """Edit and repair every layer, with gradient steps if given a `pace`. Returns the intact model's passes."""
     teacher = calibration.rounds(subject).map(partial(Replay, subject))
     student: Rounds[Replay] | None = None  # until the first change, the teacher's passes serve for both
 
     def fit(layer: Layer, passes: Rounds[Replay], aims: Rounds[Aim], edited: bool) -> Tensors:
         lessons = passes.map(partial(_call_of, layer)).beside(aims)
         refit_output(layer, lessons)
-        if steps and edited and layer.numbers:
-            descend(layer, lessons, steps, seed + layer.index)
+        if pace and edited and layer.numbers:
+            descend(layer, lessons, pace, seed + layer.index)
             refit_output(layer, lessons)
         return snapshot(attention_parameters(layer))
 

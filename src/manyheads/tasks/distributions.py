@@ -8,6 +8,13 @@ from manyheads.models.generating import draw_from
 
 Outputs = Float[Tensor, "predictions classes"]
 
+_CACHED_LOGITS = 2**18
+
+
+def rows_in_cache(outputs: Outputs) -> int:
+    """How many rows to work on at once, so that they stay in a CPU's cache."""
+    return max(1, _CACHED_LOGITS // outputs.shape[1] if outputs.is_cpu else len(outputs))
+
 
 class Categorical:
     """Each row holds logits."""
@@ -26,9 +33,15 @@ class Categorical:
         return probabilities.scatter_add_(1, labels, -torch.ones_like(probabilities[:, :1]))
 
     def divergence_gradient(self, reference: Outputs, outputs: Outputs) -> Outputs:
-        if self.temperature != 1:
-            reference, outputs = reference / self.temperature, outputs / self.temperature
-        return outputs.softmax(-1).sub_(reference.softmax(-1))
+        """Written over `reference`, a few rows at a time, since logits are a fit's largest tensors."""
+        rows = rows_in_cache(outputs)
+        for expected, found in zip(reference.split(rows), outputs.split(rows), strict=True):
+            torch.sub(
+                (found / self.temperature).softmax(-1),
+                (expected / self.temperature).softmax(-1),
+                out=expected,
+            )
+        return reference
 
 
 class FewClasses(Categorical):

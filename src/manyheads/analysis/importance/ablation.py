@@ -11,12 +11,10 @@ from manyheads.models.gates import ablated
 from manyheads.models.layers import Layer
 from manyheads.models.team import dealt, summed
 from manyheads.shapes.ids import HeadId
-from manyheads.tasks.distributions import Categorical, Outputs
+from manyheads.tasks.distributions import Categorical, Outputs, rows_in_cache
 from manyheads.tasks.task import Task
 
 Means = Mapping[Layer, Tensor] | None  # None ablates to zero
-
-_CACHED_LOGITS = 2**18
 
 
 def ablation(task: Task, batches: Sequence[Batch], means: Means) -> dict[HeadId, float]:
@@ -60,7 +58,7 @@ def _divergence_from(task: Task, reference: Outputs) -> Callable[[Outputs], floa
         return lambda outputs: task.distribution.divergence(reference, outputs).sum().item()
     # Over a vocabulary this would cost as much as several blocks, so the reference's half of the work is done
     # once, and the rest in pieces that stay in the processor's cache.
-    rows = max(1, _CACHED_LOGITS // reference.shape[1]) if reference.is_cpu else len(reference)
+    rows = rows_in_cache(reference)
     expected = [(piece, piece.exp()) for piece in reference.log_softmax(-1).split(rows)]
 
     def divergence(outputs: Outputs) -> float:
