@@ -63,7 +63,7 @@ def disguise(family, d_head):
     )
 
 
-@pytest.mark.parametrize("family", DECODERS + ENCODER_DECODERS)
+@pytest.mark.parametrize("family", [each for each in DECODERS + ENCODER_DECODERS if each != "gpt_bigcode"])
 def test_heads_that_are_equal_up_to_a_change_of_basis_are_found_and_merge_without_loss(family, tmp_path):
     torch.manual_seed(0)
     model = ungrouped(family)
@@ -106,6 +106,28 @@ def test_each_step_beats_the_last(family):
     )
     assert fitted < merged
     assert merged < mean or (family == "qwen3" and fitted < mean)
+
+
+@pytest.mark.parametrize(
+    ("auto", "overrides", "name"),
+    [
+        (None, {}, "GPTBigCodeForCausalLM"),
+        ("ForSequenceClassification", {}, "GPTBigCodeForSequenceClassification"),
+        (None, {"scale_attn_by_inverse_layer_idx": True}, "ManyheadsGPT2LMHeadModel"),
+    ],
+)
+def test_a_gpt2_with_one_kv_head_is_a_gpt_bigcode_where_that_computes_the_same(
+    auto, overrides, name, tmp_path
+):
+    model = tiny_model("gpt2", auto, **overrides)
+    for block in model.transformer.h:
+        for tensor in block.attn.c_attn.parameters():
+            keys_and_values = tensor.data.unflatten(-1, (3, 4, 8))[..., 1:, :, :]
+            keys_and_values.copy_(keys_and_values[..., :1, :].clone())
+    manyheads.share(model, kv_heads=1, method="mean").save(tmp_path / "out")
+    reloaded = manyheads.load(tmp_path / "out", device="cpu")
+    assert type(reloaded).__name__ == name
+    assert_same_logits(model, reloaded)
 
 
 def test_the_present_count_is_the_identity():

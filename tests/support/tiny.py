@@ -19,6 +19,7 @@ _GROUPED = _WIDE | {"num_key_value_heads": 2, "head_dim": 8}
 
 SETTINGS = {
     "gpt2": _SHAPE,
+    "gpt_bigcode": _SHAPE,
     "gpt_neox": _WIDE
     | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}},
     "opt": _SHAPE | {"ffn_dim": 48, "word_embed_proj_dim": 32},
@@ -105,7 +106,13 @@ def _trained_pieces():
 def tiny_tokenizer(family="gpt2"):
     """Byte-level, with the family's habit of adding special tokens. A decoder's has no pad token."""
     tokenizer = Tokenizer.from_str(_trained_pieces())
-    habit = "$A" if family in ("gpt2", "gpt_neox") else "<s> $A" if family in DECODERS else "<s> $A </s>"
+    habit = (
+        "$A"
+        if family in ("gpt2", "gpt_bigcode", "gpt_neox")
+        else "<s> $A"
+        if family in DECODERS
+        else "<s> $A </s>"
+    )
     tokenizer.post_processor = processors.TemplateProcessing(
         single="$A </s>" if family == "t5" else habit,
         pair=f"{habit} $B:1 </s>:1",

@@ -1,7 +1,9 @@
 """The arguments that several commands share."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -34,3 +36,37 @@ Dtype = Annotated[str, Option(help="Compute in auto, fp32, bf16 or fp16.", rich_
 TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Let the checkpoint run its own code.", rich_help_panel=_LOADING)
 ]
+
+Command = Callable[..., None]
+
+# Flags that a command hands to its verb as they are: the keyword, and its type and default.
+_PASSED_ON = {
+    "data": (Data, None),
+    "column": (Column, None),
+    "pair_column": (PairColumn, None),
+    "target_column": (TargetColumn, None),
+    "label_column": (LabelColumn, None),
+    "tokens": (Tokens, None),
+    "context": (Context, None),
+    "device": (Device, "auto"),
+    "dtype": (Dtype, "auto"),
+    "trust_remote_code": (TrustRemoteCode, False),
+    "seed": (Seed, 0),
+}
+
+
+def with_shared_flags(*, without: str | None = None) -> Callable[[Command], Command]:
+    """Give a command the flags for text, loading and the seed. They arrive in its last parameter, `**shared`."""
+
+    def extend(command: Any) -> Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        shared = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+            for name, (annotation, default) in _PASSED_ON.items()
+            if name != without
+        ]
+        command.__signature__ = inspect.Signature([*own, *shared])
+        command.__annotations__ = {each.name: each.annotation for each in (*own, *shared)}
+        return command
+
+    return extend

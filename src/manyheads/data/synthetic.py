@@ -19,7 +19,6 @@ _KEYS, _VALUES, _QUESTIONS = ascii_lowercase[:12], digits + "ABCDEF", 12
 _FACTS = [f"{key}={value}" for key in _KEYS for value in _VALUES]
 _ASKED = [f"{first}{second}?" for first in _KEYS for second in _KEYS]
 LOOKUP_WORDS = [*_FACTS, *_ASKED, *(first + second for first in _VALUES for second in _VALUES)]
-LOOKUP_CONTEXT = 1 + len(_KEYS) + _QUESTIONS
 
 
 @dataclass(frozen=True)

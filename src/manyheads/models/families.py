@@ -26,6 +26,7 @@ class Family:
     pre_norm: bool | str = True  # or the config field that says so
     rope: bool = False
     free_head_count: bool = False  # the config has fields for heads, KV heads and d_head
+    only_if: str | None = None  # a config field without which the weights are laid out otherwise
 
 
 _QKV = ("q_proj", "k_proj", "v_proj")
@@ -80,6 +81,7 @@ _T5_SITES = tuple(
 
 FAMILIES = {
     "gpt2": Family((_GPT2,)),
+    "gpt_bigcode": Family((_GPT2,), only_if="multi_query"),
     "gpt_neox": Family((_NEOX,), rope=True),
     "opt": Family((_OPT,), pre_norm="do_layer_norm_before"),
     "llama": Family((_LLAMA,), rope=True, free_head_count=True),

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor
 
@@ -22,7 +23,9 @@ from manyheads.shapes.ids import layer_name
 class Form:
     model_class: Any
     config: Any
-    replacements: dict[str, Tensor] = field(default_factory=dict)  # tensors outside Q, K, V and O that change
+    replacements: dict[str, Tensor] = field(
+        default_factory=dict
+    )  # changed or new tensors, but for Q, K, V and O
 
     @property
     def name(self) -> str:
@@ -129,8 +132,23 @@ def _stock_candidates(
                 for name, table in _position_biases(model).items()
             }
             yield stock, {"num_heads": heads}, tables
-    elif all(layer.kv_heads == layer.original_count for layer in layers):
-        yield stock, {}, {}
+    elif all(layer.original_count == heads for layer in layers):
+        if kv_heads == (1 if family.only_if == "multi_query" else heads):
+            yield stock, {}, {}
+        elif kv_heads == 1:
+            yield from _multi_query_candidates(model, stock)
+
+
+def _multi_query_candidates(
+    model: Any, stock: Any
+) -> Iterator[tuple[Any, dict[str, Any], dict[str, Tensor]]]:
+    """A GPT-2 with one KV head is a GPTBigCode."""
+    config, name = model.config, stock.__name__.replace("GPT2LMHeadModel", "GPT2ForCausalLM")
+    twin = getattr(transformers, name.replace("GPT2", "GPTBigCode"), None)
+    if family_name(config.model_type) == "gpt2" and twin and not config.scale_attn_by_inverse_layer_idx:
+        unused_mask = torch.ones(config.n_positions, config.n_positions, dtype=torch.bool).tril()
+        prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
+        yield twin, {"multi_query": True}, {f"{prefix}bias": unused_mask}
 
 
 def _auto_map(stock: Any) -> dict[str, str]:

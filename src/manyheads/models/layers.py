@@ -76,7 +76,8 @@ def family_of(model: Any) -> Family | None:
     # A stock block with cross-attention bolted on has layers that the table does not list.
     if getattr(model.config, "add_cross_attention", False):
         return None
-    return FAMILIES.get(family_name(model.config.model_type))
+    family = FAMILIES.get(family_name(model.config.model_type))
+    return None if family and family.only_if and not getattr(model.config, family.only_if) else family
 
 
 def blocks_path(model: Any, site: Site) -> str | None:

@@ -43,9 +43,10 @@ def rebuilt(
         new = model_class(config)
     fresh = {parameter for layer in layers for parameter in attention_parameters(layer)}
     made: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
-    for name, old in chain(
-        model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
-    ):
+    tensors = dict(
+        chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))
+    )
+    for name, old in {**(replacements or {}), **tensors}.items():
         path, _, leaf = name.rpartition(".")
         home = new.get_submodule(path)
         if old not in made:

@@ -1,6 +1,6 @@
 """`manyheads compare`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument
 
@@ -10,37 +10,18 @@ from manyheads.cli.printing import print_json, print_table, print_text
 from manyheads.report.profiles import profile_rows
 
 
+@options.with_shared_flags()
 def command(
     model: options.Model,
     others: Annotated[list[str], Argument(metavar="OTHER...", help="The models to set beside it.")],
-    data: options.Data = None,
-    column: options.Column = None,
-    pair_column: options.PairColumn = None,
-    target_column: options.TargetColumn = None,
-    label_column: options.LabelColumn = None,
-    tokens: options.Tokens = None,
-    context: options.Context = None,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    trust_remote_code: options.TrustRemoteCode = False,
-    seed: options.Seed = 0,
     json: options.Json = False,
+    **shared: Any,
 ) -> None:
     """Put models side by side: quality, size, cache and measured speed."""
     comparison = manyheads.compare(
         model,
         *others,
-        data=data,
-        column=column,
-        pair_column=pair_column,
-        target_column=target_column,
-        label_column=label_column,
-        tokens=tokens,
-        context=context,
-        device=device,
-        dtype=dtype,
-        seed=seed,
-        trust_remote_code=trust_remote_code,
+        **shared,
     )
     if json:
         print_json(comparison.to_dict())

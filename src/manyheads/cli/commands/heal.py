@@ -1,6 +1,6 @@
 """`manyheads heal`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -9,25 +9,16 @@ from manyheads.cli import options
 from manyheads.cli.edits import Output, run_edit
 
 
+@options.with_shared_flags()
 def command(
     model: options.Model,
     output: Output,
     teacher: Annotated[str, Option(metavar="MODEL", help="The model that it was made from.")],
     steps: Annotated[str, Option(metavar="N", help="Gradient steps, of 512 tokens each.")] = "200",
     weights: Annotated[Literal["attention", "all"], Option(help="Which weights learn.")] = "attention",
-    data: options.Data = None,
-    column: options.Column = None,
-    pair_column: options.PairColumn = None,
-    target_column: options.TargetColumn = None,
-    label_column: options.LabelColumn = None,
-    tokens: options.Tokens = None,
-    context: options.Context = None,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    trust_remote_code: options.TrustRemoteCode = False,
-    seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
+    **shared: Any,
 ) -> None:
     """Distil an edited model from its original.
 
@@ -39,18 +30,8 @@ def command(
             teacher=teacher,
             steps=steps,
             weights=weights,
-            data=data,
-            column=column,
-            pair_column=pair_column,
-            target_column=target_column,
-            label_column=label_column,
-            tokens=tokens,
-            context=context,
             resume=resume,
-            device=device,
-            dtype=dtype,
-            seed=seed,
-            trust_remote_code=trust_remote_code,
+            **shared,
         ),
         [model, teacher],
         output,

@@ -1,7 +1,7 @@
 """`manyheads inspect`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _LISTED, _RELATIONS = 6, 20
 
 
+@options.with_shared_flags()
 def command(
     model: options.Model,
     text: Annotated[list[str] | None, Option(help="A sentence to show in the page. Repeatable.")] = None,
@@ -30,19 +31,9 @@ def command(
     prompts: Annotated[
         Path | None, Option(help="Add each head's effect on these prompts, as in trace.")
     ] = None,
-    data: options.Data = None,
-    column: options.Column = None,
-    pair_column: options.PairColumn = None,
-    target_column: options.TargetColumn = None,
-    label_column: options.LabelColumn = None,
-    tokens: options.Tokens = None,
-    context: options.Context = None,
     no_bos: options.NoBos = False,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    trust_remote_code: options.TrustRemoteCode = False,
-    seed: options.Seed = 0,
     json: options.Json = False,
+    **shared: Any,
 ) -> None:
     """Measure every head's roles, importance and circuits, and write a page to explore them."""
     for path in filter(None, (output, csv)):
@@ -51,22 +42,12 @@ def command(
         model,
         text=text,
         target=target,
-        data=data,
-        column=column,
-        pair_column=pair_column,
-        target_column=target_column,
-        label_column=label_column,
-        tokens=tokens,
-        context=context,
         treebank=treebank,
         coref=coref,
         rank=rank,
         prompts=prompts,
         bos=not no_bos,
-        device=device,
-        dtype=dtype,
-        seed=seed,
-        trust_remote_code=trust_remote_code,
+        **shared,
     )
     census.save(output)
     if csv:

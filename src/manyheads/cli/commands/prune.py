@@ -1,6 +1,6 @@
 """`manyheads prune`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -11,6 +11,7 @@ from manyheads.cli.edits import Output, run_edit
 _AMOUNT = "How much (give one)"
 
 
+@options.with_shared_flags()
 def command(
     model: options.Model,
     output: Output,
@@ -42,19 +43,9 @@ def command(
         Literal["none", "quick", "full"],
         Option(help="Slice only, repair in closed form, or add gradient steps."),
     ] = "full",
-    data: options.Data = None,
-    column: options.Column = None,
-    pair_column: options.PairColumn = None,
-    target_column: options.TargetColumn = None,
-    label_column: options.LabelColumn = None,
-    tokens: options.Tokens = None,
-    context: options.Context = None,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    trust_remote_code: options.TrustRemoteCode = False,
-    seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
+    **shared: Any,
 ) -> None:
     """Remove heads, repair the rest, and save a checkpoint that loads without manyheads.
 
@@ -70,18 +61,8 @@ def command(
             uniform=uniform,
             method=method,
             fit=fit,
-            data=data,
-            column=column,
-            pair_column=pair_column,
-            target_column=target_column,
-            label_column=label_column,
-            tokens=tokens,
-            context=context,
             resume=resume,
-            device=device,
-            dtype=dtype,
-            seed=seed,
-            trust_remote_code=trust_remote_code,
+            **shared,
         ),
         [model],
         output,

@@ -1,7 +1,7 @@
 """`manyheads rank`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -11,6 +11,7 @@ from manyheads.files.atomic import check_writable
 from manyheads.report.profiles import profile_rows
 
 
+@options.with_shared_flags()
 def command(
     model: options.Model,
     method: Annotated[str, Option(help="fisher, ablation, solo, michel, lrp or ov-norm.")] = "fisher",
@@ -21,18 +22,8 @@ def command(
         bool, Option("--curve", help="Plot quality against the share of heads removed.")
     ] = False,
     output: Annotated[Path, Option("--output", "-o", help="Where the curve's PNG goes.")] = Path("curve.png"),
-    data: options.Data = None,
-    column: options.Column = None,
-    pair_column: options.PairColumn = None,
-    target_column: options.TargetColumn = None,
-    label_column: options.LabelColumn = None,
-    tokens: options.Tokens = None,
-    context: options.Context = None,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    trust_remote_code: options.TrustRemoteCode = False,
-    seed: options.Seed = 0,
     json: options.Json = False,
+    **shared: Any,
 ) -> None:
     """Rank the heads by how much they matter."""
     from manyheads.api.rank import rank, summary
@@ -44,17 +35,7 @@ def command(
         method=method,
         ablation=ablation,
         curve=curve,
-        data=data,
-        column=column,
-        pair_column=pair_column,
-        target_column=target_column,
-        label_column=label_column,
-        tokens=tokens,
-        context=context,
-        device=device,
-        dtype=dtype,
-        seed=seed,
-        trust_remote_code=trust_remote_code,
+        **shared,
     )
     if curve:
         ranking.save_curve(output)

@@ -1,6 +1,6 @@
 """`manyheads share`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -9,6 +9,7 @@ from manyheads.cli import options
 from manyheads.cli.edits import Output, run_edit
 
 
+@options.with_shared_flags()
 def command(
     model: options.Model,
     output: Output,
@@ -24,19 +25,9 @@ def command(
     fit: Annotated[
         Literal["none", "quick", "full"] | None, Option(help="As in prune; full, or none after mean.")
     ] = None,
-    data: options.Data = None,
-    column: options.Column = None,
-    pair_column: options.PairColumn = None,
-    target_column: options.TargetColumn = None,
-    label_column: options.LabelColumn = None,
-    tokens: options.Tokens = None,
-    context: options.Context = None,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    trust_remote_code: options.TrustRemoteCode = False,
-    seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
+    **shared: Any,
 ) -> None:
     """Share keys and values among heads: MHA to GQA or MQA, or GQA to fewer KV heads.
 
@@ -49,18 +40,8 @@ def command(
             cache=cache,
             method=method,
             fit=fit,
-            data=data,
-            column=column,
-            pair_column=pair_column,
-            target_column=target_column,
-            label_column=label_column,
-            tokens=tokens,
-            context=context,
             resume=resume,
-            device=device,
-            dtype=dtype,
-            seed=seed,
-            trust_remote_code=trust_remote_code,
+            **shared,
         ),
         [model],
         output,
