@@ -1,0 +1,108 @@
+"""The layout of all that a release saves, as plain data from which a tiny instance can be rebuilt."""
+
+import json
+import zlib
+from contextlib import chdir
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import manyheads
+from manyheads.edit import fitting
+from manyheads.models.kinds import auto_class_name
+
+from support.tiny import tiny_model
+
+FROZEN = Path(__file__).parents[1] / "release/frozen"
+_IDS = torch.tensor([[5, 9, 14, 20, 9, 2]])
+
+
+def formula_weights(shapes):
+    """Weights from their names alone, in arithmetic that is exact everywhere, so that none need be stored."""
+
+    def tensor(name, shape):
+        place = torch.arange(torch.Size(shape).numel())
+        return (((place * place * 31 + place * 17 + zlib.crc32(name.encode())) % 1021 - 510) / 1024).view(
+            shape
+        )
+
+    return {name: tensor(name, shape) for name, shape in shapes.items()}
+
+
+def rebuild(description, folder):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(description["config"]))
+    save_file(formula_weights(description["tensors"]), folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def some_logits(model):
+    decoder = {"decoder_input_ids": _IDS[:, :3]} if model.config.is_encoder_decoder else {}
+    return model(input_ids=_IDS, **decoder).logits.flatten()[-8:].tolist()
+
+
+def _shapes(path):
+    return {name: list(tensor.shape) for name, tensor in load_file(path).items()}
+
+
+def _describe(edited, folder):
+    edited.save(folder)
+    description = {
+        "config": json.loads((folder / "config.json").read_text()),
+        "tensors": _shapes(folder / "model.safetensors"),
+        "heads": sorted(head for layer in edited.groups for group in layer for head in group),
+    }
+    # The truth is what transformers makes of the folder, with the modeling file that this release wrote.
+    auto = getattr(transformers, auto_class_name(edited.model))
+    return description | {
+        "logits": some_logits(auto.from_pretrained(rebuild(description, folder), trust_remote_code=True))
+    }
+
+
+def checkpoints(scratch):
+    def sliced(model, heads):
+        return manyheads.prune(model, remove_heads=heads, fit="none")
+
+    def averaged(model):
+        return manyheads.share(model, kv_heads=1, method="mean")
+
+    edits = {
+        "stock-llama": averaged(tiny_model("llama")),
+        "stock-llama-as-mistral": sliced(tiny_model("llama", num_key_value_heads=4), "L0H0 L1H2"),
+        "bundled-qwen3-uneven": sliced(tiny_model("qwen3"), "L0H1 L1H2 L1H3"),
+        "bundled-gpt2-emptied": averaged(sliced(tiny_model("gpt2"), "L0H0 L0H1 L0H2 L0H3 L1H1").model),
+        "stock-gpt2-as-bigcode": averaged(tiny_model("gpt2")),
+        "bundled-neox": averaged(tiny_model("gpt_neox")),
+        "bundled-t5": sliced(tiny_model("t5"), "enc.L0H1 dec.L1H2 cross.L0H0"),
+        "bundled-bert": sliced(tiny_model("bert", "ForSequenceClassification"), "L1H0"),
+    }
+    return {name: _describe(edited, scratch / name) for name, edited in edits.items()}
+
+
+def journals(source, scratch):
+    """For each verb, the manifest and the stages that it leaves when it works on the frozen checkpoint `source`."""
+    words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(512)}, "w3"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    keywords = {
+        "tokenizer": transformers.PreTrainedTokenizerFast(tokenizer_object=words, bos_token="w0"),
+        "data": [" ".join(f"w{row * place % 500 + 4}" for place in range(16)) for row in range(1, 40)],
+        "tokens": 256,
+        "context": 16,
+        "device": "cpu",
+    }
+    with chdir(scratch), patch.object(fitting, "_LAYER_STEPS", 2):
+        rebuild(source, Path("source"))
+        manyheads.prune("source", keep=4, uniform=True, resume="prune", **keywords)
+        manyheads.share("source", kv_heads=1, resume="share", **keywords)
+        manyheads.heal("source", teacher="source", steps=2, resume="heal", **keywords)
+    return {
+        verb: {
+            "manifest": json.loads((scratch / verb / "manyheads-resume.json").read_text()),
+            "stages": {path.stem: _shapes(path) for path in (scratch / verb).glob("*.safetensors")},
+        }
+        for verb in ("prune", "share", "heal")
+    }
