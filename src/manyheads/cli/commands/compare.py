@@ -27,7 +27,7 @@ def command(
         print_json(comparison.to_dict())
         return
     print_table(("", model, *others), profile_rows([vars(each) for each in comparison.models]))
-    text = "your text" if data else "built-in prose"
+    text = "your text" if shared["data"] else "built-in prose"
     print_text(
         f"\nMeasured on {comparison.tokens:,} tokens of {text}. Agreement and divergence are against {model}."
     )
