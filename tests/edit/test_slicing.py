@@ -53,7 +53,9 @@ def test_pruned_logits_equal_masked_logits_also_after_saving(family, backend, tm
     assert edited.after.parameters == edited.model.num_parameters() < model.num_parameters()
     assert_equals_masking(model, heads, edited.model)
     edited.save(tmp_path / "out")
-    assert_equals_masking(model, heads, manyheads.load(tmp_path / "out", device="cpu"))
+    reloaded = manyheads.load(tmp_path / "out", device="cpu")
+    reloaded.set_attn_implementation(model.config._attn_implementation)
+    assert_equals_masking(model, heads, reloaded)
 
 
 @settings(max_examples=15)

@@ -15,7 +15,7 @@ from manyheads.models.generating import sampled_text
 from manyheads.models.team import dealt, gathered
 
 _MOST_AT_ONCE = 16384  # tokens
-_MOST_CACHE_BYTES = 5 * 2**28
+_MOST_CACHE_BYTES = 3 * 2**29
 _WRAPPED_SHARE = 0.45  # of those from the built-in openings
 _CONTINUED_SHARE, _OPENING_SHARE = 0.5, 1 / 8  # of the windows, and of one window
 

@@ -19,19 +19,22 @@ from manyheads.tasks.task import Task
 _SECONDS_BETWEEN_SAVES = 60
 # In nats a token. Below this the steps shrink, or their noise would outweigh the little that is left to mend.
 _LARGE_DIVERGENCE = 0.2
+# Above this they grow in size and number, up to twice.
+_HUGE_DIVERGENCE = 0.6
+_PASSES = 2
 
 
 def distil(
     task: Task,
     parameters: Sequence[nn.Parameter],
     teacher: Rounds[Replay],
-    steps: int,
+    steps: int | None,
     rate: float,
     journal: Journal,
     stage: str,
 ) -> bool:
     """Train `parameters` toward the teacher's passes. Says whether that helped on the checking batches; if it did
-    not, it is undone."""
+    not, it is undone. Without `steps` it takes a few passes over the text."""
 
     def check() -> float:
         divergences = [
@@ -48,8 +51,11 @@ def distil(
             outputs.backward(task.distribution.divergence_gradient(expected, outputs.detach()))
 
     before, start = max(0.0, check()), snapshot(parameters)
+    growth = 1.0
     if task.subject.kind in LANGUAGE_MODELS:
-        rate *= min(1, before / _LARGE_DIVERGENCE) ** 1.5
+        growth = min(2, max(1, before / _HUGE_DIVERGENCE))
+        rate *= growth * min(1, before / _LARGE_DIVERGENCE) ** 1.5
+    steps = steps or round(growth * _PASSES * len(teacher.fitting))
     learn(Descent(parameters, rate, steps, clipped=True), backward, "Distilling", journal, stage)
     helped = check() < before
     if not helped:

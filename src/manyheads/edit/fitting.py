@@ -25,7 +25,7 @@ _LAYER_STEPS, _LAYER_RATES = 45, (0.003,)
 # Merged heads must find new patterns, which is farther to go than making up for a head that is gone.
 _FAR_FACTOR, _FAR_RATES = 4, (0.008, 0.002)
 _MOST_DISTILLED_ON_CPU = 2**27  # attention weights
-_EPOCHS, _RATE = 2, 0.002
+_RATE = 0.002
 
 
 class Fit(StrEnum):
@@ -108,6 +108,5 @@ class Fitter:
                 stage,
             )
             if fit == Fit.FULL and ends_by_distilling(subject):
-                steps = _EPOCHS * len(teacher.fitting)
                 parameters = all_attention_parameters(subject)
-                distil(self.task, parameters, teacher, steps, _RATE, self.journal, f"{stage}-whole")
+                distil(self.task, parameters, teacher, None, _RATE, self.journal, f"{stage}-whole")
