@@ -292,7 +292,7 @@ def test_without_a_bos_a_fit_sees_many_first_tokens_but_takes_no_statistics_on_t
         firsts = {example.ids[0] for batch in calibration.fitting for example in batch.examples}
         marks = [token for token in firsts if not subject.tokenizer.decode([token]).strip().isalnum()]
         assert len(firsts) == 1 if has_bos else len(marks) > len(corpus.examples)
-        sample = calibration.sample(subject, 10**6, long=False)
+        sample = calibration.sample(subject, 10**6, 512, long=False)
         assert min(len(example) for batch in sample for example in batch.examples) > 3
 
 

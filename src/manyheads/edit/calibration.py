@@ -52,14 +52,14 @@ class Calibration:
         own = [subject.batches(examples, sys.maxsize)[0] if examples else None for examples in rows]
         return Rounds(own[: len(self.fitting)], [batch for batch in own[len(self.fitting) :] if batch])
 
-    def sample(self, subject: Subject, tokens: int, *, long: bool) -> list[Batch]:
-        """About this many tokens, in batches of the usual size; without the joined windows unless `long`."""
+    def sample(self, subject: Subject, tokens: int, batch_tokens: int, *, long: bool) -> list[Batch]:
+        """About this many tokens, batched anew; without the joined windows unless `long`."""
         kept = (
             [each for each in batch.examples if long or len(each) <= self.context]
             for batch in self.fitting
             if batch not in self.starts
         )
-        batches = [batch for examples in kept for batch in subject.batches(examples)]
+        batches = [batch for examples in kept for batch in subject.batches(examples, batch_tokens)]
         sizes = torch.tensor([int(batch.mask.sum()) for batch in batches])
         return batches[: int((sizes.cumsum(0) < tokens).sum()) + 1]
 

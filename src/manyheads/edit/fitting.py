@@ -50,13 +50,20 @@ def _attention_weights(subject: Subject) -> int:
     return sum(4 * subject.d_model * layer.original_count * layer.d_head for layer in subject.layers)
 
 
+def _backward_tokens(subject: Subject) -> int:
+    """A large model keeps a CPU busy with a smaller batch, and the batch's activations are its peak of memory."""
+    return BATCH_TOKENS if ends_by_distilling(subject) else BATCH_TOKENS // 2
+
+
 def require_room(subject: Subject, tokens: int, context: int, fit: Fit) -> None:
     """Refuse a fit that cannot be held in memory, with a setting that could."""
     row = 4 * subject.d_model
     for_tokens = _ROWS_A_TOKEN * row * tokens
     if ends_by_distilling(subject) or not has_rope(subject):
         context = joined_length(subject, context)
-    for_backward = _ROWS_A_BACKWARD_TOKEN * row * len(subject.layers) * max(BATCH_TOKENS, context)
+    for_backward = (
+        _ROWS_A_BACKWARD_TOKEN * row * len(subject.layers) * max(_backward_tokens(subject), context)
+    )
     # Gradients, Adam's two moments, and the copy that a stage falls back on.
     for_descent = 16 * _attention_weights(subject) * ends_by_distilling(subject)
     fixed = for_backward + for_descent * (fit == Fit.FULL)
@@ -83,7 +90,9 @@ class Fitter:
         """Those that statistics are taken on. One prediction an example is a weak signal, and needs more."""
         subject = self.task.subject
         # Under RoPE a position does not show in them, so the long windows would only cost memory.
-        return self.calibration.sample(subject, _MEASURED_TOKENS * self._effort, long=not has_rope(subject))
+        return self.calibration.sample(
+            subject, _MEASURED_TOKENS * self._effort, _backward_tokens(subject), long=not has_rope(subject)
+        )
 
     @property
     def _effort(self) -> int:

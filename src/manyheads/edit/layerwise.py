@@ -14,6 +14,7 @@ from manyheads.edit.layer_fit import Aim, Pace, descend, refit_output
 from manyheads.edit.rounds import Rounds
 from manyheads.models.attention_call import AttentionCall, catching
 from manyheads.models.layers import Layer
+from manyheads.models.memory import return_freed_memory
 from manyheads.models.replay import Replay, blocks_of
 from manyheads.models.subject import Subject
 from manyheads.models.weights import HeadWeights, attention_parameters, write_weights
@@ -53,6 +54,7 @@ def fit_layerwise(
     for block in track(blocks_of(subject), "Fitting layers"):
         layers = [layer for layer in subject.layers if layer.block is block]
         below = teacher
+        return_freed_memory()
         teacher, aims = _advance(teacher, layers)
         for layer in layers:
             if (weights := plan(layer)) is not None:

@@ -12,6 +12,7 @@ from manyheads.analysis.gradients import head_gradients
 from manyheads.models.batch import Batch
 from manyheads.models.keys_values import keeping_projections, keys_and_values
 from manyheads.models.layers import Layer
+from manyheads.models.memory import return_freed_memory
 from manyheads.models.subject import require_finite
 from manyheads.models.team import own_batches, summed
 from manyheads.tasks.task import Task
@@ -38,8 +39,9 @@ def output_moments(task: Task, batches: Sequence[Batch], seed: int) -> dict[Laye
         for layer, (z, gradient) in found.items():
             real = batch.queries(layer)[1]
             pulls = gradient[real].flatten(1)
-            outputs[layer] = outputs[layer] + _weighted_moments(z[real].flatten(1), pulls)
-            gradients[layer] = gradients[layer] + pulls.T @ pulls
+            outputs[layer] = _added(outputs[layer], _weighted_moments(z[real].flatten(1), pulls))
+            gradients[layer] = _added(gradients[layer], pulls.T @ pulls)
+    return_freed_memory()
     predictions = summed(predictions)
     return {
         layer: OutputMoments(
@@ -73,8 +75,9 @@ def key_value_moments(
             ):
                 require_finite(pulls, "gradients")
                 name, rows, pulls = f"{layer.name}.{side}", rows[real], pulls[real]
-                moments[name] = moments[name] + _weighted_moments(rows.flatten(1), pulls.flatten(1))
-                metrics[name] = metrics[name] + torch.einsum("thd,the->hde", pulls, pulls)
+                moments[name] = _added(moments[name], _weighted_moments(rows.flatten(1), pulls.flatten(1)))
+                metrics[name] = _added(metrics[name], torch.einsum("thd,the->hde", pulls, pulls))
+    return_freed_memory()
     predictions = summed(predictions)
     return {name: _normalised(summed(moments[name].cpu())) for name in names} | {
         f"{name}.gradients": summed(metrics[name].cpu()) / predictions for name in names
@@ -88,6 +91,11 @@ def _sampled_gradient(task: Task, generator: torch.Generator, outputs: Tensor) -
 def _weighted_moments(rows: Float[Tensor, "tokens width"], pulls: Float[Tensor, "tokens width"]) -> Tensor:
     weighted = torch.nn.functional.pad(rows, (0, 1), value=1) * pulls.norm(dim=-1, keepdim=True)
     return weighted.T @ weighted
+
+
+def _added(total: Tensor, term: Tensor) -> Tensor:
+    """In place after the first term: new sums would be strewn among a pass's tensors, and pin the heap."""
+    return total.add_(term) if total.ndim else term
 
 
 def _normalised(moments: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
-"""Refuse work that cannot fit, before it starts."""
+"""Refuse work that cannot fit before it starts, and hold no more memory than the work needs."""
 
+import ctypes
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,3 +36,9 @@ def free_memory(device: torch.device) -> int:
     if hasattr(process, "rlimit") and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
         rooms.append(limit - used.vms)
     return max(0, min(rooms))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed tensors of under 32 MiB for reuse, and between stages of other shapes they only pile up."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
