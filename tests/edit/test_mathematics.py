@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import given
@@ -6,6 +8,7 @@ from torch.nn import functional
 
 from manyheads.edit.ridge import Regression, correction
 from manyheads.edit.surgeon import Surgeon
+from manyheads.models import precision
 from manyheads.models.precision import RoughProducts
 
 HEADS, D_HEAD = 4, 3
@@ -67,3 +70,20 @@ def test_rough_products_keep_a_small_signal_on_a_large_constant():
         *(torch.autograd.grad(each, [inputs, linear.weight], seed) for each in (exact, rough)), strict=True
     ):
         assert (wanted - found).norm() < 0.01 * wanted.norm()
+
+
+def test_a_backward_pass_does_not_hold_a_rounded_copy_of_every_matrix(monkeypatch):
+    monkeypatch.setattr(precision, "_MOST_KEPT_WEIGHTS", 0)
+    layers = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(6))).requires_grad_(False)
+    inputs = torch.randn(64, 256, requires_grad=True)
+
+    def rounded_copies():
+        tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor]
+        return sum(each.dtype == torch.bfloat16 and each.shape == (256, 256) for each in tensors)
+
+    saved, before = [], rounded_copies()
+    with RoughProducts(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        outputs = layers(inputs)
+        assert outputs.requires_grad
+        assert rounded_copies() - before == 1
+    assert not saved

@@ -45,9 +45,9 @@ class RoughProducts(TorchFunctionMode):
     ) -> Any:
         if not kwargs and len(args) == 3:
             if func is nn.functional.linear and _worthwhile(args[0], args[1]):
-                return _Product.apply(args[0], args[1].T, self._round(args[1]).T, args[2])
+                return _Product.apply(args[0], args[1].T, lambda: self._round(args[1]).T, args[2])
             if func is torch.addmm and _worthwhile(args[1], args[2]):  # GPT-2's Conv1D
-                return _Product.apply(args[1], args[2], self._round(args[2]), args[0])
+                return _Product.apply(args[1], args[2], lambda: self._round(args[2]), args[0])
         return func(*args, **(kwargs or {}))
 
     def _round(self, weight: Tensor) -> Tensor:
@@ -70,22 +70,26 @@ def _worthwhile(inputs: Tensor, weight: Tensor) -> bool:
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, matrix: Tensor, rounded: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, inputs: Tensor, matrix: Tensor, rounded: Callable[[], Tensor], bias: Tensor | None
+    ) -> Tensor:
         rows = inputs.flatten(0, -2)
         mean = rows.mean(0)
         varying = (rows - mean).bfloat16()
-        ctx.save_for_backward(rounded, *((mean, varying) if ctx.needs_input_grad[1] else ()))
+        # Saved for the backward pass, the rounded matrices would add up to another half of the model.
+        ctx.rounded = rounded
+        ctx.save_for_backward(*((mean, varying) if ctx.needs_input_grad[1] else ()))
         constant = mean @ matrix if bias is None else mean @ matrix + bias
-        return (varying @ rounded).unflatten(0, inputs.shape[:-1]).float().add_(constant)
+        return (varying @ rounded()).unflatten(0, inputs.shape[:-1]).float().add_(constant)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        rounded, *kept = ctx.saved_tensors
+        kept = ctx.saved_tensors
         for_inputs, for_matrix, _, for_bias = ctx.needs_input_grad
         rough = gradient.flatten(0, -2).bfloat16()
         total = gradient.flatten(0, -2).sum(0) if for_matrix or for_bias else None
         return (
-            (rough @ rounded.T).unflatten(0, gradient.shape[:-1]).float() if for_inputs else None,
+            (rough @ ctx.rounded().T).unflatten(0, gradient.shape[:-1]).float() if for_inputs else None,
             (kept[1].T @ rough).float().addr_(kept[0], total) if for_matrix else None,
             None,
             total if for_bias else None,
