@@ -1,6 +1,7 @@
 """Progress on standard error: a bar with an estimate on a terminal or in a notebook, nothing in a pipe."""
 
 from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
 from typing import TypeVar
 
 from rich.console import Console
@@ -18,7 +19,9 @@ def track(items: Iterable[Item], description: str, total: int | None = None) -> 
     """Yield `items` while a bar shows how many are done and how long the rest will take."""
     global _drawing
     console = Console(stderr=True)
-    if _drawing or not is_main_process() or not (console.is_terminal or console.is_jupyter):
+    # Without ipywidgets, rich would leave a warning in the notebook for each bar.
+    can_draw = find_spec("ipywidgets") is not None if console.is_jupyter else console.is_terminal
+    if _drawing or not is_main_process() or not can_draw:
         yield from items
         return
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
