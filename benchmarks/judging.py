@@ -92,7 +92,7 @@ def own_translations(model: Any, tokenizer: Any) -> dict[str, torch.Tensor]:
     return batch | {"labels": written.masked_fill(written == tokenizer.pad_token_id, -100).contiguous()}
 
 
-def scorer(subject: Subject, every_text: bool) -> Callable[[Any], dict[str, float]]:
+def scorer(subject: Subject, every_text: bool, test_windows: int = 16) -> Callable[[Any], dict[str, float]]:
     tokenizer, test = subject.tokenizer, (CORPORA / "wikitext2/test.txt").read_text(encoding="utf-8")
     if subject.kind == Kind.CLASSIFIER:
         return lambda model: {"accuracy": sst2_accuracy(model, tokenizer)}
@@ -101,7 +101,7 @@ def scorer(subject: Subject, every_text: bool) -> Callable[[Any], dict[str, floa
     if subject.kind == Kind.SEQ2SEQ:
         batch = own_translations(subject.model, tokenizer)
         return lambda model: {"perplexity": model(**batch).loss.exp().item()}
-    texts = {"perplexity": (test, 16, CONTEXT)}
+    texts = {"perplexity": (test, test_windows, CONTEXT)}
     if every_text:
         texts["novel"] = (CORPORA / "books/pride_and_prejudice.txt").read_text(encoding="utf-8"), 12, CONTEXT
         texts["technical"] = technical_text(), 8, CONTEXT

@@ -25,6 +25,7 @@ CASES = {
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", 1, 16384),
     "smollm2-1.7b": ("HuggingFaceTB/SmolLM2-1.7B-Instruct", 16, 4096),
 }
+LARGE_CASES = ("smollm2-1.7b",)  # scored on 8 test windows and copying alone
 DECODED = 24
 
 
@@ -84,10 +85,11 @@ def main() -> None:
                 for batch in (1, 8):
                     print_speed({"Intact": intact, "share": small}, batch)
             return
-        rows = {}
+        rows, large = {}, arguments.case in LARGE_CASES
         for title, folder in folders.items():
             with opened(folder, None, Loading("cpu")) as subject:
-                rows[title] = scorer(subject, every_text=title != "Averaging")(subject.model)
+                score = scorer(subject, title != "Averaging" and not large, 8 if large else 16)
+                rows[title] = score(subject.model)
         print_rows(name, rows)
 
 

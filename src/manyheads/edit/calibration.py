@@ -29,6 +29,7 @@ Item = TypeVar("Item")
 
 # Ordinary text uses induction heads too little for a fit to protect them.
 _PROBE_SHARE = 0.2
+_GROUPED_PROBE_SHARE = 1 / 3  # a model that already shares its keys has fewer to spare for copying
 _CHECK_SHARE, _MOST_CHECK_TOKENS = 0.1, 2048
 
 
@@ -80,7 +81,9 @@ def calibrate(
 
             kinds.append([Example(row) for row in journal.remember("samples", write)["ids"].tolist()])
         prose = [example for examples in kinds for example in examples]
-        count = math.ceil(sum(map(len, prose)) / context * _PROBE_SHARE / (1 - _PROBE_SHARE))
+        grouped = any(layer.kv_heads < len(layer.numbers) for layer in subject.layers)
+        probes = _GROUPED_PROBE_SHARE if grouped else _PROBE_SHARE
+        count = math.ceil(sum(map(len, prose)) / context * probes / (1 - probes))
         kinds.append(repeating_windows(tokenizing, prose, count, context, generator))
     elif subject.kind in (Kind.CLASSIFIER, Kind.MULTI_LABEL) and not subject.has_decoder:
         # The built-in prose brings the words and punctuation that a small sample happens to lack.

@@ -24,6 +24,7 @@ _ROWS_A_TOKEN, _ROWS_A_BACKWARD_TOKEN = 10, 24
 _LAYER_STEPS, _LAYER_RATES = 45, (0.003,)
 # Merged heads must find new patterns, which is farther to go than making up for a head that is gone.
 _FAR_FACTOR, _FAR_RATES = 4, (0.008, 0.002)
+_ROPE_FACTOR = 2  # and farther still where the closed form could not mix a key's frequencies
 _MOST_DISTILLED_ON_CPU = 2**27  # attention weights
 _RATE = 0.002
 
@@ -66,7 +67,9 @@ def require_room(subject: Subject, tokens: int, context: int, fit: Fit) -> None:
     )
     # Gradients, Adam's two moments, and the copy that a stage falls back on.
     for_descent = 16 * _attention_weights(subject) * ends_by_distilling(subject)
-    fixed = for_backward + for_descent * (fit == Fit.FULL)
+    # Two matrices a layer. What is worked out from them, in float64, stays on the CPU.
+    for_statistics = (32 if subject.device.type == "cpu" else 8) * subject.d_model**2 * len(subject.layers)
+    fixed = for_backward + for_statistics + for_descent * (fit == Fit.FULL)
     spare = free_memory(subject.device) - fixed
     if spare > 0:
         remedy = f"try {spare / for_tokens:.0%} of the --tokens"
@@ -106,7 +109,8 @@ class Fitter:
             return
         with self.fast():
             steps = _LAYER_STEPS * self._effort
-            pace = Pace(_FAR_FACTOR * steps, _FAR_RATES) if far else Pace(steps, _LAYER_RATES)
+            far_steps = _FAR_FACTOR * steps * (_ROPE_FACTOR if has_rope(subject) else 1)
+            pace = Pace(far_steps, _FAR_RATES) if far else Pace(steps, _LAYER_RATES)
             teacher = fit_layerwise(
                 subject,
                 plan,
