@@ -13,15 +13,15 @@ from benchmarks.apart import run_module
 def ours(name: str) -> dict[str, float]:
     from manyheads.analysis.circuits.composition import Ends, composition
     from manyheads.analysis.circuits.maps import layer_maps
-    from manyheads.models.loading import Loading
-    from manyheads.models.norms import Streams
-    from manyheads.models.opening import opened
+    from manyheads.models.loading import LoadOptions
+    from manyheads.models.opening import open_model
+    from manyheads.models.weights.norms import Streams
 
-    with opened(name, None, Loading("cpu")) as subject:
+    with open_model(name, None, LoadOptions("cpu")) as hooked:
         start = time.perf_counter()
-        streams = Streams(subject)
+        streams = Streams(hooked)
         scores = composition(
-            streams, [Ends.of(each, layer_maps(subject, streams, each)) for each in subject.layers]
+            streams, [Ends.of(each, layer_maps(hooked, streams, each)) for each in hooked.layers]
         )
         seconds = time.perf_counter() - start
     return {"seconds": seconds, "sum": sum(port.nansum().item() for port in scores.values())}

@@ -41,13 +41,13 @@ def transformer_lens(name: str, tokens: int) -> dict[str, Any]:
     import torch
     from transformer_lens.model_bridge import TransformerBridge
 
-    from manyheads.data.corpus import TextRequest, read_corpus
-    from manyheads.models.loading import Loading
-    from manyheads.models.opening import opened
+    from manyheads.data.corpus import DataOptions, read_corpus
+    from manyheads.models.loading import LoadOptions
+    from manyheads.models.opening import open_model
 
-    with opened(name, None, Loading("cpu")) as subject:
-        examples = read_corpus(subject, TextRequest(), tokens=tokens, context=CONTEXT).examples
-    del subject
+    with open_model(name, None, LoadOptions("cpu")) as hooked:
+        examples = read_corpus(hooked, DataOptions(), tokens=tokens, context=CONTEXT).examples
+    del hooked
     ids = torch.tensor([example.ids for example in examples])
 
     def ablate(z: Any, hook: Any, head: int, means: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from manyheads.models.kinds import Kind
-from manyheads.models.subject import Subject
+from manyheads.models.model import HookedModel
 
 CORPORA = Path(os.environ.get("MANYHEADS_TEST_DATA", ".")) / "data"
 TRANSLATE = "translate English to German: "
@@ -92,20 +92,22 @@ def own_translations(model: Any, tokenizer: Any) -> dict[str, torch.Tensor]:
     return batch | {"labels": written.masked_fill(written == tokenizer.pad_token_id, -100).contiguous()}
 
 
-def scorer(subject: Subject, every_text: bool, test_windows: int = 16) -> Callable[[Any], dict[str, float]]:
-    tokenizer, test = subject.tokenizer, (CORPORA / "wikitext2/test.txt").read_text(encoding="utf-8")
-    if subject.kind == Kind.CLASSIFIER:
+def scorer(
+    hooked: HookedModel, every_text: bool, test_windows: int = 16
+) -> Callable[[Any], dict[str, float]]:
+    tokenizer, test = hooked.tokenizer, (CORPORA / "wikitext2/test.txt").read_text(encoding="utf-8")
+    if hooked.kind == Kind.CLASSIFIER:
         return lambda model: {"accuracy": sst2_accuracy(model, tokenizer)}
-    if subject.kind == Kind.MASKED:
+    if hooked.kind == Kind.MASKED:
         return lambda model: {"perplexity": masked_perplexity(model, tokenizer, test)}
-    if subject.kind == Kind.SEQ2SEQ:
-        batch = own_translations(subject.model, tokenizer)
+    if hooked.kind == Kind.SEQ2SEQ:
+        batch = own_translations(hooked.model, tokenizer)
         return lambda model: {"perplexity": model(**batch).loss.exp().item()}
     texts = {"perplexity": (test, test_windows, CONTEXT)}
     if every_text:
         texts["novel"] = (CORPORA / "books/pride_and_prejudice.txt").read_text(encoding="utf-8"), 12, CONTEXT
         texts["technical"] = technical_text(), 8, CONTEXT
-        longest = min(subject.context, LONG_CONTEXT)
+        longest = min(hooked.context, LONG_CONTEXT)
         texts[f"at {longest:,} tokens"] = test, 3, longest
     return lambda model: {
         **{name: perplexity(model, tokenizer, *text) for name, text in texts.items()},

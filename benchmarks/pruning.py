@@ -17,12 +17,12 @@ from benchmarks import judging
 from benchmarks.apart import run_edit
 from benchmarks.judging import CONTEXT, CORPORA, print_rows, scorer
 from manyheads.analysis.importance.michel import michel
-from manyheads.data.corpus import TextRequest, read_corpus
-from manyheads.models.gates import ablated
-from manyheads.models.loading import Loading
-from manyheads.models.opening import opened
-from manyheads.models.subject import Subject
-from manyheads.tasks.task import Task
+from manyheads.data.corpus import DataOptions, read_corpus
+from manyheads.evaluation.task import Task
+from manyheads.models.hooks.sites import ablated
+from manyheads.models.loading import LoadOptions
+from manyheads.models.model import HookedModel
+from manyheads.models.opening import open_model
 
 CASES = {
     "gpt2-25": ("openai-community/gpt2", 0.25),
@@ -47,35 +47,35 @@ def calibration(case: str, scratch: Path) -> tuple[Path, int]:
     return CORPORA / "wikitext2/valid.txt", 16384
 
 
-def michel_iterative(subject: Subject, data: Path, count: int) -> set[Any]:
+def michel_iterative(hooked: HookedModel, data: Path, count: int) -> set[Any]:
     """Score, mask the lowest tenth of all heads, and score again, until `count` are gone."""
-    task, gone = Task(subject), set()
-    examples = read_corpus(subject, TextRequest(data), tokens=MICHEL_TOKENS, context=CONTEXT).examples
-    batches = subject.batches(sorted(task.posed(examples, 0), key=len))
+    task, gone = Task(hooked), set()
+    examples = read_corpus(hooked, DataOptions(data), tokens=MICHEL_TOKENS, context=CONTEXT).examples
+    batches = hooked.batches(sorted(task.with_targets(examples, 0), key=len))
     while len(gone) < count:
-        with ablated(subject.layers, gone):
+        with ablated(hooked.layers, gone):
             scores = michel(task, batches, 0)
-        step = min(count - len(gone), round(MICHEL_STEP * len(subject.heads)))
+        step = min(count - len(gone), round(MICHEL_STEP * len(hooked.heads)))
         gone |= set(sorted((head for head in scores if head not in gone), key=scores.__getitem__)[:step])
     return gone
 
 
-def flops(subject: Subject, logits: int) -> int:
+def flops(hooked: HookedModel, logits: int) -> int:
     """For one window, with logits at this many positions. Causal attention skips half of its keys."""
     weights = sum(
-        each.numel() for layer in subject.layers for each in layer.block.parameters() if each.ndim == 2
+        each.numel() for layer in hooked.layers for each in layer.block.parameters() if each.ndim == 2
     )
-    attention = sum(len(layer.numbers) * layer.d_head for layer in subject.layers) * CONTEXT
-    return 2 * (CONTEXT * (weights + attention) + logits * subject.d_model * subject.vocabulary_size)
+    attention = sum(len(layer.head_ids) * layer.d_head for layer in hooked.layers) * CONTEXT
+    return 2 * (CONTEXT * (weights + attention) + logits * hooked.d_model * hooked.vocabulary_size)
 
 
-def print_speed(intact: Subject, pruned: Subject) -> None:
+def print_speed(intact: HookedModel, pruned: HookedModel) -> None:
     """The two models take turns, so that the machine's drift hits both alike."""
     ids = torch.randint(1000, (1, CONTEXT))
 
-    def seconds(subject: Subject, logits: int) -> float:
+    def seconds(hooked: HookedModel, logits: int) -> float:
         start = time.perf_counter()
-        subject.model(ids, logits_to_keep=logits)
+        hooked.model(ids, logits_to_keep=logits)
         return time.perf_counter() - start
 
     print("\n| Pass | Fewer FLOPs | Less time | Ratio |\n| --- | --- | --- | --- |")
@@ -99,7 +99,10 @@ def main() -> None:
         folder = arguments.folder or Path(scratch) / "pruned"
         calibrating = f"--data={data}", f"--tokens={tokens}", f"--context={CONTEXT}"
         run_edit(folder, "prune", name, f"--remove={share}", f"--fit={arguments.fit}", *calibrating)
-        with opened(name, None, Loading("cpu")) as intact, opened(folder, None, Loading("cpu")) as pruned:
+        with (
+            open_model(name, None, LoadOptions("cpu")) as intact,
+            open_model(folder, None, LoadOptions("cpu")) as pruned,
+        ):
             score = scorer(intact, every_text=arguments.case.startswith("gpt2"))
             rows = {"Intact": score(intact.model), f"prune --fit {arguments.fit}": score(pruned.model)}
             if arguments.baselines:

@@ -14,9 +14,9 @@ import torch
 
 from benchmarks.apart import run_edit
 from benchmarks.judging import CORPORA, LONG_CONTEXT, print_rows, scorer
-from manyheads.models.loading import Loading
-from manyheads.models.opening import opened
-from manyheads.models.subject import Subject
+from manyheads.models.loading import LoadOptions
+from manyheads.models.model import HookedModel
+from manyheads.models.opening import open_model
 
 CASES = {
     "gpt2-6": ("openai-community/gpt2", 6, 16384),
@@ -29,21 +29,21 @@ LARGE_CASES = ("smollm2-1.7b",)  # scored on 8 test windows and copying alone
 DECODED = 24
 
 
-def print_speed(subjects: dict[str, Subject], batch: int) -> None:
+def print_speed(subjects: dict[str, HookedModel], batch: int) -> None:
     """The models decode in turns, so that the machine's drift hits all alike."""
-    length = min(LONG_CONTEXT, *(subject.context for subject in subjects.values())) - DECODED
+    length = min(LONG_CONTEXT, *(hooked.context for hooked in subjects.values())) - DECODED
     prompt = torch.randint(1000, (1, length))
     caches, sizes, seconds = {}, {}, {title: [] for title in subjects}
-    for title, subject in subjects.items():
-        output = subject.model.generate(prompt, max_new_tokens=1, return_dict_in_generate=True)
-        caches[title] = output[subject.cache_argument]
+    for title, hooked in subjects.items():
+        output = hooked.model.generate(prompt, max_new_tokens=1, return_dict_in_generate=True)
+        caches[title] = output[hooked.cache_argument]
         caches[title].batch_repeat_interleave(batch)
         tensors = [tensor for layer in caches[title].layers for tensor in (layer.keys, layer.values)]
         sizes[title] = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
     for _ in range(DECODED):
-        for title, subject in subjects.items():
+        for title, hooked in subjects.items():
             start = time.perf_counter()
-            subject.model(prompt[:, :1].expand(batch, 1), **{subject.cache_argument: caches[title]})
+            hooked.model(prompt[:, :1].expand(batch, 1), **{hooked.cache_argument: caches[title]})
             seconds[title].append(time.perf_counter() - start)
     rows = {
         title: {"cache, MiB": sizes[title] / 2**20, "tokens a second": batch / median(seconds[title])}
@@ -81,15 +81,18 @@ def main() -> None:
             )
             folders["heal"] = run_edit(shared.with_name(f"{shared.name}-healed"), *heal)
         if arguments.speed:
-            with opened(name, None, Loading("cpu")) as intact, opened(shared, None, Loading("cpu")) as small:
+            with (
+                open_model(name, None, LoadOptions("cpu")) as intact,
+                open_model(shared, None, LoadOptions("cpu")) as small,
+            ):
                 for batch in (1, 8):
                     print_speed({"Intact": intact, "share": small}, batch)
             return
         rows, large = {}, arguments.case in LARGE_CASES
         for title, folder in folders.items():
-            with opened(folder, None, Loading("cpu")) as subject:
-                score = scorer(subject, title != "Averaging" and not large, 8 if large else 16)
-                rows[title] = score(subject.model)
+            with open_model(folder, None, LoadOptions("cpu")) as hooked:
+                score = scorer(hooked, title != "Averaging" and not large, 8 if large else 16)
+                rows[title] = score(hooked.model)
         print_rows(name, rows)
 
 

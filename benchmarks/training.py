@@ -41,14 +41,14 @@ def compare(task: str, **settings: object) -> None:
 
 def one_heads_weights(seeds: int, steps: int | None) -> None:
     """How a lone head divides its attention between the two facts that a question asks for."""
-    material = lookup_material()
-    ids, rows = material.held_out.ids, []
+    training_data = lookup_material()
+    ids, rows = training_data.held_out.ids, []
     for run in train("lookup", shapes=1, seeds=seeds, steps=steps).runs:
         run.model.set_attn_implementation("eager")
         patterns = run.model(ids, output_attentions=True).attentions[0][:, 0].detach()
         weights = []
         for pattern, row in zip(patterns, ids.tolist(), strict=True):
-            words = material.tokenizer.convert_ids_to_tokens(row)
+            words = training_data.tokenizer.convert_ids_to_tokens(row)
             place_of = {word[0]: place for place, word in enumerate(words) if "=" in word}
             asked = [(place, word) for place, word in enumerate(words) if word.endswith("?")]
             weights += [pattern[place, [place_of[key] for key in word[:2]]] for place, word in asked]

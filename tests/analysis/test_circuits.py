@@ -4,19 +4,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from manyheads import ManyheadsError
-from manyheads.analysis.census import Extras, probe_roles, take_census
+from manyheads.analysis.census import CensusOptions, probe_roles, take_census
 from manyheads.analysis.circuits import composition as composing
 from manyheads.analysis.circuits.composition import Ends, composition
 from manyheads.analysis.circuits.maps import Factored, layer_maps
 from manyheads.analysis.circuits.vocabulary import Vocabulary
-from manyheads.data.questions import pose_prompts
+from manyheads.data.prompts import tokenize_prompts
 from manyheads.files.prompts import Prompt
-from manyheads.models.embeddings import embedding
-from manyheads.models.gates import gated
-from manyheads.models.norms import Streams, output_norm, query_key_norms
-from manyheads.models.residual import watching_residual
-from manyheads.models.taps import tapped
-from manyheads.models.weights import read_weights, write_weights
+from manyheads.models.hooks.residual import watching_residual
+from manyheads.models.hooks.sites import recording
+from manyheads.models.weights.embeddings import embedding
+from manyheads.models.weights.norms import Streams, output_norm, query_key_norms
+from manyheads.models.weights.views import read_weights, write_weights
 
 from support.explained import reading, short_examples, without_biases
 from support.tiny import FAMILIES, tiny_model
@@ -32,23 +31,28 @@ def dense(factored):
 def test_the_maps_give_the_models_own_scores_and_outputs(family):
     """This holds the folding of norms, GQA's grouping and RoPE's offset to what the model really computes."""
     with reading(without_biases(tiny_model(family))) as tokenizing:
-        subject = tokenizing.subject
-        streams, layer = Streams(subject), subject.layers[-1]
-        inlets, inputs, seen, z = (streams.query_inlet(layer), streams.key_inlet(layer)), {}, {}, {}
-        for inlet in inlets:
-            inlet.norm.module.register_forward_pre_hook(
+        hooked = tokenizing.hooked
+        streams, layer = Streams(hooked), hooked.layers[-1]
+        inlets, inputs = (streams.query_read_point(layer), streams.key_read_point(layer)), {}
+        for read_point in inlets:
+            read_point.norm.module.register_forward_pre_hook(
                 lambda module, given: inputs.update({module: given[0][0]})
             )
-        with tapped(subject.model, [layer], seen.__setitem__), gated([layer], z.__setitem__):
-            subject.run(subject.batches(short_examples(tokenizing)[:1])[0])
+        with (
+            recording([layer], "q") as q,
+            recording([layer], "k") as k,
+            recording([layer], "pattern") as pattern,
+            recording([layer], "z") as z,
+        ):
+            hooked.run(hooked.batches(short_examples(tokenizing)[:1])[0])
         at_queries, at_keys = (
             inputs[each.norm.module] / each.norm.divisor(inputs[each.norm.module]) for each in inlets
         )
-        attended, weights = seen[layer], read_weights(layer)
+        weights = read_weights(layer)
         for query, key in ((7, 7), (9, 2)):
-            maps = layer_maps(subject, streams, layer, query - key)
+            maps = layer_maps(hooked, streams, layer, query - key)
             scores = dense(maps.qk) @ at_keys[key] @ at_queries[query]
-            expected = (attended.query[0, :, query] * attended.key[0, list(layer.kv_of_head), key]).sum(-1)
+            expected = (q[layer][0, query] * k[layer][0, key]).sum(-1)
             if query_key_norms(layer)[0].module:
                 assert torch.equal(scores.sign(), expected.sign())
             else:
@@ -57,7 +61,7 @@ def test_the_maps_give_the_models_own_scores_and_outputs(family):
         written = output_norm(layer).passed(z[layer][0].transpose(0, 1) @ weights.W_O)
         expected = streams.end(layer.in_decoder).norm.centred(written)
         torch.testing.assert_close(
-            attended.pattern[0] @ at_keys @ dense(maps.ov), expected, atol=1e-4, rtol=1e-4
+            pattern[layer][0] @ at_keys @ dense(maps.ov), expected, atol=1e-4, rtol=1e-4
         )
 
 
@@ -70,13 +74,15 @@ def test_a_post_norm_stream_carries_a_vector_through_every_norm(family, settings
         ):
             parameter.data.zero_()
     with reading(model) as tokenizing:
-        subject, arrived = tokenizing.subject, {}
-        (batch,) = subject.batches(short_examples(tokenizing)[:1])
-        with watching_residual(subject.layers, arrived.__setitem__):
-            subject.run(batch)
-        streams, layer = Streams(subject), subject.layers[2]
-        inlet = streams.query_inlet(layer)
-        carried = inlet.norm.passed(streams.carried(embedding(subject, batch.ids[0].tolist()), 0, inlet))
+        hooked, arrived = tokenizing.hooked, {}
+        (batch,) = hooked.batches(short_examples(tokenizing)[:1])
+        with watching_residual(hooked.layers, arrived.__setitem__):
+            hooked.run(batch)
+        streams, layer = Streams(hooked), hooked.layers[2]
+        read_point = streams.query_read_point(layer)
+        carried = read_point.norm.passed(
+            streams.carried(embedding(hooked, batch.ids[0].tolist()), 0, read_point)
+        )
     assert torch.cosine_similarity(carried, arrived[layer][0]).min() > 1 - 1e-5
 
 
@@ -84,12 +90,14 @@ def test_a_post_norm_stream_carries_a_vector_through_every_norm(family, settings
 def test_composition_equals_the_multiplied_out_definition(family, monkeypatch):
     monkeypatch.setattr(composing, "_TILE", 12)
     with reading(tiny_model(family)) as tokenizing:
-        subject = tokenizing.subject
-        write_weights(subject.layers[0], read_weights(subject.layers[0]).keeping([0, 1, 3]))
-        streams = Streams(subject)
-        maps = {layer: layer_maps(subject, streams, layer) for layer in subject.layers}
+        hooked = tokenizing.hooked
+        write_weights(hooked.layers[0], read_weights(hooked.layers[0]).keeping([0, 1, 3]))
+        streams = Streams(hooked)
+        maps = {layer: layer_maps(hooked, streams, layer) for layer in hooked.layers}
         found = composition(streams, [Ends.of(*each) for each in maps.items()])
-    heads = [(order, layer, place) for order, layer in enumerate(maps) for place in range(len(layer.numbers))]
+    heads = [
+        (order, layer, place) for order, layer in enumerate(maps) for place in range(len(layer.head_ids))
+    ]
     for row, (first, earlier, one) in enumerate(heads):
         for column, (second, later, other) in enumerate(heads):
             qk, ov = dense(maps[later].qk)[other], dense(maps[later].ov)[other]
@@ -98,8 +106,8 @@ def test_composition_equals_the_multiplied_out_definition(family, monkeypatch):
                 if first >= second or earlier.in_decoder != reads_decoder:
                     assert found[port][row, column].isnan()
                     continue
-                inlet = streams.query_inlet(later) if port == "q" else streams.key_inlet(later)
-                A = streams.carried(dense(maps[earlier].ov)[one], streams.depth(earlier), inlet)
+                read_point = streams.query_read_point(later) if port == "q" else streams.key_read_point(later)
+                A = streams.carried(dense(maps[earlier].ov)[one], streams.depth(earlier), read_point)
                 assert abs(found[port][row, column] - (A @ B).norm() / A.norm() / B.norm()) < 1e-5
 
 
@@ -117,9 +125,9 @@ def test_a_factored_maps_spectrum_is_its_singular_values_at_any_rank(d_head, d_m
 def test_copying_equals_that_of_the_whole_token_to_logit_matrix(family):
     model = tiny_model(family)
     with reading(model) as tokenizing:
-        subject = tokenizing.subject
-        streams, layer = Streams(subject), subject.layers[1]
-        maps = layer_maps(subject, streams, layer)
+        hooked = tokenizing.hooked
+        streams, layer = Streams(hooked), hooked.layers[1]
+        maps = layer_maps(hooked, streams, layer)
         found = Vocabulary(tokenizing, streams, 8).copying(layer, maps)[3]
         written = (
             model.get_input_embeddings().weight @ dense(maps.ov)[3] * streams.end(False).norm.module.weight
@@ -139,15 +147,16 @@ def test_a_pruned_model_measures_like_a_masked_one(family):
         with reading(
             tiny_model(family, **{"num_layers" if family == "t5" else "num_hidden_layers": 3})
         ) as tokenizing:
-            layers = tokenizing.subject.layers
+            layers = tokenizing.hooked.layers
             for layer, kept in ((layers[0], [0, 1, 3]), (layers[1], []), (layers[-1], [2])):
                 weights = read_weights(layer)
                 weights.W_O[[place for place in range(4) if place not in kept]] = 0
                 write_weights(layer, weights.keeping(kept) if prune else weights)
-            extras = Extras(
-                methods=["ablation", "solo", "michel", "lrp"], questions=pose_prompts(tokenizing, prompts)[0]
+            extras = CensusOptions(
+                methods=["ablation", "solo", "michel", "lrp"],
+                questions=tokenize_prompts(tokenizing, prompts)[0],
             )
-            return take_census(tokenizing, short_examples(tokenizing), 0, extras), tokenizing.subject.heads
+            return take_census(tokenizing, short_examples(tokenizing), 0, extras), tokenizing.hooked.heads
 
     (pruned, heads), (masked, _) = census(True), census(False)
     assert list(pruned.wiring.heads) == heads
@@ -164,7 +173,7 @@ def test_a_pruned_model_measures_like_a_masked_one(family):
 
 def test_a_model_with_no_heads_left_has_no_roles_and_is_refused_a_census():
     with reading(tiny_model("gpt2")) as tokenizing:
-        for layer in tokenizing.subject.layers:
+        for layer in tokenizing.hooked.layers:
             write_weights(layer, read_weights(layer).keeping([]))
         assert not any(probe_roles(tokenizing, 0).values())
         with pytest.raises(ManyheadsError, match="no attention heads left"):

@@ -6,10 +6,10 @@ from scipy.stats import spearmanr
 
 from manyheads.analysis.importance.methods import Ranker
 from manyheads.analysis.importance.ov_norm import writes_little
-from manyheads.models.gates import ablated, gated
-from manyheads.models.relevance import propagating_relevance
-from manyheads.shapes.ids import HeadId
-from manyheads.tasks.task import Task
+from manyheads.evaluation.task import Task
+from manyheads.heads import HeadId
+from manyheads.models.hooks.relevance import propagating_relevance
+from manyheads.models.hooks.sites import ablated, add_hook
 
 from support.explained import reading, short_examples, without_biases
 from support.tiny import tiny_model
@@ -21,18 +21,18 @@ KINDS = [("gpt2", None), ("bert", None), ("t5", None), ("bart", None), ("bert", 
 @pytest.mark.parametrize(("family", "auto"), KINDS)
 def test_the_sweeps_equal_whole_forward_passes(family, auto, to_zero):
     with reading(tiny_model(family, auto)) as tokenizing:
-        subject, task = tokenizing.subject, Task(tokenizing.subject)
-        ranker = Ranker(subject, short_examples(tokenizing), 0, to_zero)
+        hooked, task = tokenizing.hooked, Task(tokenizing.hooked)
+        ranker = Ranker(hooked, short_examples(tokenizing), 0, to_zero)
         (batch,) = ranker.batches
         intact = task.outputs(batch).double().log_softmax(-1)
 
         def divergence(heads):
-            with ablated(subject.layers, heads, None if to_zero else ranker.outputs.means):
+            with ablated(hooked.layers, heads, None if to_zero else ranker.outputs.means):
                 changed = task.outputs(batch).double().log_softmax(-1)
             return torch.nn.functional.kl_div(changed, intact, reduction="batchmean", log_target=True).item()
 
         without, alone = ranker.scores("ablation"), ranker.scores("solo")
-        for layer in subject.layers:
+        for layer in hooked.layers:
             head, *others = layer.heads
             assert without[head] == pytest.approx(divergence([head]), rel=1e-3, abs=1e-6)
             assert alone[head] == pytest.approx(divergence(others), rel=1e-3, abs=1e-6)
@@ -43,7 +43,7 @@ def test_fisher_estimates_ablation_in_size_and_order():
     for block in model.model.layers:
         block.self_attn.o_proj.weight.data *= torch.tensor([0.02, 0.04, 0.08, 0.16]).repeat_interleave(8)
     with reading(model) as tokenizing:
-        ranker = Ranker(tokenizing.subject, short_examples(tokenizing, [250] * 16), 0)
+        ranker = Ranker(tokenizing.hooked, short_examples(tokenizing, [250] * 16), 0)
         estimate, exact = ranker.scores("fisher"), ranker.scores("ablation")
     assert estimate == pytest.approx(exact, rel=0.35)
     assert spearmanr(list(estimate.values()), list(exact.values())).statistic > 0.9
@@ -53,14 +53,14 @@ def test_fisher_estimates_ablation_in_size_and_order():
 def test_michel_is_the_gradient_of_a_gate_on_each_example(labels):
     model = tiny_model("bert", "ForSequenceClassification")
     with reading(model) as tokenizing:
-        subject = tokenizing.subject
+        hooked = tokenizing.hooked
         examples = [
             replace(each, label=label) for each, label in zip(short_examples(tokenizing), labels, strict=True)
         ]
-        found, total = Ranker(subject, examples, 0).scores("michel"), 0
+        found, total = Ranker(hooked, examples, 0).scores("michel"), 0
         gates = torch.ones(2, 4, 1, requires_grad=True)
         for example in examples:
-            with torch.enable_grad(), gated(subject.layers, lambda layer, z: z * gates[layer.index]):
+            with torch.enable_grad(), add_hook(hooked.layers, "z", lambda layer, z: z * gates[layer.index]):
                 logits = model(torch.tensor([example.ids])).logits[0]
                 loss = -logits.log_softmax(0)[logits.argmax() if example.label is None else example.label]
             total += torch.autograd.grad(loss, gates)[0].abs()
@@ -83,7 +83,7 @@ def test_relevance_is_conserved_from_the_logit_to_the_embeddings(family):
         for name, module in model.named_modules():
             if isinstance(module, torch.nn.Embedding) and "relative" not in name:
                 module.register_forward_hook(keep)
-        with torch.enable_grad(), propagating_relevance(tokenizing.subject):
+        with torch.enable_grad(), propagating_relevance(tokenizing.hooked):
             logit = model(**inputs).logits[0, -1].max()
             gradients = torch.autograd.grad(logit, embedded)
     relevance = sum((each * gradient).sum() for each, gradient in zip(embedded, gradients, strict=True))

@@ -12,8 +12,8 @@ from manyheads.analysis.census import probe_roles
 from manyheads.analysis.roles.bracket import bracket_role
 from manyheads.analysis.roles.coreference import coreference_role
 from manyheads.analysis.roles.syntax import syntactic_role
-from manyheads.data.grammar import parsed_sentences, pronoun_pairs
-from manyheads.data.templates import errands, listings, nestings
+from manyheads.data.probes.grammar import parsed_sentences, pronoun_pairs
+from manyheads.data.probes.templates import bracket_probes, ioi_probes, successor_probes
 from manyheads.files.treebank import read_treebank
 
 from support.explained import reading, word_tokenizer
@@ -153,7 +153,7 @@ def test_a_head_that_finds_antecedents_beats_the_nearer_candidate(scripted):
 def test_a_hand_built_successor_head_is_found():
     """Its keys pick the latest item of any series, and its values move each item one on."""
     with on_words() as tokenizing:
-        series = {tuple(probe.series) for probe in listings(tokenizing, 1, Random(0))}
+        series = {tuple(probe.series) for probe in successor_probes(tokenizing, 1, Random(0))}
     items = [token for each in series for token in each]
     config = GPT2Config(vocab_size=len(WORDS), n_embd=192, n_head=2, n_layer=1, n_inner=4, n_positions=64)
     model = GPT2LMHeadModel(config).eval()
@@ -178,8 +178,8 @@ def test_a_hand_built_successor_head_is_found():
 @given(st.integers(0, 2**32 - 1))
 def test_probes_are_labelled_truly_and_vary_in_distance(seed):
     with on_words() as tokenizing:
-        names, nested = errands(tokenizing, 24, Random(seed)), nestings(tokenizing, 4, Random(seed))
-        series = listings(tokenizing, 3, Random(seed))
+        names, nested = ioi_probes(tokenizing, 24, Random(seed)), bracket_probes(tokenizing, 4, Random(seed))
+        series = successor_probes(tokenizing, 3, Random(seed))
     for probe in names:
         ids = probe.encoded.ids
         assert (ids.count(ids[probe.right]), ids.count(ids[probe.wrong])) == (1, 2)

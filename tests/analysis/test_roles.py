@@ -10,9 +10,9 @@ from manyheads.analysis.roles.catalogue import RESTING
 from manyheads.analysis.roles.repeats import RepeatProbes, repeat_roles
 from manyheads.models.batch import Example
 from manyheads.models.discovery import find_layers
-from manyheads.models.loading import Loading
-from manyheads.models.opening import opened
-from manyheads.models.subject import Subject
+from manyheads.models.loading import LoadOptions
+from manyheads.models.model import HookedModel
+from manyheads.models.opening import open_model
 
 from support.hand_built import hand_built
 from support.tiny import SETTINGS, VOCABULARY, prose, tiny_model, tiny_tokenizer
@@ -100,18 +100,18 @@ def test_padding_changes_no_score(family, monkeypatch):
         ).heads
 
     padded = measure()
-    batches = Subject.batches
-    monkeypatch.setattr(Subject, "batches", lambda self, examples, _=0: batches(self, examples, 1))
-    for together, alone in zip(padded, measure(), strict=True):
-        assert together.scores == pytest.approx(alone.scores, abs=1e-4)
-        assert together.scores["ablation"] == pytest.approx(alone.scores["ablation"], rel=1e-2)
+    batches = HookedModel.batches
+    monkeypatch.setattr(HookedModel, "batches", lambda self, examples, _=0: batches(self, examples, 1))
+    for process_group, alone in zip(padded, measure(), strict=True):
+        assert process_group.scores == pytest.approx(alone.scores, abs=1e-4)
+        assert process_group.scores["ablation"] == pytest.approx(alone.scores["ablation"], rel=1e-2)
 
 
 @pytest.mark.hub
 def test_gpt2_scores_equal_transformer_lens(test_data):
     reference = json.loads((test_data / "reference/gpt2.json").read_text())["roles"]
-    with opened("openai-community/gpt2", None, Loading()) as subject:
-        findings = repeat_roles(subject, RepeatProbes([Example(row) for row in reference["tokens"]], 1, 50))
+    with open_model("openai-community/gpt2", None, LoadOptions()) as hooked:
+        findings = repeat_roles(hooked, RepeatProbes([Example(row) for row in reference["tokens"]], 1, 50))
     for role, grid in reference["scores"].items():
-        scores = [findings[role][head].score for head in subject.heads]
+        scores = [findings[role][head].score for head in hooked.heads]
         assert scores == pytest.approx([score for row in grid for score in row], abs=1e-3)

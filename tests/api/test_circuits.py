@@ -7,8 +7,8 @@ import manyheads
 from manyheads import ManyheadsError
 from manyheads.analysis.circuits.assembly import Scope, read_wiring
 from manyheads.data.tokenizing import Tokenizing
-from manyheads.models.loading import Loading
-from manyheads.models.opening import opened
+from manyheads.models.loading import LoadOptions
+from manyheads.models.opening import open_model
 
 from support.hand_built import hand_built
 from support.tiny import tiny_folder, tiny_model, tiny_tokenizer
@@ -129,8 +129,8 @@ def test_an_offset_needs_rope():
 @pytest.mark.hub
 def test_gpt2_equals_transformer_lens(test_data):
     reference = json.loads((test_data / "reference/gpt2.json").read_text())
-    with opened("openai-community/gpt2", None, Loading()) as subject:
-        wiring = read_wiring(Tokenizing(subject), {}, {}, 0, Scope(partners=None, words=64))
+    with open_model("openai-community/gpt2", None, LoadOptions()) as hooked:
+        wiring = read_wiring(Tokenizing(hooked), {}, {}, 0, Scope(partners=None, words=64))
     copying = [score for row in reference["copying"] for score in row]
     assert [head.ov_copying for head in wiring.heads.values()] == pytest.approx(copying, abs=1e-3)
     for port in "qkv":

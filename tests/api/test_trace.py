@@ -6,9 +6,9 @@ from transformers import AutoTokenizer
 
 import manyheads
 from manyheads import ManyheadsError
-from manyheads.models.gates import gated
-from manyheads.models.norms import Streams
-from manyheads.models.weights import read_weights, write_weights
+from manyheads.models.hooks.sites import add_hook, recording
+from manyheads.models.weights.norms import Streams
+from manyheads.models.weights.views import read_weights, write_weights
 
 from support.explained import reading, without_biases
 from support.hand_built import hand_built
@@ -53,9 +53,9 @@ def test_direct_effects_add_up_to_the_logit_difference(family):
             parameter.data *= 1e-2  # keeps tanh linear
     row = ROWS[0] | ({"answer": "0", "wrong": "1"} if encoder else {})
     with reading(model) as tokenizing:
-        subject = tokenizing.subject
-        layers = [layer for layer in subject.layers if layer.in_decoder == subject.has_decoder]
-        norms = Streams(subject).norms[subject.has_decoder]
+        hooked = tokenizing.hooked
+        layers = [layer for layer in hooked.layers if layer.in_decoder == hooked.has_decoder]
+        norms = Streams(hooked).norms[hooked.has_decoder]
     traced = trace(model, [row])
 
     # The embedding's part: run again without the heads, every norm dividing by what it did before.
@@ -93,11 +93,13 @@ def test_a_patch_effect_is_what_a_hook_on_the_plain_model_gives():
         return (logits[answer] - logits[wrong]).item()
 
     with reading(model) as tokenizing:
-        with gated(tokenizing.subject.layers, z.__setitem__):
+        with recording(tokenizing.hooked.layers, "z") as z:
             assert traced.corrupt_logit_difference == pytest.approx(difference(corrupt), abs=1e-5)
         intact = difference(clean)
         for layer in z:
-            with gated([layer], lambda layer, own: own.index_copy(2, torch.tensor([2]), z[layer][:, :, 2:3])):
+            with add_hook(
+                [layer], "z", lambda layer, own: own.index_copy(2, torch.tensor([2]), z[layer][:, :, 2:3])
+            ):
                 assert traced[f"L{layer.index}H2"].patch_effect == pytest.approx(
                     intact - difference(clean), abs=1e-5
                 )
@@ -109,10 +111,10 @@ def test_prompts_of_different_lengths_give_the_mean_of_each_alone(family):
     if family == "bert":
         rows = [row | {key: f"{row[key]}<mask> end" for key in ("prompt", "corrupt")} for row in rows]
     model = tiny_model(family)
-    together, alone = trace(model, rows), [effects(trace(model, [row])) for row in rows]
+    process_group, alone = trace(model, rows), [effects(trace(model, [row])) for row in rows]
     expected = [None if None in each else sum(each) / len(rows) for each in zip(*alone, strict=True)]
-    assert effects(together) == pytest.approx(expected, abs=1e-5)
-    assert "another length" in together.notes[0]
+    assert effects(process_group) == pytest.approx(expected, abs=1e-5)
+    assert "another length" in process_group.notes[0]
 
 
 def test_the_hand_built_circuit_is_traced():

@@ -6,37 +6,37 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from manyheads import ManyheadsError
-from manyheads.data.corpus import TextRequest, read_corpus
-from manyheads.data.sampling import evenly, passages, thinned
-from manyheads.data.splices import spliced
+from manyheads.data.corpus import DataOptions, read_corpus
+from manyheads.data.sampling import passages, spread_evenly, subsample
 from manyheads.data.tokenizing import Tokenizing
+from manyheads.edit.calibration.splices import spliced
 from manyheads.files.records import Record
 from manyheads.models.batch import Example
-from manyheads.models.generating import sampled_text
+from manyheads.models.generation import sampled_text
 
-from support.tiny import BOS, EOS, prose, tiny_subject
+from support.tiny import BOS, EOS, prose, tiny_hooked
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_a_causal_probe_starts_with_exactly_one_bos(family):
-    with tiny_subject(family) as subject:
-        bare = Tokenizing(subject).bare("the cat")
-        assert Tokenizing(subject).encode("the cat").ids == [BOS, *bare]
-        assert Tokenizing(subject).encode("<s>the cat").ids == [BOS, *bare]
-        assert Tokenizing(subject, bos=False).encode("the cat").ids == bare
-        windows = read_corpus(subject, TextRequest(), tokens=256, context=32).examples
+    with tiny_hooked(family) as hooked:
+        bare = Tokenizing(hooked).token_ids("the cat")
+        assert Tokenizing(hooked).encode("the cat").ids == [BOS, *bare]
+        assert Tokenizing(hooked).encode("<s>the cat").ids == [BOS, *bare]
+        assert Tokenizing(hooked, bos=False).encode("the cat").ids == bare
+        windows = read_corpus(hooked, DataOptions(), tokens=256, context=32).examples
         assert {window.ids.count(BOS) for window in windows} == {family == "llama"}
 
 
 def test_an_encoder_keeps_its_frame():
-    with tiny_subject("bert") as subject:
-        ids = Tokenizing(subject, bos=False).encode("the cat").ids
+    with tiny_hooked("bert") as hooked:
+        ids = Tokenizing(hooked, bos=False).encode("the cat").ids
         assert (ids[0], ids[-1]) == (BOS, EOS)
 
 
 def test_pieces_of_a_character_are_labelled_by_it():
-    with tiny_subject("gpt2") as subject:
-        tokenizing = Tokenizing(subject)
+    with tiny_hooked("gpt2") as hooked:
+        tokenizing = Tokenizing(hooked)
         labels = tokenizing.labels(tokenizing.encode("a 東京🙂 the"))
     assert labels == [
         "<s>",
@@ -58,14 +58,14 @@ def test_pieces_of_a_character_are_labelled_by_it():
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=300), st.integers(200, 2000))
 def test_thinning_keeps_every_nth_item_within_the_budget(sizes, budget):
-    kept, stride = thinned(enumerate(sizes), lambda item: item[1], budget)
+    kept, stride = subsample(enumerate(sizes), lambda item: item[1], budget)
     assert kept == list(enumerate(sizes))[::stride]
     assert len(kept) * min(sizes) <= budget + 50
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=300), st.integers(50, 2000))
 def test_an_even_choice_fits_the_budget_and_spans_the_input(sizes, budget):
-    places = evenly(sizes, budget)
+    places = spread_evenly(sizes, budget)
     gaps = [later - earlier for earlier, later in pairwise(places)] or [1]
     assert sum(sizes[place] for place in places) <= budget
     assert 1 <= min(gaps) >= max(gaps) - 1
@@ -82,12 +82,12 @@ def test_passages_lose_no_text(lines, characters):
 def test_tokens_are_taken_from_all_over_a_long_file_and_held_out_text_is_apart(tmp_path):
     path = tmp_path / "long.txt"
     path.write_text("".join(f"{chr(97 + line * 10 // 20_000)} {line} \n" for line in range(20_000)))
-    with tiny_subject("gpt2") as subject:
+    with tiny_hooked("gpt2") as hooked:
         corpus = read_corpus(
-            subject, TextRequest([path], tokens="1k", context=32), tokens=1, context=1, held_out=256
+            hooked, DataOptions([path], tokens="1k", context=32), tokens=1, context=1, held_out=256
         )
         calibration, held_out = (
-            [subject.tokenizer.decode(each.ids) for each in part]
+            [hooked.tokenizer.decode(each.ids) for each in part]
             for part in (corpus.examples, corpus.held_out)
         )
     assert (corpus.tokens, len(held_out)) == (1024, 8)
@@ -99,21 +99,19 @@ def test_labels_are_numbers_or_names_in_any_case():
     rows = [
         {"text": text, "label": label} for text, label in zip(prose(), ["good", "BAD", 1, -1], strict=False)
     ]
-    with tiny_subject("bert", "ForSequenceClassification", id2label={0: "Bad", 1: "Good"}) as subject:
-        corpus = read_corpus(subject, TextRequest(rows), tokens=999, context=32)
+    with tiny_hooked("bert", "ForSequenceClassification", id2label={0: "Bad", 1: "Good"}) as hooked:
+        corpus = read_corpus(hooked, DataOptions(rows), tokens=999, context=32)
         assert [example.label for example in corpus.examples] == [1, 0, 1, None]
         with pytest.raises(ManyheadsError, match=r"'fine' is not one of the model's: 0 or Bad, 1 or Good"):
-            read_corpus(subject, TextRequest([{"text": "a", "label": "fine"}]), tokens=999, context=32)
+            read_corpus(hooked, DataOptions([{"text": "a", "label": "fine"}]), tokens=999, context=32)
 
 
 def test_chat_goes_through_the_models_template():
     chat = {"messages": [{"role": "user", "content": "hello"}, {"role": "assistant", "content": "hi"}]}
-    with tiny_subject("llama") as subject:
-        subject.tokenizer.chat_template = (
-            "<s>{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
-        )
-        [example] = read_corpus(subject, TextRequest([chat]), tokens=99, context=64).examples
-        assert subject.tokenizer.decode(example.ids) == "<s>[user]hello[assistant]hi"
+    with tiny_hooked("llama") as hooked:
+        hooked.tokenizer.chat_template = "<s>{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+        [example] = read_corpus(hooked, DataOptions([chat]), tokens=99, context=64).examples
+        assert hooked.tokenizer.decode(example.ids) == "<s>[user]hello[assistant]hi"
 
 
 def test_a_splice_keeps_one_frame_and_takes_from_the_texts():
@@ -126,8 +124,8 @@ def test_a_splice_keeps_one_frame_and_takes_from_the_texts():
 
 @pytest.mark.parametrize("family", ["gpt_neox", "mistral"])
 def test_sampled_text_follows_the_models_own_distribution(family):
-    with tiny_subject(family) as subject:
-        subject.model.get_output_embeddings().weight.mul_(1e4)  # so sharp that sampling is greedy
-        [written] = sampled_text(subject, [[7, 8, 9]], torch.full((1, 16), 0.5))
-        greedy = subject.model(torch.tensor([written])).logits[0].argmax(-1).tolist()
+    with tiny_hooked(family) as hooked:
+        hooked.model.get_output_embeddings().weight.mul_(1e4)  # so sharp that sampling is greedy
+        [written] = sampled_text(hooked, [[7, 8, 9]], torch.full((1, 16), 0.5))
+        greedy = hooked.model(torch.tensor([written])).logits[0].argmax(-1).tolist()
     assert written == [7, 8, 9, *greedy[2:-1]]

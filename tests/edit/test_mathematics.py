@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from manyheads.edit.ridge import Regression, correction
-from manyheads.edit.surgeon import Surgeon
-from manyheads.models import precision
-from manyheads.models.precision import RoughProducts
+from manyheads.edit.fit.ridge import Regression, correction
+from manyheads.edit.pruning.surgeon import Surgeon
+from manyheads.runtime import precision
+from manyheads.runtime.precision import BFloat16Matmul
 
 HEADS, D_HEAD = 4, 3
 
@@ -62,7 +62,7 @@ def test_rough_products_keep_a_small_signal_on_a_large_constant():
     torch.manual_seed(0)
     inputs, linear = (1000 + torch.randn(2, 64, 256)).requires_grad_(), torch.nn.Linear(256, 256)
     exact = linear(inputs)
-    with RoughProducts():
+    with BFloat16Matmul():
         rough = linear(inputs)
     assert 1e-4 < (rough - exact).abs().max() < 0.02
     seed = torch.randn_like(exact)
@@ -82,7 +82,7 @@ def test_a_backward_pass_does_not_hold_a_rounded_copy_of_every_matrix(monkeypatc
         return sum(each.dtype == torch.bfloat16 and each.shape == (256, 256) for each in tensors)
 
     saved, before = [], rounded_copies()
-    with RoughProducts(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+    with BFloat16Matmul(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         outputs = layers(inputs)
         assert outputs.requires_grad
         assert rounded_copies() - before == 1

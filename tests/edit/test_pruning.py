@@ -8,19 +8,21 @@ from safetensors.torch import load_file
 
 import manyheads
 from manyheads import ManyheadsError
-from manyheads.data.corpus import TextRequest, read_corpus
-from manyheads.data.own_text import own_text
+from manyheads.data.corpus import DataOptions, read_corpus
 from manyheads.data.tokenizing import Tokenizing
-from manyheads.edit import distilling, fitting, learned_gates
-from manyheads.edit.calibration import calibrate
-from manyheads.edit.descent import Descent
+from manyheads.edit.calibration.batches import calibrate
+from manyheads.edit.calibration.own_text import own_text
+from manyheads.edit.fit import distillation as distilling
+from manyheads.edit.fit import fitter as fitting
+from manyheads.edit.fit.optimizer import RelativeAdam
 from manyheads.edit.journal import Journal
+from manyheads.edit.pruning import learned_gates
+from manyheads.evaluation.task import Task
 from manyheads.models.discovery import find_layers
-from manyheads.models.weights import read_weights, write_weights
-from manyheads.tasks.task import Task
+from manyheads.models.weights.views import read_weights, write_weights
 
 from support.hand_built import hand_built
-from support.tiny import FAMILIES, prose, tiny_folder, tiny_model, tiny_subject, tiny_tokenizer
+from support.tiny import FAMILIES, prose, tiny_folder, tiny_hooked, tiny_model, tiny_tokenizer
 
 SMALL = {"tokens": 768, "context": 32}
 
@@ -37,7 +39,7 @@ def pruned(family, auto=None, model=None, **keywords):
 
 
 def counts(edited):
-    return [len(layer.numbers) for layer in find_layers(edited.model)]
+    return [len(layer.head_ids) for layer in find_layers(edited.model)]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -100,9 +102,9 @@ def test_calibration_protects_copying_and_losing_it_is_reported():
 
 
 def test_half_of_the_sampled_text_goes_on_from_the_users():
-    with tiny_subject("llama") as subject:
-        texts = read_corpus(subject, TextRequest(), tokens=512, context=64).examples
-        written = own_text(Tokenizing(subject), texts, 512, 64, 0)
+    with tiny_hooked("llama") as hooked:
+        texts = read_corpus(hooked, DataOptions(), tokens=512, context=64).examples
+        written = own_text(Tokenizing(hooked), texts, 512, 64, 0)
         openings = {tuple(example.ids[:9]) for example in texts}
         assert [tuple(row[:9]) in openings for row in written] == [True] * 4 + [False] * 4
         assert not {tuple(row) for row in written} & {tuple(example.ids) for example in texts}
@@ -193,7 +195,7 @@ def test_a_budget_needs_a_measure():
 def test_the_users_model_survives_an_interruption_even_in_place(monkeypatch):
     model = tiny_model("gpt2")
     stored = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    monkeypatch.setattr(Descent, "advance", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
+    monkeypatch.setattr(RelativeAdam, "advance", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         pruned("gpt2", model=model, remove=0.5, inplace=True)
     torch.testing.assert_close(model.state_dict(), stored, atol=0, rtol=0)
@@ -275,9 +277,9 @@ def test_a_family_that_cannot_be_pruned_gets_the_masked_curve_alone(cli, tmp_pat
 
 @pytest.mark.parametrize(("family", "last_position"), [("gpt2", 63), ("roberta", 57), ("llama", 159)])
 def test_a_fit_sees_positions_past_its_short_windows_and_jumps_only_under_rope(family, last_position):
-    with tiny_subject(family) as subject:
-        corpus = read_corpus(subject, TextRequest(), tokens=4096, context=16)
-        batches = calibrate(Task(subject), corpus, 0, 0, Journal(), nullcontext).fitting
+    with tiny_hooked(family) as hooked:
+        corpus = read_corpus(hooked, DataOptions(), tokens=4096, context=16)
+        batches = calibrate(Task(hooked), corpus, 0, 0, Journal(), nullcontext).fitting
         examples = [example for batch in batches for example in batch.examples]
         seen = {place for example in examples for place in example.positions or range(len(example))}
         assert seen == set(range(last_position + 1))
@@ -286,13 +288,13 @@ def test_a_fit_sees_positions_past_its_short_windows_and_jumps_only_under_rope(f
 
 @pytest.mark.parametrize(("family", "has_bos"), [("gpt2", False), ("llama", True)])
 def test_without_a_bos_a_fit_sees_many_first_tokens_but_takes_no_statistics_on_them(family, has_bos):
-    with tiny_subject(family) as subject:
-        corpus = read_corpus(subject, TextRequest(), tokens=4096, context=128)
-        calibration = calibrate(Task(subject), corpus, 0, 0, Journal(), nullcontext)
+    with tiny_hooked(family) as hooked:
+        corpus = read_corpus(hooked, DataOptions(), tokens=4096, context=128)
+        calibration = calibrate(Task(hooked), corpus, 0, 0, Journal(), nullcontext)
         firsts = {example.ids[0] for batch in calibration.fitting for example in batch.examples}
-        marks = [token for token in firsts if not subject.tokenizer.decode([token]).strip().isalnum()]
+        marks = [token for token in firsts if not hooked.tokenizer.decode([token]).strip().isalnum()]
         assert len(firsts) == 1 if has_bos else len(marks) > len(corpus.examples)
-        sample = calibration.sample(subject, 10**6, 512, long=False)
+        sample = calibration.sample(hooked, 10**6, 512, long=False)
         assert min(len(example) for batch in sample for example in batch.examples) > 3
 
 

@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import manyheads
-from manyheads.edit import distilling, fitting
-from manyheads.edit.descent import Descent
-from manyheads.edit.grouping import equal_groups
-from manyheads.edit.merging import Subspace
+from manyheads.edit.fit import distillation as distilling
+from manyheads.edit.fit import fitter as fitting
+from manyheads.edit.fit.optimizer import RelativeAdam
+from manyheads.edit.sharing.grouping import equal_groups
+from manyheads.edit.sharing.merging import Subspace
 from manyheads.models.discovery import find_layers
-from manyheads.models.weights import read_weights, write_weights
+from manyheads.models.weights.views import read_weights, write_weights
 
 from support.tiny import (
     DECODERS,
@@ -244,16 +245,16 @@ def test_healing_nears_the_teacher_and_resumes_to_the_same_weights(cli, tmp_path
     result = cli(*command, "-o", "whole", "--json").json
     assert result["after"]["divergence"] < result["before"]["divergence"]
 
-    advance = Descent.advance
+    advance = RelativeAdam.advance
 
-    def advance_until_interrupted(descent):
-        if descent.step == 5:
+    def advance_until_interrupted(optimizer):
+        if optimizer.step == 5:
             raise KeyboardInterrupt
-        advance(descent)
+        advance(optimizer)
 
     with monkeypatch.context() as patch:
         patch.setattr(distilling, "_SECONDS_BETWEEN_SAVES", 0)
-        patch.setattr(Descent, "advance", advance_until_interrupted)
+        patch.setattr(RelativeAdam, "advance", advance_until_interrupted)
         assert cli(*command, "-o", "resumed").status == 130
     assert "Resumed" in cli(*command, "-o", "resumed").out
     small, whole, resumed = (

@@ -40,7 +40,7 @@ def assert_equals_masking(model, heads, pruned):
 
 
 def counts(model):
-    return [len(layer.numbers) for layer in find_layers(model)]
+    return [len(layer.head_ids) for layer in find_layers(model)]
 
 
 @pytest.mark.parametrize("backend", ["eager", None])
@@ -75,7 +75,7 @@ def test_ids_stay_the_originals_and_a_head_that_is_gone_is_skipped(tmp_path):
     assert "L1H2" in again.notes[0]
     again.save(tmp_path / "twice")
     twice = manyheads.load(tmp_path / "twice", device="cpu")
-    assert [layer.numbers for layer in find_layers(twice)] == [(0, 2, 3), (0,), (0, 1, 2, 3), (0, 1, 3)]
+    assert [layer.head_ids for layer in find_layers(twice)] == [(0, 2, 3), (0,), (0, 1, 2, 3), (0, 1, 3)]
     assert [edit["removed"] for edit in twice.config.manyheads["edits"]] == [
         ["L0H1", "L1H2", "L1H3"],
         ["L1H1", "L3H2"],

@@ -8,9 +8,8 @@ import torch
 import manyheads
 from manyheads.models.discovery import _discovered_layers, find_layers
 from manyheads.models.families import FAMILIES as TABLE
-from manyheads.models.gates import gated
-from manyheads.models.taps import tapped
-from manyheads.models.weights import read_weights, write_weights
+from manyheads.models.hooks.sites import recording
+from manyheads.models.weights.views import read_weights, write_weights
 
 from support.tiny import ENCODER_DECODERS, FAMILIES, tiny_inputs, tiny_model
 
@@ -32,8 +31,7 @@ def case(request):
 
 
 def head_outputs(model, layers, inputs):
-    outputs = {}
-    with gated(layers, outputs.__setitem__):
+    with recording(layers, "z") as outputs:
         model(**inputs)
     return outputs
 
@@ -65,15 +63,12 @@ def test_patterns_equal_the_models_own_eager_ones(case):
         "dec": "decoder_attentions",
         "cross": "cross_attentions",
     }
-    seen = {}
-    with tapped(model, layers, seen.__setitem__):
+    with recording(layers, "pattern") as seen:
         logits = model(**inputs).logits
     torch.testing.assert_close(logits, own.logits, atol=1e-5, rtol=1e-4)
     for layer in layers:
-        torch.testing.assert_close(
-            seen[layer].pattern, own[fields[layer.stack]][layer.index], atol=1e-5, rtol=0
-        )
-        assert seen[layer].pattern.triu(1).any() != layer.causal
+        torch.testing.assert_close(seen[layer], own[fields[layer.stack]][layer.index], atol=1e-5, rtol=0)
+        assert seen[layer].triu(1).any() != layer.causal
 
 
 def test_masking_equals_zeroing_the_heads_output_weights(case):
@@ -101,11 +96,11 @@ def test_masking_leaves_the_layers_other_heads_identical(case):
 def test_weight_views_give_the_models_values_scores_and_output(case):
     family, model, layers, inputs = case
     layer = layers[0]
-    weights, seen, flow = read_weights(layer), {}, {}
-    reader = layer.attention.get_submodule(layer.site.qkv[0])
+    weights, flow = read_weights(layer), {}
+    reader = layer.attention.get_submodule(layer.spec.qkv[0])
     reader.register_forward_pre_hook(lambda _, given: flow.update(x=given[0]))
     layer.out.register_forward_hook(lambda _, given, output: flow.update(z=given[0], output=output))
-    with tapped(model, [layer], seen.__setitem__):
+    with recording([layer], "q") as q, recording([layer], "k") as k, recording([layer], "pattern") as pattern:
         model(**inputs)
 
     def project(W, b):
@@ -116,10 +111,10 @@ def test_weight_views_give_the_models_values_scores_and_output(case):
         query, key = layer.attention.q_norm(query), layer.attention.k_norm(key)
     query = query * (layer.attention.scaling if family == "opt" else 1)
     # RoPE leaves position 0 as it is.
-    torch.testing.assert_close(query[:, :, 0], seen[layer].query[:, :, 0])
-    torch.testing.assert_close(key[:, :, 0], seen[layer].key[:, :, 0])
+    torch.testing.assert_close(query[:, :, 0], q[layer][:, 0])
+    torch.testing.assert_close(key[:, list(weights.kv_of_head), 0], k[layer][:, 0])
     value = project(weights.W_V, weights.b_V)[:, list(weights.kv_of_head)]
-    written = torch.einsum("bhqk,bhkd,hdm->bqm", seen[layer].pattern, value, weights.W_O)
+    written = torch.einsum("bhqk,bhkd,hdm->bqm", pattern[layer], value, weights.W_O)
     torch.testing.assert_close(written + (0 if weights.b_O is None else weights.b_O), flow["output"])
 
 

@@ -3,18 +3,18 @@ import torch
 
 import manyheads
 from manyheads import ManyheadsError
+from manyheads.evaluation.task import Task
 from manyheads.models.batch import Example
 from manyheads.models.discovery import find_layers
-from manyheads.models.replay import Replay, blocks_of
-from manyheads.models.taps import tapped
-from manyheads.tasks.task import Task
+from manyheads.models.hooks.replay import Replay, blocks_of
+from manyheads.models.hooks.sites import add_hook
 
 from support.tiny import (
     FAMILIES,
+    tiny_hooked,
     tiny_inputs,
     tiny_model,
     tiny_multimodal_gemma,
-    tiny_subject,
     tiny_tokenizer,
 )
 
@@ -29,7 +29,7 @@ def patterns(model, **inputs):
     seen = []
     with (
         torch.no_grad(),
-        tapped(model, find_layers(model), lambda _, attended: seen.append(attended.pattern)),
+        add_hook(find_layers(model), "pattern", lambda _, pattern: seen.append(pattern)),
     ):
         model(**inputs)
     return seen
@@ -102,11 +102,13 @@ def test_fourteen_heads_read_two_kv_heads_in_runs_of_seven():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_replay_from_any_depth_gives_the_same_outputs(family):
-    with tiny_subject(family) as subject:
-        task = Task(subject)
-        [batch] = subject.batches(task.posed([Example([0, 9, 70, 33, 5, 2]), Example([0, 8, 41, 2])], 0))
-        expected, replay = task.outputs(batch), Replay(subject, batch)
-        for block in blocks_of(subject):
+    with tiny_hooked(family) as hooked:
+        task = Task(hooked)
+        [batch] = hooked.batches(
+            task.with_targets([Example([0, 9, 70, 33, 5, 2]), Example([0, 8, 41, 2])], 0)
+        )
+        expected, replay = task.outputs(batch), Replay(hooked, batch)
+        for block in blocks_of(hooked):
             replay = replay.advanced()
             for parameter in block.parameters():
                 parameter.fill_(torch.nan)

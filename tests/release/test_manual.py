@@ -12,9 +12,10 @@ from pathlib import Path
 import pytest
 import transformers
 
-from manyheads.api import circuits, editing, inspect, mask, rank
+from manyheads.api import circuits, inspect, mask, rank
 from manyheads.cli.app import run
-from manyheads.edit import fitting
+from manyheads.edit import session as editing
+from manyheads.edit.fit import fitter as fitting
 from manyheads.training.recipes import RECIPES
 
 from support.tiny import prose, tiny_folder, tiny_inputs, tiny_model, tiny_tokenizer

@@ -8,7 +8,7 @@ import pytest
 
 import manyheads
 from manyheads.edit.journal import JOURNAL_VERSION
-from manyheads.models.record import RECORD_VERSION
+from manyheads.record import RECORD_VERSION
 
 from support.saved_formats import FROZEN, journals, rebuild, some_logits
 from support.surface import surface

@@ -9,8 +9,8 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from manyheads.data.tokenizing import Tokenizing
-from manyheads.models.loading import Loading
-from manyheads.models.opening import opened
+from manyheads.models.loading import LoadOptions
+from manyheads.models.opening import open_model
 
 from support.tiny import prose, tiny_tokenizer
 
@@ -18,8 +18,8 @@ from support.tiny import prose, tiny_tokenizer
 @contextmanager
 def reading(model, tokenizer=None):
     tokenizer = tokenizer or tiny_tokenizer(model.config.model_type)
-    with opened(model, tokenizer, Loading()) as subject:
-        yield Tokenizing(subject)
+    with open_model(model, tokenizer, LoadOptions()) as hooked:
+        yield Tokenizing(hooked)
 
 
 def short_examples(tokenizing, lengths=(60, 25, 40)):

@@ -15,7 +15,8 @@ import torch
 
 import manyheads
 from manyheads.cli.app import run
-from manyheads.edit import distilling, fitting
+from manyheads.edit.fit import distillation as distilling
+from manyheads.edit.fit import fitter as fitting
 
 _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(

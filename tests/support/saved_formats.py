@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import manyheads
-from manyheads.edit import fitting
+from manyheads.edit.fit import fitter as fitting
 from manyheads.models.kinds import auto_class_name
 
 from support.tiny import tiny_model

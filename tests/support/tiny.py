@@ -8,8 +8,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from manyheads.data.corpus import built_in_prose
-from manyheads.models.loading import Loading
-from manyheads.models.opening import opened
+from manyheads.models.loading import LoadOptions
+from manyheads.models.opening import open_model
 
 VOCABULARY, PAD, BOS, EOS = 512, 1, 0, 2
 _IDS = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
@@ -106,7 +106,7 @@ def _trained_pieces():
 def tiny_tokenizer(family="gpt2"):
     """Byte-level, with the family's habit of adding special tokens. A decoder's has no pad token."""
     tokenizer = Tokenizer.from_str(_trained_pieces())
-    habit = (
+    default_specials = (
         "$A"
         if family in ("gpt2", "gpt_bigcode", "gpt_neox")
         else "<s> $A"
@@ -114,8 +114,8 @@ def tiny_tokenizer(family="gpt2"):
         else "<s> $A </s>"
     )
     tokenizer.post_processor = processors.TemplateProcessing(
-        single="$A </s>" if family == "t5" else habit,
-        pair=f"{habit} $B:1 </s>:1",
+        single="$A </s>" if family == "t5" else default_specials,
+        pair=f"{default_specials} $B:1 </s>:1",
         special_tokens=[("<s>", BOS), ("</s>", EOS)],
     )
     extra = {} if family in DECODERS else {"pad_token": "<pad>", "mask_token": "<mask>"}
@@ -139,9 +139,9 @@ def tiny_inputs(model, length=9, seed=0):
 
 
 @contextmanager
-def tiny_subject(family, auto=None, **overrides):
-    with opened(tiny_model(family, auto, **overrides), tiny_tokenizer(family), Loading()) as subject:
-        yield subject
+def tiny_hooked(family, auto=None, **overrides):
+    with open_model(tiny_model(family, auto, **overrides), tiny_tokenizer(family), LoadOptions()) as hooked:
+        yield hooked
 
 
 def tiny_folder(folder, family, auto=None, **overrides):

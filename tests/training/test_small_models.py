@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from manyheads.files.records import Record, read_records
 from manyheads.models.batch import UNSCORED
-from manyheads.models.small import byte_tokenizer, copy_into_llama, empty_llama, save_checkpoint
 from manyheads.nn.transformer import Architecture, SmallTransformer
+from manyheads.training.llama import byte_tokenizer, copy_into_llama, empty_llama, save_checkpoint
 from manyheads.training.recipes import induction_material, lookup_material, text_material
 from manyheads.training.text import byte_windows
 
@@ -46,9 +46,11 @@ def test_induction_sequences_repeat_distinct_tokens_at_varying_lengths():
 
 
 def test_lookup_answers_follow_from_the_facts():
-    material = lookup_material()
-    words = material.tokenizer.convert_ids_to_tokens
-    for ids, targets in zip(material.held_out.ids.tolist(), material.held_out.targets.tolist(), strict=True):
+    training_data = lookup_material()
+    words = training_data.tokenizer.convert_ids_to_tokens
+    for ids, targets in zip(
+        training_data.held_out.ids.tolist(), training_data.held_out.targets.tolist(), strict=True
+    ):
         value_of = dict(fact.split("=") for fact in words(ids[1:13]))
         assert targets[:13] == [UNSCORED] * 13
         assert words(targets[13:]) == [
@@ -58,8 +60,8 @@ def test_lookup_answers_follow_from_the_facts():
 
 @pytest.mark.parametrize("seed", [0, 1, 2**31, 2**32 - 1])
 def test_no_seed_trains_on_the_scored_sequences(seed):
-    material = induction_material()
-    assert not (next(material.batches(64, seed)).ids == material.held_out.ids)[:, :8].all(1).any()
+    training_data = induction_material()
+    assert not (next(training_data.batches(64, seed)).ids == training_data.held_out.ids)[:, :8].all(1).any()
 
 
 def rows(windows):
@@ -81,9 +83,9 @@ def test_a_small_budget_is_spread_over_the_whole_text():
 
 def test_rows_and_chats_become_lines_of_bytes_that_the_tokenizer_reads_back():
     chat = {"messages": [{"role": "user", "content": "Wo ist"}, {"role": "assistant", "content": "東京?"}]}
-    material = text_material(
+    training_data = text_material(
         *byte_windows(read_records(["A first record.", "And the second.", chat]), 15, 100)
     )
-    targets = torch.cat([material.held_out.targets, next(material.batches(20, seed=0)).targets])
-    found = {material.tokenizer.decode(row) for row in targets}
+    targets = torch.cat([training_data.held_out.targets, next(training_data.batches(20, seed=0)).targets])
+    found = {training_data.tokenizer.decode(row) for row in targets}
     assert found == {"A first record.", "\nAnd the second", ".\nWo ist\n東京"}

@@ -10,7 +10,7 @@ from manyheads.analysis.circuits.likeness import PatternProducts, likeness
 from manyheads.analysis.circuits.wiring import Wiring
 from manyheads.analysis.importance.methods import Ranker
 from manyheads.analysis.importance.ov_norm import writes_little
-from manyheads.analysis.reduction import Term, View, mean_scores, require_heads
+from manyheads.analysis.reduction import PatternView, Term, mean_scores, require_heads
 from manyheads.analysis.roles.bracket import bracket_role
 from manyheads.analysis.roles.catalogue import ROLES, STATISTICS
 from manyheads.analysis.roles.coreference import coreference_role
@@ -24,28 +24,28 @@ from manyheads.analysis.roles.sink import separator_ids, sink_term
 from manyheads.analysis.roles.successor import successor_role
 from manyheads.analysis.roles.syntax import syntactic_role
 from manyheads.analysis.statistics import pattern_statistics
-from manyheads.analysis.tracing import trace_effects
-from manyheads.data.grammar import parsed_sentences, pronoun_pairs
-from manyheads.data.questions import Question
-from manyheads.data.templates import fits
+from manyheads.analysis.tracing.effects import trace_effects
+from manyheads.data.probes.grammar import parsed_sentences, pronoun_pairs
+from manyheads.data.probes.templates import fits
+from manyheads.data.prompts import TokenizedPrompt
 from manyheads.data.tokenizing import Tokenizing
+from manyheads.evaluation.task import Task
 from manyheads.files.coref import CorefExample
 from manyheads.files.treebank import Sentence
+from manyheads.heads import HeadId
 from manyheads.models.batch import Example
-from manyheads.shapes.ids import HeadId
-from manyheads.tasks.task import Task
 
 _SENTENCES, _PRONOUN_PAIRS = 56, 24
 
 
 @dataclass(frozen=True)
-class Extras:
+class CensusOptions:
     """What the user may add to a census. Files take the place of the built-in probes."""
 
     treebank: Sequence[Sentence] | None = None
     coref: Sequence[CorefExample] | None = None
     methods: Sequence[str] = ()
-    questions: Sequence[Question] = ()
+    questions: Sequence[TokenizedPrompt] = ()
 
 
 @dataclass
@@ -67,22 +67,22 @@ class Measurements:
 def probe_roles(tokenizing: Tokenizing, seed: int) -> Findings:
     """Only the roles that are measured on built-in probes, and so need no text."""
     measured = Measurements({}, {})
-    _add_probed_roles(measured, tokenizing, seed, Extras())
+    _add_probed_roles(measured, tokenizing, seed, CensusOptions())
     return measured.findings
 
 
 def take_census(
-    tokenizing: Tokenizing, examples: Sequence[Example], seed: int, extras: Extras | None = None
+    tokenizing: Tokenizing, examples: Sequence[Example], seed: int, extras: CensusOptions | None = None
 ) -> Measurements:
-    subject, extras, measured = tokenizing.subject, extras or Extras(), Measurements({}, {})
-    require_heads(subject)
-    ranker, unscorable = Ranker(subject, examples, seed), Task(subject).unscorable
+    hooked, extras, measured = tokenizing.hooked, extras or CensusOptions(), Measurements({}, {})
+    require_heads(hooked)
+    ranker, unscorable = Ranker(hooked, examples, seed), Task(hooked).unscorable
     for method in extras.methods:
         ranker.require(method)
     if unscorable:
         measured.notes.append(f"Importance and idleness were not measured: {unscorable}.")
     if extras.questions:
-        effects = trace_effects(subject, extras.questions)
+        effects = trace_effects(hooked, extras.questions)
         measured.statistics |= {"direct_effect": effects.direct, "patch_effect": effects.patched}
         measured.notes += effects.notes
     _add_probed_roles(measured, tokenizing, seed, extras)
@@ -95,7 +95,7 @@ def take_census(
 
     with _noting(measured, "Circuits were"):
         with unmeasurable_if_refused():
-            require_circuits(subject)
+            require_circuits(hooked)
         alike = likeness(patterns.totals, ranker.outputs.covariance)
         wiring = read_wiring(tokenizing, measured.findings, alike, seed, Scope())
         measured.statistics["ov_norm"] = {head: each.ov_norm for head, each in wiring.heads.items()}
@@ -113,11 +113,13 @@ def take_census(
     return measured
 
 
-def _add_probed_roles(measured: Measurements, tokenizing: Tokenizing, seed: int, extras: Extras) -> None:
+def _add_probed_roles(
+    measured: Measurements, tokenizing: Tokenizing, seed: int, extras: CensusOptions
+) -> None:
     with _noting(measured, "Positional, duplicate-token and induction heads were"):
         with unmeasurable_if_refused():
             probes = repeat_probes(tokenizing, seed)
-        measured.findings |= repeat_roles(tokenizing.subject, probes)
+        measured.findings |= repeat_roles(tokenizing.hooked, probes)
     with _noting(measured, "Syntax was"):
         sentences = extras.treebank or [
             each
@@ -156,14 +158,14 @@ def _add_probed_roles(measured: Measurements, tokenizing: Tokenizing, seed: int,
 def _add_patterns(
     measured: Measurements, tokenizing: Tokenizing, examples: Sequence[Example]
 ) -> PatternProducts:
-    subject, separators, products = tokenizing.subject, separator_ids(tokenizing), PatternProducts(tokenizing)
+    hooked, separators, products = tokenizing.hooked, separator_ids(tokenizing), PatternProducts(tokenizing)
 
-    def reduce(view: View) -> Iterator[tuple[str, Term]]:
+    def reduce(view: PatternView) -> Iterator[tuple[str, Term]]:
         products.add(view)
         yield from pattern_statistics(view)
         yield "sink", sink_term(view, separators)
 
-    means = mean_scores(subject, subject.batches(sorted(examples, key=len)), "Patterns", reduce)
+    means = mean_scores(hooked, hooked.batches(sorted(examples, key=len)), "Patterns", reduce)
     measured.findings["sink"] = judged(means["sink"], 0.0)
     measured.statistics |= {name: means[name].by_head for name in STATISTICS if name in means}
     return products

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from manyheads.evaluation.task import Task
 from manyheads.models.batch import Batch
-from manyheads.models.gates import gated
+from manyheads.models.hooks.sites import add_hook
 from manyheads.models.layers import Layer
-from manyheads.models.subject import require_finite
-from manyheads.tasks.task import Task
+from manyheads.models.model import require_finite
 
 
 def head_gradients(
@@ -25,7 +25,7 @@ def head_gradients(
         seen[layer] = z if z.requires_grad else z.detach().requires_grad_()
         return seen[layer]
 
-    with torch.enable_grad(), gated(task.subject.layers if layers is None else layers, keep):
+    with torch.enable_grad(), add_hook(task.hooked.layers if layers is None else layers, "z", keep):
         outputs = task.outputs(batch)
     seed = at_outputs(outputs.detach())
     gradients = torch.autograd.grad(outputs, list(seen.values()), seed, materialize_grads=True)

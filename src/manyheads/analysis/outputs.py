@@ -8,15 +8,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from manyheads.analysis.reduction import by_head
+from manyheads.heads import HeadId
 from manyheads.models.batch import Batch
-from manyheads.models.gates import gated
+from manyheads.models.hooks.residual import watching_output_scale, watching_residual
+from manyheads.models.hooks.sites import recording
 from manyheads.models.layers import Layer
-from manyheads.models.residual import watching_output_scale, watching_residual
-from manyheads.models.subject import Subject, require_finite
-from manyheads.models.team import dealt, summed
-from manyheads.models.weights import is_plain, matrix_of
+from manyheads.models.model import HookedModel, require_finite
+from manyheads.models.weights.views import is_plain, matrix_of
 from manyheads.progress import track
-from manyheads.shapes.ids import HeadId
+from manyheads.runtime.distributed import all_sum, shard
 
 
 @dataclass
@@ -52,23 +52,22 @@ class HeadOutputs:
     covariance: dict[Layer, Tensor]  # [heads, heads], of the same; its diagonal is the variation squared
 
 
-def head_outputs(subject: Subject, batches: Sequence[Batch]) -> HeadOutputs:
-    layers = subject.live_layers
-    sums = {layer: torch.zeros(len(layer.numbers), layer.d_head, dtype=torch.float64) for layer in layers}
+def head_outputs(hooked: HookedModel, batches: Sequence[Batch]) -> HeadOutputs:
+    layers = hooked.live_layers
+    sums = {layer: torch.zeros(len(layer.head_ids), layer.d_head, dtype=torch.float64) for layer in layers}
     counts = dict.fromkeys(layers, 0)
-    relative = {layer: _Moments() for layer in layers if layer.site and is_plain(layer.out)}
-    outputs: dict[Layer, Tensor] = {}
+    relative = {layer: _Moments() for layer in layers if layer.spec and is_plain(layer.out)}
     stream_sizes: dict[Layer, Tensor] = {}
     scales: dict[Layer, Tensor] = {}
     with (
-        gated(layers, outputs.__setitem__),
+        recording(layers, "z") as outputs,
         watching_residual(
             layers, lambda layer, stream: stream_sizes.update({layer: stream.float().norm(dim=-1)})
         ),
         watching_output_scale(layers, scales.__setitem__),
     ):
-        for batch in track(dealt(batches).values(), "Mean outputs"):
-            subject.run(batch, until=subject.layers[-1].block)
+        for batch in track(shard(batches).values(), "Mean outputs"):
+            hooked.run(batch, until=hooked.layers[-1].block)
             for layer in layers:
                 real = batch.queries(layer)[1]
                 z = outputs.pop(layer)[real].float()
@@ -81,8 +80,8 @@ def head_outputs(subject: Subject, batches: Sequence[Batch]) -> HeadOutputs:
                     W_O = matrix_of(layer.out).float().unflatten(0, z.shape[1:])
                     relative[layer].add(z.transpose(0, 1) @ W_O, share[real].square())
 
-    counts = {layer: summed(count) for layer, count in counts.items()}
-    covariance = {layer: summed(moments).scatter / counts[layer] for layer, moments in relative.items()}
+    counts = {layer: all_sum(count) for layer, count in counts.items()}
+    covariance = {layer: all_sum(moments).scatter / counts[layer] for layer, moments in relative.items()}
     variation = {layer: matrix.diagonal().clamp(min=0).sqrt() for layer, matrix in covariance.items()}
-    means = {layer: (summed(total) / counts[layer]).float() for layer, total in sums.items()}
+    means = {layer: (all_sum(total) / counts[layer]).float() for layer, total in sums.items()}
     return HeadOutputs(means, by_head(variation), covariance)

@@ -11,12 +11,12 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from manyheads.errors import ManyheadsError
+from manyheads.heads import HeadId
 from manyheads.models.batch import Batch, Example
+from manyheads.models.hooks.sites import add_hook, recording
 from manyheads.models.layers import Layer
-from manyheads.models.subject import Subject, require_finite
-from manyheads.models.taps import Attended, tapped
+from manyheads.models.model import HookedModel, require_finite
 from manyheads.progress import track
-from manyheads.shapes.ids import HeadId
 
 Item = TypeVar("Item")
 Target = Bool[Tensor, "#batch #query #key"]
@@ -39,15 +39,15 @@ class Term:
     counted: Bool[Tensor, "batch query"]
 
 
-class View:
+class PatternView:
     """One layer's attention on one batch, with the measures that most scores are made of."""
 
-    def __init__(self, layer: Layer, batch: Batch, seen: Attended) -> None:
-        self.layer, self.batch, self.pattern, self.visible = layer, batch, seen.pattern, seen.visible
+    def __init__(self, layer: Layer, batch: Batch, pattern: Tensor, visible: Tensor) -> None:
+        self.layer, self.batch, self.pattern, self.visible = layer, batch, pattern, visible
         self.real = batch.queries(layer)[1]
-        self.uniform = seen.visible / seen.visible.sum(-1, keepdim=True).clamp(min=1)
-        self.largest, self.looked_at = seen.pattern.max(-1)
-        queries, keys = seen.pattern.shape[-2:]
+        self.uniform = visible / visible.sum(-1, keepdim=True).clamp(min=1)
+        self.largest, self.looked_at = pattern.max(-1)
+        queries, keys = pattern.shape[-2:]
         self.query_position = torch.arange(queries, device=self.real.device)[:, None]
         self.key_position = torch.arange(keys, device=self.real.device)[None, :]
         self.offset = self.key_position - self.query_position
@@ -66,29 +66,29 @@ class View:
         return Term(values, (self.uniform * target).sum(-1), target.any(-1) & self.real)
 
 
-Reducer = Callable[[View], Iterable[tuple[str, Term]]]
+Reducer = Callable[[PatternView], Iterable[tuple[str, Term]]]
 
 
 def observe(
-    subject: Subject,
+    hooked: HookedModel,
     batches: Sequence[Batch],
     description: str,
-    look: Callable[[View], None],
+    look: Callable[[PatternView], None],
     until: nn.Module | None = None,
 ) -> None:
     """Run the batches, and show each layer's attention to `look`."""
     for batch in track(batches, description):
 
-        def show(layer: Layer, seen: Attended, batch: Batch = batch) -> None:
-            require_finite(seen.pattern, f"attention weights in {layer.name}")
-            look(View(layer, batch, seen))
+        def show(layer: Layer, pattern: Tensor, batch: Batch = batch) -> None:
+            require_finite(pattern, f"attention weights in {layer.name}")
+            look(PatternView(layer, batch, pattern, visible[layer]))
 
-        with tapped(subject.model, subject.layers, show):
-            subject.run(batch, until)
+        with recording(hooked.layers, "visible") as visible, add_hook(hooked.layers, "pattern", show):
+            hooked.run(batch, until)
 
 
 def mean_scores(
-    subject: Subject,
+    hooked: HookedModel,
     batches: Sequence[Batch],
     description: str,
     reduce: Reducer,
@@ -97,14 +97,14 @@ def mean_scores(
     """Average each named term. A head for which no query counted has no score of that name."""
     totals: dict[tuple[str, Layer], Tensor] = {}
 
-    def add(view: View) -> None:
+    def add(view: PatternView) -> None:
         for name, term in reduce(view):
             # The heads' sums, then the chance level's, then the count.
             columns = torch.cat([term.values, term.chance[:, None], torch.ones_like(term.chance)[:, None]], 1)
             sums = (columns * term.counted[:, None]).sum((0, 2)).cpu().double()
             totals[name, view.layer] = totals.get((name, view.layer), 0) + sums
 
-    observe(subject, batches, description, add, until)
+    observe(hooked, batches, description, add, until)
     means: dict[str, Mean] = defaultdict(lambda: Mean({}, {}))
     for (name, layer), sums in totals.items():
         if sums[-1] > 0:
@@ -114,18 +114,18 @@ def mean_scores(
     return means
 
 
-def require_heads(subject: Subject) -> None:
-    if not subject.heads:
-        raise ManyheadsError(f"{subject.name} has no attention heads left to measure; use the original model")
+def require_heads(hooked: HookedModel) -> None:
+    if not hooked.heads:
+        raise ManyheadsError(f"{hooked.name} has no attention heads left to measure; use the original model")
 
 
 def batched(
-    subject: Subject, items: Iterable[Item], example: Callable[[Item], Example]
+    hooked: HookedModel, items: Iterable[Item], example: Callable[[Item], Example]
 ) -> dict[Batch, list[Item]]:
     """Batch the items by length, and keep with each batch the items of its rows."""
     ordered = sorted(items, key=lambda item: len(example(item)))
     rest = iter(ordered)
-    batches = subject.batches([example(item) for item in ordered])
+    batches = hooked.batches([example(item) for item in ordered])
     return {batch: list(islice(rest, len(batch.examples))) for batch in batches}
 
 

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from manyheads.analysis.reduction import View, observe
+from manyheads.analysis.reduction import PatternView, observe
 from manyheads.data.tokenizing import Encoded, Tokenizing
 from manyheads.errors import ManyheadsError
 from manyheads.models.batch import Example
-from manyheads.models.generating import own_targets
+from manyheads.models.generation import own_targets
 from manyheads.models.kinds import Kind
-from manyheads.shapes.amounts import format_bytes
+from manyheads.units import format_bytes
 
 MOST_TOKENS = 2048
 MOST_BYTES = 256 * 2**20
@@ -26,7 +26,7 @@ _DEFAULT_TEXTS = (
 
 
 @dataclass(frozen=True)
-class Showing:
+class ShownText:
     """A text that is ready to be shown."""
 
     text: str
@@ -37,10 +37,10 @@ class Showing:
 
 def prepare_texts(
     tokenizing: Tokenizing, texts: Sequence[str] | None, targets: Sequence[str] | None
-) -> list[Showing]:
+) -> list[ShownText]:
     """Tokenize the texts and hold them to the page's limits, before any long work."""
-    subject = tokenizing.subject
-    if targets and not subject.has_decoder:
+    hooked = tokenizing.hooked
+    if targets and not hooked.has_decoder:
         raise ManyheadsError("--target is a decoder's text, and this model is not an encoder-decoder")
     if targets and len(targets) != len(texts or ()):
         raise ManyheadsError(f"give one --target for each --text, not {len(targets)} for {len(texts or ())}")
@@ -54,8 +54,8 @@ def prepare_texts(
     for showing in showings:
         lengths = {False: len(showing.tokens), True: len(showing.decoder_tokens or ())}
         size += sum(
-            len(each.numbers) * lengths[each.in_decoder] * lengths[each.stack == "dec"]
-            for each in subject.layers
+            len(each.head_ids) * lengths[each.in_decoder] * lengths[each.stack == "dec"]
+            for each in hooked.layers
         )
     if size > MOST_BYTES:
         raise ManyheadsError(
@@ -65,28 +65,28 @@ def prepare_texts(
     return showings
 
 
-def attention_maps(tokenizing: Tokenizing, showing: Showing) -> dict[str, NDArray[np.uint8]]:
+def attention_maps(tokenizing: Tokenizing, showing: ShownText) -> dict[str, NDArray[np.uint8]]:
     """Each layer's [heads, query, key] by its name, as `255 * sqrt(weight)`, which keeps small weights apart."""
     maps = {}
 
-    def keep(view: View) -> None:
+    def keep(view: PatternView) -> None:
         maps[view.layer.name] = (view.pattern[0].sqrt() * 255).round().to(torch.uint8).cpu().numpy()
 
-    observe(tokenizing.subject, tokenizing.subject.batches([showing.example]), "Shown text", keep)
+    observe(tokenizing.hooked, tokenizing.hooked.batches([showing.example]), "Shown text", keep)
     return maps
 
 
 def _within_context(tokenizing: Tokenizing, text: str) -> Encoded:
-    while len((encoded := tokenizing.encode(text)).ids) > tokenizing.subject.context:
+    while len((encoded := tokenizing.encode(text)).ids) > tokenizing.hooked.context:
         text = text[:-1]
     return encoded
 
 
 def _encoded(tokenizing: Tokenizing, text: str, flag: str) -> Encoded:
-    if not text.strip() or not tokenizing.bare(text):
+    if not text.strip() or not tokenizing.token_ids(text):
         raise ManyheadsError(f"{flag} is empty; give a sentence, or leave it out")
     encoded = tokenizing.encode(text)
-    limit = min(MOST_TOKENS, tokenizing.subject.context)
+    limit = min(MOST_TOKENS, tokenizing.hooked.context)
     if len(encoded.ids) > limit:
         whose = "the page's" if limit == MOST_TOKENS else "this model's"
         raise ManyheadsError(
@@ -96,18 +96,20 @@ def _encoded(tokenizing: Tokenizing, text: str, flag: str) -> Encoded:
     return encoded
 
 
-def _showing(tokenizing: Tokenizing, source: Encoded, target: str | None) -> Showing:
-    subject, tokens = tokenizing.subject, tokenizing.labels(source)
-    if not subject.has_decoder:
-        return Showing(source.text, source.example, tokens, None)
-    start = subject.decoder_start_id
-    if target is None and subject.kind == Kind.SEQ2SEQ:
-        written = own_targets(subject, [source.example])[0].targets or []
+def _showing(tokenizing: Tokenizing, source: Encoded, target: str | None) -> ShownText:
+    hooked, tokens = tokenizing.hooked, tokenizing.labels(source)
+    if not hooked.has_decoder:
+        return ShownText(source.text, source.example, tokens, None)
+    start = hooked.decoder_start_id
+    if target is None and hooked.kind == Kind.SEQ2SEQ:
+        written = own_targets(hooked, [source.example])[0].targets or []
         target = tokenizing.tokenizer.decode(written, skip_special_tokens=True)
         output = _within_context(tokenizing, target)
     else:
         output = source if target is None else _encoded(tokenizing, target, "--target")
     # The decoder reads its text behind a start token, and so never reads the end token.
-    kept = min(len(output.ids) - len(tokenizing.frame[1]), subject.context - 1)
+    kept = min(len(output.ids) - len(tokenizing.probe_specials[1]), hooked.context - 1)
     labels = [tokenizing.tokenizer.decode([start]), *tokenizing.labels(output)[:kept]]
-    return Showing(source.text, Example(source.ids, decoder_ids=[start, *output.ids[:kept]]), tokens, labels)
+    return ShownText(
+        source.text, Example(source.ids, decoder_ids=[start, *output.ids[:kept]]), tokens, labels
+    )

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import torch
 
-from manyheads.analysis.reduction import Term, View
+from manyheads.analysis.reduction import PatternView, Term
 
 
-def pattern_statistics(view: View) -> Iterator[tuple[str, Term]]:
+def pattern_statistics(view: PatternView) -> Iterator[tuple[str, Term]]:
     yield "confidence", Term(view.largest, view.uniform.amax(-1), view.real)
     yield (
         "entropy",

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyheads.analysis.census import Measurements
-from manyheads.analysis.shown import Showing
-from manyheads.shapes.ids import HeadId
+from manyheads.analysis.shown import ShownText
+from manyheads.heads import HeadId
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class LayerOutline:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Inspection:
     model: str
     kind: str
     config: dict[str, Any]
@@ -29,7 +29,7 @@ class Survey:
     tokens: int  # of text measured
     built_in_text: bool
     measured: Measurements
-    texts: list[tuple[Showing, dict[str, NDArray[np.uint8]]]]
+    texts: list[tuple[ShownText, dict[str, NDArray[np.uint8]]]]
 
     @property
     def heads(self) -> list[HeadId]:

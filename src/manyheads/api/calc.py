@@ -7,16 +7,16 @@ from html import escape
 from typing import Any
 
 from manyheads.api.result import Result
+from manyheads.calculator.configs.describe import describe_attention
+from manyheads.calculator.costs import Costs, Workload, count_alike, parse_dtype
+from manyheads.calculator.designs import Design, compare_designs
+from manyheads.calculator.layers import AttentionLayer, ModelShape
+from manyheads.calculator.numbers import Numbers
+from manyheads.calculator.summary import Section, find_notes, find_warnings, summarise
 from manyheads.errors import ManyheadsError
 from manyheads.files.config import read_config
 from manyheads.report.tables import html_table
-from manyheads.shapes.amounts import format_bytes, parse_bytes, parse_count
-from manyheads.shapes.costs import Costs, Workload, count_alike, parse_dtype
-from manyheads.shapes.describe import describe_attention
-from manyheads.shapes.designs import Design, compare_designs
-from manyheads.shapes.layers import AttentionLayer, ModelShape
-from manyheads.shapes.numbers import Numbers
-from manyheads.shapes.summary import Section, find_notes, find_warnings, summarise
+from manyheads.units import format_bytes, parse_bytes, parse_count
 
 _DEFAULT_CONTEXT = 4096
 _LIMIT = 10**9

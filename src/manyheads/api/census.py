@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from manyheads.analysis.roles.catalogue import ROLES
-from manyheads.analysis.survey import Survey
+from manyheads.analysis.survey import Inspection
 from manyheads.api.circuits import FoundCircuit
-from manyheads.api.ids import with_ids
-from manyheads.api.page import notebook_html, page_html
-from manyheads.api.result import Result
+from manyheads.api.result import Result, with_ids
 from manyheads.errors import ManyheadsError
 from manyheads.files.atomic import write_file
 from manyheads.files.csv_output import write_csv
-from manyheads.shapes.ids import HeadId, parse_head, require_known
+from manyheads.heads import HeadId, parse_head, require_known
+from manyheads.report.page.data import notebook_html, page_html
 
 
 @dataclass(frozen=True)
@@ -48,10 +47,10 @@ class CoreferenceHead:
 class Census(Result):
     """Every head's roles, scores and importance. `census["L5H5"]` is one head."""
 
-    def __init__(self, survey: Survey) -> None:
-        self._survey = survey
-        self.heads = [self._describe(head) for head in survey.heads]
-        measured = survey.measured
+    def __init__(self, inspection: Inspection) -> None:
+        self._inspection = inspection
+        self.heads = [self._describe(head) for head in inspection.heads]
+        measured = inspection.measured
         self.syntax = {relation: RelationHead(**with_ids(best)) for relation, best in measured.syntax.items()}
         self.coreference = CoreferenceHead(**with_ids(measured.coreference)) if measured.coreference else None
         circuits = measured.wiring.induction_circuits if measured.wiring else []
@@ -60,11 +59,11 @@ class Census(Result):
 
     def __getitem__(self, head: str) -> InspectedHead:
         wanted = parse_head(head)
-        require_known([wanted], self._survey.heads)
-        return self.heads[self._survey.heads.index(wanted)]
+        require_known([wanted], self._inspection.heads)
+        return self.heads[self._inspection.heads.index(wanted)]
 
     def __repr__(self) -> str:
-        return f"<Census of {len(self.heads)} heads of {self._survey.model}>"
+        return f"<Census of {len(self.heads)} heads of {self._inspection.model}>"
 
     def with_role(self, role: str) -> list[str]:
         """The ids of the heads that have this role, the clearest case first."""
@@ -78,7 +77,7 @@ class Census(Result):
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the page: one HTML file that works offline."""
-        write_file(Path(path), page_html(self._survey))
+        write_file(Path(path), page_html(self._inspection))
 
     def save_csv(self, path: str | PathLike[str]) -> None:
         """Write one row a head."""
@@ -90,14 +89,14 @@ class Census(Result):
         write_csv(Path(path), ["id", "roles", "importance", *names], rows)
 
     def _repr_html_(self) -> str:
-        return notebook_html(self._survey)
+        return notebook_html(self._inspection)
 
     def _fields(self) -> dict[str, Any]:
-        survey = self._survey
-        verdicts = survey.measured.wiring.writes_little if survey.measured.wiring else {}
+        inspection = self._inspection
+        verdicts = inspection.measured.wiring.writes_little if inspection.measured.wiring else {}
         return {
-            "model": survey.model,
-            "tokens": survey.tokens,
+            "model": inspection.model,
+            "tokens": inspection.tokens,
             "heads": [vars(head) for head in self.heads],
             "syntax": {relation: vars(best) for relation, best in self.syntax.items()},
             "coreference": vars(self.coreference) if self.coreference else None,
@@ -107,7 +106,7 @@ class Census(Result):
         }
 
     def _describe(self, head: HeadId) -> InspectedHead:
-        measured = self._survey.measured
+        measured = self._inspection.measured
         evidence = {role: found[head] for role in ROLES if head in (found := measured.findings.get(role, {}))}
         statistics = {name: values[head] for name, values in measured.statistics.items() if head in values}
         return InspectedHead(

@@ -7,17 +7,16 @@ from typing import Any
 
 from manyheads.analysis.circuits.assembly import Scope, require_circuits, study_circuits
 from manyheads.analysis.circuits.wiring import PORTS, HeadCircuit, Partner, Wiring
-from manyheads.api.ids import with_ids
-from manyheads.api.result import Result
-from manyheads.data.corpus import TextRequest, read_corpus
+from manyheads.api.result import Result, with_ids
+from manyheads.data.corpus import DataOptions, read_corpus
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
 from manyheads.files.records import Columns
-from manyheads.models.loading import Loading
-from manyheads.models.opening import ModelSource, opened
-from manyheads.models.rotary import has_rope
+from manyheads.heads import parse_head, parse_heads, require_known
+from manyheads.models.loading import LoadOptions
+from manyheads.models.opening import ModelSource, open_model
+from manyheads.models.weights.rotary import has_rope
 from manyheads.report.tables import html_table
-from manyheads.shapes.ids import parse_head, parse_heads, require_known
 
 _TOKENS, _CONTEXT = 512, 128
 _SHOWN, _IN_A_CELL = 10, 5
@@ -209,19 +208,19 @@ def circuits(
     chosen = None if head is None else parse_heads(head)
     if chosen == []:
         raise ManyheadsError("--head names no head; write L5H5, or leave it out for all")
-    request = TextRequest(data, Columns(column, pair_column, target_column), tokens, context)
-    with opened(model, tokenizer, Loading(device, dtype, trust_remote_code)) as subject:
-        require_circuits(subject)
-        require_known(chosen or (), subject.heads)
-        if offset and not has_rope(subject):
+    data_options = DataOptions(data, Columns(column, pair_column, target_column), tokens, context)
+    with open_model(model, tokenizer, LoadOptions(device, dtype, trust_remote_code)) as hooked:
+        require_circuits(hooked)
+        require_known(chosen or (), hooked.heads)
+        if offset and not has_rope(hooked):
             raise ManyheadsError(
-                f"{subject.name} has no RoPE, so its QK maps have no offset; leave --offset out"
+                f"{hooked.name} has no RoPE, so its QK maps have no offset; leave --offset out"
             )
-        if not 0 <= offset < subject.context:
+        if not 0 <= offset < hooked.context:
             raise ManyheadsError(
-                f"--offset counts tokens back, from 0 to {subject.context - 1:,}, not {offset}"
+                f"--offset counts tokens back, from 0 to {hooked.context - 1:,}, not {offset}"
             )
-        examples = read_corpus(subject, request, tokens=_TOKENS, context=_CONTEXT).examples
+        examples = read_corpus(hooked, data_options, tokens=_TOKENS, context=_CONTEXT).examples
         scope = Scope(chosen, None, None if chosen else Scope.words, offset)
-        wiring = study_circuits(Tokenizing(subject, bos), examples, seed, scope)
-        return Circuits(subject.name, wiring, offset if has_rope(subject) else None)
+        wiring = study_circuits(Tokenizing(hooked, bos), examples, seed, scope)
+        return Circuits(hooked.name, wiring, offset if has_rope(hooked) else None)

@@ -5,21 +5,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from manyheads.api.edited import Edited
-from manyheads.api.profile import Profile, profile
 from manyheads.api.result import Result
-from manyheads.data.corpus import Corpus, TextRequest, read_corpus
+from manyheads.data.corpus import Corpus, DataOptions, read_corpus
 from manyheads.errors import ManyheadsError
+from manyheads.evaluation.profile import Profile, profile
+from manyheads.evaluation.quality import Quality, held_out_tokens, measure_quality, record_passes
+from manyheads.evaluation.speed import decode_speed, prefill_speed
+from manyheads.evaluation.task import Task
 from manyheads.files.records import Columns
+from manyheads.models.hooks.replay import Replay
 from manyheads.models.kinds import Kind
-from manyheads.models.loading import Loading
-from manyheads.models.opening import ModelSource, opened
-from manyheads.models.replay import Replay
-from manyheads.models.subject import Subject
-from manyheads.models.timing import decode_speed, prefill_speed
+from manyheads.models.loading import LoadOptions
+from manyheads.models.model import HookedModel
+from manyheads.models.opening import ModelSource, open_model
 from manyheads.report.profiles import profile_rows
 from manyheads.report.tables import html_table
-from manyheads.tasks.quality import Quality, held_out_tokens, measure_quality, recorded
-from manyheads.tasks.task import Task
 
 _CONTEXT = 256
 
@@ -66,37 +66,39 @@ def compare(
     """Put models side by side on the same text: quality, size, cache and measured speed."""
     if not others:
         raise ManyheadsError("compare takes two models or more")
-    request = TextRequest(data, Columns(column, pair_column, target_column, label_column), tokens, context)
-    loading = Loading(device, dtype, trust_remote_code)
+    data_options = DataOptions(
+        data, Columns(column, pair_column, target_column, label_column), tokens, context
+    )
+    load_options = LoadOptions(device, dtype, trust_remote_code)
     notes: list[str] = []
 
-    def open_model(source: ModelSource | Edited) -> Any:
+    def open_source(source: ModelSource | Edited) -> Any:
         if isinstance(source, Edited):
-            return opened(source.model, source.tokenizer or tokenizer, loading)
-        return opened(source, tokenizer, loading)
+            return open_model(source.model, source.tokenizer or tokenizer, load_options)
+        return open_model(source, tokenizer, load_options)
 
-    with open_model(model) as first:
+    with open_source(model) as first:
         task = _scorable(first)
-        corpus = read_corpus(first, request, tokens=2 * held_out_tokens(first), context=_CONTEXT)
-        reference = recorded(task, task.posed(corpus.examples, seed))
+        corpus = read_corpus(first, data_options, tokens=2 * held_out_tokens(first), context=_CONTEXT)
+        reference = record_passes(task, task.with_targets(corpus.examples, seed))
         models = [_compared(first, measure_quality(None, reference), corpus)]
         for source in others:
-            with open_model(source) as other:
+            with open_source(source) as other:
                 models.append(_compared(other, _quality(other, reference, corpus, seed, notes), corpus))
     return Comparison(models, corpus.tokens, notes)
 
 
-def _scorable(subject: Subject) -> Task:
-    task = Task(subject)
-    if subject.kind != Kind.FEATURES:
+def _scorable(hooked: HookedModel) -> Task:
+    task = Task(hooked)
+    if hooked.kind != Kind.FEATURES:
         task.require_scorable("compare")
     return task
 
 
 def _quality(
-    other: Subject, reference: Sequence[Replay], corpus: Corpus, seed: int, notes: list[str]
+    other: HookedModel, reference: Sequence[Replay], corpus: Corpus, seed: int, notes: list[str]
 ) -> Quality:
-    first, task = reference[0].subject, _scorable(other)
+    first, task = reference[0].hooked, _scorable(other)
     if other.kind != first.kind or (
         other.output_width != first.output_width and other.kind not in (Kind.CAUSAL, Kind.MASKED)
     ):
@@ -121,15 +123,15 @@ def _quality(
         {"text": first.tokenizer.decode(example.ids, skip_special_tokens=True), "label": example.label}
         for example in corpus.examples
     ]
-    again = read_corpus(other, TextRequest(rows), tokens=8 * corpus.tokens, context=corpus.context)
-    quality = measure_quality(None, recorded(task, task.posed(again.examples, seed)))
+    again = read_corpus(other, DataOptions(rows), tokens=8 * corpus.tokens, context=corpus.context)
+    quality = measure_quality(None, record_passes(task, task.with_targets(again.examples, seed)))
     return replace(quality, agreement=None, divergence=None)
 
 
-def _compared(subject: Subject, quality: Quality, corpus: Corpus) -> ComparedModel:
+def _compared(hooked: HookedModel, quality: Quality, corpus: Corpus) -> ComparedModel:
     return ComparedModel(
-        **vars(profile(subject, quality)),
-        model=subject.name,
-        prefill_tokens_per_second=prefill_speed(subject, corpus.context),
-        decode_tokens_per_second=decode_speed(subject, corpus.context),
+        **vars(profile(hooked, quality)),
+        model=hooked.name,
+        prefill_tokens_per_second=prefill_speed(hooked, corpus.context),
+        decode_tokens_per_second=decode_speed(hooked, corpus.context),
     )

@@ -5,13 +5,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from manyheads.api.profile import Profile
 from manyheads.api.result import Result
+from manyheads.checkpoints.saving import save_checkpoint
 from manyheads.edit.journal import discard_journal
-from manyheads.export.checkpoint import save_checkpoint
+from manyheads.evaluation.profile import Profile
 from manyheads.launch import is_main_process
 from manyheads.models.kinds import auto_class_name
-from manyheads.models.record import read_record
+from manyheads.record import read_record
 from manyheads.report.card import model_card
 from manyheads.report.profiles import profile_rows
 from manyheads.report.tables import html_table

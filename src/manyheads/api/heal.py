@@ -5,20 +5,20 @@ from os import PathLike
 from typing import Any
 
 from manyheads.api.edited import Edited
-from manyheads.api.editing import Editing
-from manyheads.data.corpus import TextRequest
-from manyheads.edit.distilling import distil
-from manyheads.edit.fitting import Fit
+from manyheads.data.corpus import DataOptions
+from manyheads.edit.fit.distillation import distil
+from manyheads.edit.fit.fitter import Fit
+from manyheads.edit.session import EditSession
+from manyheads.edit.working_copy import working_copy
 from manyheads.errors import ManyheadsError
+from manyheads.evaluation.task import Task
 from manyheads.files.records import Columns
-from manyheads.models.loading import Loading
-from manyheads.models.opening import ModelSource, opened
-from manyheads.models.replay import Replay
-from manyheads.models.subject import BATCH_TOKENS, Subject
-from manyheads.models.weights import all_attention_parameters
-from manyheads.models.workbench import workbench
-from manyheads.shapes.amounts import parse_count
-from manyheads.tasks.task import Task
+from manyheads.models.hooks.replay import Replay
+from manyheads.models.loading import LoadOptions
+from manyheads.models.model import BATCH_TOKENS, HookedModel
+from manyheads.models.opening import ModelSource, open_model
+from manyheads.models.weights.views import all_attention_parameters
+from manyheads.units import parse_count
 
 # Half of the text in a fit is the model's own, so this many of the user's tokens give each step fresh ones.
 _TOKENS_A_STEP = BATCH_TOKENS // 2
@@ -54,43 +54,49 @@ def heal(
     if weights not in _RATES:
         raise ManyheadsError(f"--weights is attention or all, not {weights!r}")
     columns = Columns(column, pair_column, target_column, label_column)
-    request = TextRequest(data, columns, tokens or count * _TOKENS_A_STEP, context)
+    data_options = DataOptions(data, columns, tokens or count * _TOKENS_A_STEP, context)
     settings = {"steps": count, "weights": weights, "seed": seed}
-    loading = Loading(device, dtype, trust_remote_code)
+    load_options = LoadOptions(device, dtype, trust_remote_code)
     with (
-        workbench(
-            model, tokenizer, loading, "heal", inplace=inplace, needs_text=True, edits_all=weights == "all"
-        ) as bench,
-        opened(teacher, tokenizer, loading) as original,
+        working_copy(
+            model,
+            tokenizer,
+            load_options,
+            "heal",
+            inplace=inplace,
+            needs_text=True,
+            edits_all=weights == "all",
+        ) as working,
+        open_model(teacher, tokenizer, load_options) as original,
     ):
-        student = bench.subject
+        student = working.hooked
         _require_match(student, original)
-        editing = Editing(
-            bench,
+        session = EditSession(
+            working,
             "heal",
             settings | {"teacher": original.name},
-            request,
+            data_options,
             Fit.FULL,
             seed,
             resume,
             Task(original),
         )
-        editing.require_calibration()
-        before, fitter = editing.begin(), editing.fitter
+        session.require_calibration()
+        before, fitter = session.begin(), session.fitter
         learning = (
             all_attention_parameters(student) if weights == "attention" else [*student.model.parameters()]
         )
-        lessons = fitter.calibration.rounds(student).map(partial(Replay, original))
+        samples = fitter.calibration.rounds(student).map(partial(Replay, original))
         with fitter.fast():
-            helped = distil(editing.task, learning, lessons, count, _RATES[weights], fitter.journal, "heal")
+            helped = distil(session.task, learning, samples, count, _RATES[weights], fitter.journal, "heal")
         if not helped:
-            editing.notes.append(
+            session.notes.append(
                 "Healing did not bring the model closer to its teacher, so its weights are unchanged."
             )
-        return editing.finish(before, [], {})
+        return session.finish(before, [], {})
 
 
-def _require_match(student: Subject, teacher: Subject) -> None:
+def _require_match(student: HookedModel, teacher: HookedModel) -> None:
     if (student.kind, student.output_width) != (teacher.kind, teacher.output_width):
         raise ManyheadsError(
             f"the teacher is a {teacher.kind} with {teacher.output_width} outputs, and the model a {student.kind} "

@@ -3,7 +3,7 @@
 from os import PathLike, fspath
 from typing import Any
 
-from manyheads.models.loading import Loading, load_model
+from manyheads.models.loading import LoadOptions, load_model
 
 
 def load(
@@ -13,4 +13,4 @@ def load(
 
     A checkpoint that manyheads wrote needs no trust: its bundled modeling file is never run.
     """
-    return load_model(fspath(model), Loading(device, dtype, trust_remote_code)).model
+    return load_model(fspath(model), LoadOptions(device, dtype, trust_remote_code)).model

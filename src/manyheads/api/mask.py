@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 from manyheads.analysis.outputs import head_outputs
-from manyheads.data.corpus import TextRequest, read_corpus
+from manyheads.data.corpus import DataOptions, read_corpus
 from manyheads.errors import ManyheadsError
+from manyheads.heads import parse_heads, require_known
 from manyheads.models.discovery import find_layers
-from manyheads.models.gates import ablated
-from manyheads.models.loading import Loading
-from manyheads.models.opening import opened, unwrap
-from manyheads.shapes.ids import parse_heads, require_known
+from manyheads.models.hooks.sites import ablated
+from manyheads.models.loading import LoadOptions
+from manyheads.models.opening import open_model, unwrap
 
 _TOKENS, _CONTEXT = 2048, 128
 
@@ -39,8 +39,8 @@ def mask(
     require_known(chosen, [head for layer in layers for head in layer.heads])
     means = None
     if ablation == "mean":
-        with opened(model, tokenizer, Loading()) as subject:
-            corpus = read_corpus(subject, TextRequest(data), tokens=_TOKENS, context=_CONTEXT)
-            layers, means = subject.layers, head_outputs(subject, subject.batches(corpus.examples)).means
+        with open_model(model, tokenizer, LoadOptions()) as hooked:
+            corpus = read_corpus(hooked, DataOptions(data), tokens=_TOKENS, context=_CONTEXT)
+            layers, means = hooked.layers, head_outputs(hooked, hooked.batches(corpus.examples)).means
     with ablated(layers, chosen, means):
         yield

@@ -6,23 +6,23 @@ from typing import Any
 
 from manyheads.analysis.census import probe_roles
 from manyheads.api.edited import Edited
-from manyheads.api.editing import Editing
-from manyheads.api.profile import Profile
-from manyheads.data.corpus import TextRequest
+from manyheads.checkpoints.formats import has_stock_uniform_shape
+from manyheads.data.corpus import DataOptions
 from manyheads.data.tokenizing import Tokenizing
-from manyheads.edit.amount import Amount
-from manyheads.edit.fitting import Fit
-from manyheads.edit.layerwise import apply_plan
-from manyheads.edit.learned_gates import gated_order
-from manyheads.edit.pruning import Chooser, prune_within, without
+from manyheads.edit.fit.fitter import Fit
+from manyheads.edit.fit.layerwise import apply_plan
+from manyheads.edit.pruning.amount import Amount
+from manyheads.edit.pruning.learned_gates import gated_order
+from manyheads.edit.pruning.removal import Chooser, prune_within, without
+from manyheads.edit.session import EditSession
+from manyheads.edit.working_copy import working_copy
 from manyheads.errors import ManyheadsError
+from manyheads.evaluation.profile import Profile
+from manyheads.evaluation.quality import measure_quality
 from manyheads.files.records import Columns
-from manyheads.models.forms import has_stock_uniform_shape
-from manyheads.models.loading import Loading
+from manyheads.heads import HeadId
+from manyheads.models.loading import LoadOptions
 from manyheads.models.opening import ModelSource
-from manyheads.models.workbench import workbench
-from manyheads.shapes.ids import HeadId
-from manyheads.tasks.quality import measure_quality
 
 
 def prune(
@@ -62,86 +62,98 @@ def prune(
         raise ManyheadsError(
             "--method gates learns toward a count, so it takes --remove or --keep, and no --uniform"
         )
-    request = TextRequest(data, Columns(column, pair_column, target_column, label_column), tokens, context)
+    data_options = DataOptions(
+        data, Columns(column, pair_column, target_column, label_column), tokens, context
+    )
     only_slices = amount.heads is not None and effort == Fit.NONE
     settings = amount.settings() | {"method": method, "fit": fit, "seed": seed}
-    loading, needs_text = Loading(device, dtype, trust_remote_code), not only_slices or data is not None
-    with workbench(model, tokenizer, loading, "prune", inplace=inplace, needs_text=needs_text) as bench:
-        subject, editing = bench.subject, Editing(bench, "prune", settings, request, effort, seed, resume)
-        heads = subject.heads
-        named, gone = amount.named(subject.layers)
-        counts = [] if amount.heads else amount.counts(subject.layers)
+    load_options, needs_text = (
+        LoadOptions(device, dtype, trust_remote_code),
+        not only_slices or data is not None,
+    )
+    with working_copy(
+        model, tokenizer, load_options, "prune", inplace=inplace, needs_text=needs_text
+    ) as working:
+        hooked, session = (
+            working.hooked,
+            EditSession(working, "prune", settings, data_options, effort, seed, resume),
+        )
+        heads = hooked.heads
+        named, gone = amount.named(hooked.layers)
+        counts = [] if amount.heads else amount.counts(hooked.layers)
         if not only_slices:
-            editing.require_calibration()
-        editing.notes += _notes_on_request(editing, amount, gone, counts)
+            session.require_calibration()
+        session.notes += _notes_on_request(session, amount, gone, counts)
 
-        before = editing.begin()
-        drop = _drop_measure(editing, before) if amount.max_drop else None
-        specialists = _specialists(editing)
+        before = session.begin()
+        drop = _drop_measure(session, before) if amount.max_drop else None
+        specialists = _specialists(session)
         if only_slices:
-            apply_plan(subject, without(named))
+            apply_plan(hooked, without(named))
         elif amount.heads:
-            editing.fitter.apply(without(named), effort if named else Fit.NONE)
+            session.fitter.apply(without(named), effort if named else Fit.NONE)
         elif method == "gates":
-            editing.fitter.apply(without(gated_order(editing.fitter, counts[0])[: counts[0]]), effort)
+            session.fitter.apply(without(gated_order(session.fitter, counts[0])[: counts[0]]), effort)
         else:
-            chooser = Chooser(editing.fitter, repaired=effort != Fit.NONE, uniform=uniform)
+            chooser = Chooser(session.fitter, repaired=effort != Fit.NONE, uniform=uniform)
             if drop and amount.max_drop:
-                prune_within(amount.max_drop, drop, counts, chooser, editing.fitter, effort)
+                prune_within(amount.max_drop, drop, counts, chooser, session.fitter, effort)
             else:
-                editing.fitter.apply(without(set(chooser.heads(counts[0]))), effort)
+                session.fitter.apply(without(set(chooser.heads(counts[0]))), effort)
 
-        kept = set(subject.heads)
+        kept = set(hooked.heads)
         removed = [str(head) for head in heads if head not in kept]
         if amount.max_drop and not removed:
-            editing.notes.append("No head can go within this budget.")
+            session.notes.append("No head can go within this budget.")
         lost = {
             role: ids
             for role, holders in specialists.items()
             if (ids := [str(head) for head in holders if head not in kept])
         }
-        return editing.finish(before, removed, lost)
+        return session.finish(before, removed, lost)
 
 
-def _notes_on_request(editing: Editing, amount: Amount, gone: list[HeadId], counts: list[int]) -> list[str]:
-    subject, notes = editing.bench.subject, []
+def _notes_on_request(
+    session: EditSession, amount: Amount, gone: list[HeadId], counts: list[int]
+) -> list[str]:
+    hooked, notes = session.working.hooked, []
     if gone:
         notes.append(f"Already gone, and skipped: {' '.join(map(str, gone))}.")
-    if amount.share and counts != [round(amount.share * len(subject.heads))]:
-        notes.append(f"The nearest uniform shape removes {counts[0] / len(subject.heads):.0%} of the heads.")
-    if amount.uniform and not has_stock_uniform_shape(subject.model):
+    if amount.share and counts != [round(amount.share * len(hooked.heads))]:
+        notes.append(f"The nearest uniform shape removes {counts[0] / len(hooked.heads):.0%} of the heads.")
+    if amount.uniform and not has_stock_uniform_shape(hooked.model):
         notes.append(
             "This family's config cannot state fewer heads, so even a uniform shape needs the bundled file."
         )
     return notes
 
 
-def _specialists(editing: Editing) -> dict[str, list[HeadId]]:
-    subject = editing.bench.subject
-    if subject.tokenizer is None:
+def _specialists(session: EditSession) -> dict[str, list[HeadId]]:
+    hooked = session.working.hooked
+    if hooked.tokenizer is None:
         return {}
-    findings = probe_roles(Tokenizing(subject), editing.seed)
+    findings = probe_roles(Tokenizing(hooked), session.seed)
     return {
         role: [head for head, evidence in found.items() if evidence.earned]
         for role, found in findings.items()
     }
 
 
-def _drop_measure(editing: Editing, before: Profile) -> Callable[[], float]:
-    """How much worse the subject now is: a rise in perplexity, or points of accuracy or agreement."""
-    if not editing.reference:
+def _drop_measure(session: EditSession, before: Profile) -> Callable[[], float]:
+    """How much worse the model now is: a rise in perplexity, or points of accuracy or agreement."""
+    if not session.reference:
         raise ManyheadsError(
             "--max-drop needs text to keep out of the fitting, and the data is too short; give more"
         )
     if before.agreement is None:
         raise ManyheadsError(
-            f"--max-drop counts perplexity, accuracy or agreement, and a {editing.bench.subject.kind} has none; "
+            f"--max-drop counts perplexity, accuracy or agreement, and a {session.working.hooked.kind} has none; "
             "use --remove or --keep"
         )
 
     def drop() -> float:
-        editing.bench.round_to_stored()
-        now = measure_quality(editing.task, editing.reference, copying=False)
+        session.working.round_to_stored()
+        now = measure_quality(session.task, session.reference, copying=False)
         if before.perplexity and now.perplexity:
             return now.perplexity / before.perplexity - 1
         if before.accuracy is not None and now.accuracy is not None:

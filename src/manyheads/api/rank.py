@@ -7,17 +7,17 @@ from typing import Any, Literal
 
 from manyheads.analysis.importance.methods import Ranker, require_method
 from manyheads.api.result import Result
-from manyheads.data.corpus import Corpus, TextRequest, read_corpus
-from manyheads.edit.curve import CurvePoint, quality_curve
+from manyheads.data.corpus import Corpus, DataOptions, read_corpus
+from manyheads.edit.pruning.curve import CurvePoint, quality_curve
 from manyheads.errors import ManyheadsError
+from manyheads.evaluation.quality import held_out_tokens
 from manyheads.files.atomic import write_file
 from manyheads.files.records import Columns
-from manyheads.models.loading import Loading
-from manyheads.models.opening import ModelSource, opened
-from manyheads.models.team import together
+from manyheads.heads import HeadId, parse_head, require_known
+from manyheads.models.loading import LoadOptions
+from manyheads.models.opening import ModelSource, open_model
 from manyheads.report.tables import html_image, html_table
-from manyheads.shapes.ids import HeadId, parse_head, require_known
-from manyheads.tasks.quality import held_out_tokens
+from manyheads.runtime.distributed import process_group
 
 _TOKENS, _CONTEXT = 2048, 128
 _CURVE_TOKENS = 4096  # the repair needs several tokens for each dimension
@@ -87,7 +87,7 @@ class Ranking(Result):
 
 def summary(ranking: Ranking) -> tuple[list[str], list[list[str]], list[str]]:
     """The header, rows and notes of a table of the two ends of the ranking."""
-    rows = [[head.id, str(place), f"{head.importance:.3g}"] for place, head in enumerate(ranking.heads, 1)]
+    rows = [[head.id, str(index), f"{head.importance:.3g}"] for index, head in enumerate(ranking.heads, 1)]
     if len(rows) > 2 * _SHOWN:
         rows[_SHOWN:-_SHOWN] = [["…", "", ""]]
     meaning = _MEANINGS[ranking.method].format("zero" if ranking.ablation == "zero" else "the mean")
@@ -125,24 +125,26 @@ def rank(
         raise ManyheadsError(
             f"{method} ablates nothing; leave --ablation out, or use fisher, ablation or solo"
         )
-    request = TextRequest(data, Columns(column, pair_column, target_column, label_column), tokens, context)
+    data_options = DataOptions(
+        data, Columns(column, pair_column, target_column, label_column), tokens, context
+    )
     reads_text = method != "ov-norm" or curve
-    loading = Loading(device, dtype, trust_remote_code)
-    with together(), opened(model, tokenizer, loading, needs_text=reads_text) as subject:
+    load_options = LoadOptions(device, dtype, trust_remote_code)
+    with process_group(), open_model(model, tokenizer, load_options, needs_text=reads_text) as hooked:
         corpus = Corpus([], [], 0)
         if reads_text:
-            held_out = held_out_tokens(subject) if curve else 0
+            held_out = held_out_tokens(hooked) if curve else 0
             corpus = read_corpus(
-                subject,
-                request,
+                hooked,
+                data_options,
                 tokens=_CURVE_TOKENS if curve else _TOKENS,
                 context=_CONTEXT,
                 held_out=held_out,
             )
-        scores = Ranker(subject, corpus.examples, seed, ablation == "zero").scores(method)
-        ranking = Ranking(subject.name, method, ablation, corpus.tokens, scores)
+        scores = Ranker(hooked, corpus.examples, seed, ablation == "zero").scores(method)
+        ranking = Ranking(hooked.name, method, ablation, corpus.tokens, scores)
         if curve:
             ranking.curve = quality_curve(
-                subject, corpus, [parse_head(head.id) for head in reversed(ranking.heads)], seed
+                hooked, corpus, [parse_head(head.id) for head in reversed(ranking.heads)], seed
             )
     return ranking

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+from manyheads.heads import HeadId
+
 FORMAT_VERSION = 1
 
 
@@ -17,3 +19,8 @@ class Result(ABC):
 
     @abstractmethod
     def _repr_html_(self) -> str: ...
+
+
+def with_ids(record: Any) -> dict[str, Any]:
+    """A dataclass's fields, with each head written as its id."""
+    return {name: str(value) if isinstance(value, HeadId) else value for name, value in vars(record).items()}

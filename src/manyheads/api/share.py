@@ -4,21 +4,21 @@ from os import PathLike
 from typing import Any
 
 from manyheads.api.edited import Edited
-from manyheads.api.editing import Editing
-from manyheads.data.corpus import TextRequest
-from manyheads.edit.fitting import Fit
-from manyheads.edit.grouping import cheapest_groups, equal_groups, neighbours
-from manyheads.edit.layerwise import apply_plan
-from manyheads.edit.sharing import averaged, caching_layers, kv_budget, mergers_for, require_divisor
+from manyheads.data.corpus import DataOptions
+from manyheads.edit.fit.fitter import Fit
+from manyheads.edit.fit.layerwise import apply_plan
+from manyheads.edit.session import EditSession
+from manyheads.edit.sharing.grouping import cheapest_groups, equal_groups, neighbours
+from manyheads.edit.sharing.mergers import averaged, caching_layers, kv_budget, mergers_for, require_divisor
+from manyheads.edit.working_copy import working_copy
 from manyheads.errors import ManyheadsError
 from manyheads.files.records import Columns
 from manyheads.models.layers import Layer
-from manyheads.models.loading import Loading
+from manyheads.models.loading import LoadOptions
 from manyheads.models.opening import ModelSource
-from manyheads.models.weights import HeadWeights, read_weights
-from manyheads.models.workbench import workbench
+from manyheads.models.weights.views import HeadWeights, read_weights
 from manyheads.progress import track
-from manyheads.shapes.amounts import parse_count, parse_share
+from manyheads.units import parse_count, parse_share
 
 
 def share(
@@ -59,28 +59,35 @@ def share(
     count = None if kv_heads is None else parse_count(kv_heads, "--kv-heads")
     budget = None if cache is None else parse_share(cache, "--cache")
     effort = Fit.named(fit or ("none" if method == "mean" else "full"))
-    request = TextRequest(data, Columns(column, pair_column, target_column, label_column), tokens, context)
+    data_options = DataOptions(
+        data, Columns(column, pair_column, target_column, label_column), tokens, context
+    )
     settings = ({"kv_heads": count} if count else {"cache": budget}) | {
         "method": method,
         "fit": effort,
         "seed": seed,
     }
     only_averages = method == "mean" and effort == Fit.NONE
-    loading, needs_text = Loading(device, dtype, trust_remote_code), not only_averages or data is not None
-    with workbench(model, tokenizer, loading, "share", inplace=inplace, needs_text=needs_text) as bench:
-        editing, layers = (
-            Editing(bench, "share", settings, request, effort, seed, resume),
-            caching_layers(bench.subject),
+    load_options, needs_text = (
+        LoadOptions(device, dtype, trust_remote_code),
+        not only_averages or data is not None,
+    )
+    with working_copy(
+        model, tokenizer, load_options, "share", inplace=inplace, needs_text=needs_text
+    ) as working:
+        session, layers = (
+            EditSession(working, "share", settings, data_options, effort, seed, resume),
+            caching_layers(working.hooked),
         )
         if count:
             require_divisor(layers, count)
             layers = [layer for layer in layers if layer.kv_heads > count]
         total = kv_budget(layers, budget) if budget else 0
         if layers and not only_averages:
-            editing.require_calibration()
+            session.require_calibration()
 
-        before = editing.begin()
-        mergers = mergers_for(editing.fitter, layers) if layers and method == "fit" else {}
+        before = session.begin()
+        mergers = mergers_for(session.fitter, layers) if layers and method == "fit" else {}
         if not count:
             costs = {layer: merger.cost for layer, merger in mergers.items()}
             groups = cheapest_groups({layer: layer.kv_heads for layer in layers}, total, costs)
@@ -100,7 +107,7 @@ def share(
             )
 
         if layers and effort != Fit.NONE:
-            editing.fitter.apply(plan, effort, far=True)
+            session.fitter.apply(plan, effort, far=True)
         else:
-            apply_plan(bench.subject, plan)
-        return editing.finish(before, [], {})
+            apply_plan(working.hooked, plan)
+        return session.finish(before, [], {})

@@ -6,15 +6,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from manyheads.analysis.tracing import Effects, trace_effects
+from manyheads.analysis.tracing.effects import Effects, trace_effects
 from manyheads.api.result import Result
-from manyheads.data.questions import pose_prompts
+from manyheads.data.prompts import tokenize_prompts
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.files.prompts import Prompt, read_prompts
-from manyheads.models.loading import Loading
-from manyheads.models.opening import ModelSource, opened
+from manyheads.heads import HeadId, parse_head, require_known
+from manyheads.models.loading import LoadOptions
+from manyheads.models.opening import ModelSource, open_model
 from manyheads.report.tables import html_table
-from manyheads.shapes.ids import HeadId, parse_head, require_known
 
 PromptSource = str | PathLike[str] | Sequence[Mapping[str, str]]
 
@@ -100,6 +100,6 @@ def trace(
     `prompts` is a file, or a list of dicts, with `prompt`, `answer`, `wrong` and, for patching, `corrupt`.
     """
     rows = given_prompts(prompts)
-    with opened(model, tokenizer, Loading(device, dtype, trust_remote_code)) as subject:
-        questions, notes = pose_prompts(Tokenizing(subject, bos), rows)
-        return Trace(subject.name, subject.heads, len(rows), trace_effects(subject, questions), notes)
+    with open_model(model, tokenizer, LoadOptions(device, dtype, trust_remote_code)) as hooked:
+        questions, notes = tokenize_prompts(Tokenizing(hooked, bos), rows)
+        return Trace(hooked.name, hooked.heads, len(rows), trace_effects(hooked, questions), notes)

@@ -14,15 +14,15 @@ from manyheads.api.result import Result
 from manyheads.errors import ManyheadsError
 from manyheads.files.atomic import writing_folder
 from manyheads.files.records import Columns, read_records
-from manyheads.models.small import save_checkpoint
 from manyheads.report.tables import html_image, html_table
 from manyheads.report.training_plot import shape_name, training_plot
-from manyheads.shapes.amounts import parse_count
 from manyheads.training import recipes
+from manyheads.training.llama import save_checkpoint
 from manyheads.training.loop import Run, train_run
 from manyheads.training.plan import Shapes, architecture, parse_shapes, require_room
-from manyheads.training.recipes import RECIPES, Material, Recipe
+from manyheads.training.recipes import RECIPES, Recipe, TrainingData
 from manyheads.training.text import byte_windows
+from manyheads.units import parse_count
 
 HISTORY_FILE, PLOT_FILE = "history.json", "training.png"
 _SEEDS = 2**32
@@ -94,15 +94,21 @@ def train(
         raise ManyheadsError(f"--seed takes a whole number from 0 to {_SEEDS - 1}, not {seed!r}")
     # A caller's `no_grad` or `inference_mode` must not stop the training.
     with torch.inference_mode(False), torch.enable_grad():
-        material = _material(task, recipe, data=data, column=column, tokens=tokens, context=context)
-        planned = [architecture(recipe, material, *counts) for counts in head_counts]
+        training_data = _material(task, recipe, data=data, column=column, tokens=tokens, context=context)
+        planned = [architecture(recipe, training_data, *counts) for counts in head_counts]
         require_room(planned, seeds, recipe.batch)
         runs = []
         for number, (shape, run_seed) in enumerate(product(planned, range(seed, seed + seeds)), start=1):
             description = f"Run {number} of {len(planned) * seeds}: {shape_name(shape.heads, shape.kv_heads)}"
-            runs.append(train_run(shape, recipe, material, run_seed, description))
+            runs.append(train_run(shape, recipe, training_data, run_seed, description))
     return Training(
-        task, recipe.layers, recipe.d_model, material.context, recipe.steps, runs, material.tokenizer
+        task,
+        recipe.layers,
+        recipe.d_model,
+        training_data.context,
+        recipe.steps,
+        runs,
+        training_data.tokenizer,
     )
 
 
@@ -117,7 +123,7 @@ def _recipe(task: str, **changes: int | str | None) -> Recipe:
     return replace(RECIPES[task], **given)
 
 
-def _material(task: str, recipe: Recipe, **text: Any) -> Material:
+def _material(task: str, recipe: Recipe, **text: Any) -> TrainingData:
     if task != "text":
         if given := [f"--{name}" for name, value in text.items() if value is not None]:
             raise ManyheadsError(

@@ -8,16 +8,16 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from manyheads.data.sampling import clipped, evenly, passages, thinned
+from manyheads.data.sampling import clipped, passages, spread_evenly, subsample
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
 from manyheads.files.decoding import STANDARD_INPUT
 from manyheads.files.records import Columns, Record, read_records
 from manyheads.models.batch import Example
 from manyheads.models.kinds import Kind
-from manyheads.models.memory import free_memory, require_memory
-from manyheads.models.subject import Subject
-from manyheads.shapes.amounts import parse_count
+from manyheads.models.model import HookedModel
+from manyheads.runtime.memory import free_memory, require_memory
+from manyheads.units import parse_count
 
 # Generous against the usual 4, so that a passage fills a window and a thinned sample still fills the budget.
 _CHARACTERS_PER_TOKEN = 8
@@ -27,7 +27,7 @@ _SHORTEST_CONTEXT = 8
 
 
 @dataclass(frozen=True)
-class TextRequest:
+class DataOptions:
     """Which text to use, and how much, as the user put it."""
 
     data: Any = None
@@ -66,29 +66,31 @@ def built_in_prose() -> list[Record]:
 
 
 def read_corpus(
-    subject: Subject, request: TextRequest, *, tokens: int, context: int, held_out: int = 0
+    hooked: HookedModel, data_options: DataOptions, *, tokens: int, context: int, held_out: int = 0
 ) -> Corpus:
     """Examples spread evenly over the input. `tokens` and `context` are defaults for what the request leaves open.
 
     `held_out` more tokens are set aside, or a fifth of the input where that is less.
     """
-    tokens = tokens if request.tokens is None else parse_count(request.tokens, "--tokens")
-    context = min(tokens, window_length(subject, request, context))
+    tokens = tokens if data_options.tokens is None else parse_count(data_options.tokens, "--tokens")
+    context = min(tokens, window_length(hooked, data_options, context))
     records: Iterable[Record] = (
-        built_in_prose() if request.data is None else read_records(request.data, request.columns)
+        built_in_prose()
+        if data_options.data is None
+        else read_records(data_options.data, data_options.columns)
     )
-    windowed = subject.kind in (Kind.CAUSAL, Kind.MASKED)
+    windowed = hooked.kind in (Kind.CAUSAL, Kind.MASKED)
     if windowed:
         records = passages(records, context * _CHARACTERS_PER_TOKEN)
     else:
         records = (record for record in records if record.text.strip() or record.messages)
     records = (clipped(record, context * _MOST_CHARACTERS_PER_TOKEN) for record in records)
     budget = 4 * _CHARACTERS_PER_TOKEN * (tokens + held_out)
-    sample, stride = thinned(
+    sample, stride = subsample(
         records, lambda record: min(_size(record), context * _CHARACTERS_PER_TOKEN), budget
     )
 
-    tokenizing = Tokenizing(subject)
+    tokenizing = Tokenizing(hooked)
     if windowed:
         pool = _windows(tokenizing, sample, context, joined=stride == 1, wanted=tokens + held_out)
     else:
@@ -98,30 +100,32 @@ def read_corpus(
 
     held_out = min(held_out, sum(map(len, pool)) // 5) if len(pool) > 1 else 0
     aside = (
-        [pool[place] for place in evenly([len(example) for example in pool], held_out)] if held_out else []
+        [pool[index] for index in spread_evenly([len(example) for example in pool], held_out)]
+        if held_out
+        else []
     )
     seen = {tuple(example.ids) for example in aside}
     rest = [example for example in pool if tuple(example.ids) not in seen]
     if not rest:
         rest, aside = pool, []
     return Corpus(
-        [rest[place] for place in evenly([len(example) for example in rest], tokens)], aside, context
+        [rest[index] for index in spread_evenly([len(example) for example in rest], tokens)], aside, context
     )
 
 
-def window_length(subject: Subject, request: TextRequest, default: int) -> int:
+def window_length(hooked: HookedModel, data_options: DataOptions, default: int) -> int:
     context = (
-        min(default, subject.context)
-        if request.context is None
-        else parse_count(request.context, "--context")
+        min(default, hooked.context)
+        if data_options.context is None
+        else parse_count(data_options.context, "--context")
     )
-    if context > subject.context:
-        raise ManyheadsError(f"--context {context} is past this model's limit of {subject.context} tokens")
+    if context > hooked.context:
+        raise ManyheadsError(f"--context {context} is past this model's limit of {hooked.context} tokens")
     # Scores, their softmax and the reductions of one layer's maps are alive together.
-    for_a_pair = 6 * 4 * max(1, *(len(layer.numbers) for layer in subject.layers))
-    fitting = 2 ** (math.isqrt(free_memory(subject.device) // for_a_pair // 2) or 1).bit_length() // 2
+    for_a_pair = 6 * 4 * max(1, *(len(layer.head_ids) for layer in hooked.layers))
+    fitting = 2 ** (math.isqrt(free_memory(hooked.device) // for_a_pair // 2) or 1).bit_length() // 2
     what = f"attention over {context} tokens"
-    require_memory(for_a_pair * context**2, subject.device, what, f"try --context {fitting}")
+    require_memory(for_a_pair * context**2, hooked.device, what, f"try --context {fitting}")
     return context
 
 
@@ -145,7 +149,7 @@ def _text(tokenizing: Tokenizing, record: Record) -> str:
 def _windows(
     tokenizing: Tokenizing, sample: list[Record], context: int, *, joined: bool, wanted: int
 ) -> list[Example]:
-    room = context - sum(map(len, tokenizing.habit))
+    room = context - sum(map(len, tokenizing.default_specials))
 
     def texts() -> Iterator[tuple[str, bool]]:
         for running, group in groupby(sample, lambda record: record.running):
@@ -155,9 +159,12 @@ def _windows(
             yield from ((part, running) for part in (["".join(parts)] if running and joined else parts))
 
     windows = [
-        (Example(tokenizing.habitual(ids[start : start + room])), running and start + room > len(ids))
+        (
+            Example(tokenizing.with_default_specials(ids[start : start + room])),
+            running and start + room > len(ids),
+        )
         for text, running in texts()
-        for ids in [tokenizing.bare(text)]
+        for ids in [tokenizing.token_ids(text)]
         for start in range(0, len(ids) - 1, room)
     ]
     # The stub at the end of a passage serves only where whole windows are too few.
@@ -166,7 +173,7 @@ def _windows(
 
 
 def _example(tokenizing: Tokenizing, record: Record, context: int) -> Example | None:
-    subject, tokenizer = tokenizing.subject, tokenizing.tokenizer
+    hooked, tokenizer = tokenizing.hooked, tokenizing.tokenizer
     text = _text(tokenizing, record)
     encoding = tokenizer(
         text.strip() if record.running else text, record.pair, truncation=True, max_length=context
@@ -174,22 +181,22 @@ def _example(tokenizing: Tokenizing, record: Record, context: int) -> Example | 
     ids = tokenizing.checked(encoding["input_ids"])
     if not ids:
         return None
-    if subject.kind == Kind.SEQ2SEQ and record.target:
+    if hooked.kind == Kind.SEQ2SEQ and record.target:
         targets = tokenizer(text_target=record.target, truncation=True, max_length=context)["input_ids"]
-        return Example(ids, None, [subject.decoder_start_id, *targets[:-1]], tokenizing.checked(targets))
+        return Example(ids, None, [hooked.decoder_start_id, *targets[:-1]], tokenizing.checked(targets))
     # GLUE and its kin mark an unlabelled row with -1.
-    labelled = subject.kind == Kind.CLASSIFIER and record.label not in (None, "-1")
-    label = label_number(subject, str(record.label), record.where) if labelled else None
+    labelled = hooked.kind == Kind.CLASSIFIER and record.label not in (None, "-1")
+    label = label_number(hooked, str(record.label), record.where) if labelled else None
     return Example(ids, encoding.get("token_type_ids"), label=label)
 
 
-def label_number(subject: Subject, label: str, where: str) -> int:
+def label_number(hooked: HookedModel, label: str, where: str) -> int:
     """A label given as the model's name for it, in any case, or as its number."""
-    numbers = {str(number): number for number in subject.labels}
-    number = (numbers | {name.casefold(): number for number, name in subject.labels.items()}).get(
+    numbers = {str(number): number for number in hooked.labels}
+    number = (numbers | {name.casefold(): number for number, name in hooked.labels.items()}).get(
         label.strip().casefold()
     )
     if number is None:
-        known = ", ".join(f"{number} or {name}" for number, name in subject.labels.items())
+        known = ", ".join(f"{number} or {name}" for number, name in hooked.labels.items())
         raise ManyheadsError(f"{where}: the label {label!r} is not one of the model's: {known}")
     return number

@@ -10,7 +10,7 @@ from manyheads.files.records import Record
 Item = TypeVar("Item")
 
 
-def thinned(items: Iterable[Item], size: Callable[[Item], int], budget: int) -> tuple[list[Item], int]:
+def subsample(items: Iterable[Item], size: Callable[[Item], int], budget: int) -> tuple[list[Item], int]:
     """Every nth item, and n: the smallest power of two at which they fit the budget."""
     kept: list[Item] = []
     stride, total = 1, 0
@@ -24,7 +24,7 @@ def thinned(items: Iterable[Item], size: Callable[[Item], int], budget: int) -> 
     return kept, stride
 
 
-def evenly(sizes: Sequence[int], budget: int) -> list[int]:
+def spread_evenly(sizes: Sequence[int], budget: int) -> list[int]:
     """The places of evenly spread items whose sizes sum to no more than the budget; at least one."""
     count = min(len(sizes), max(1, budget * len(sizes) // max(1, sum(sizes))))
     while True:

@@ -7,7 +7,7 @@ from typing import Any
 
 from manyheads.errors import ManyheadsError
 from manyheads.models.batch import Example
-from manyheads.models.subject import Subject
+from manyheads.models.model import HookedModel
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Encoded:
 
     def covering(self, start: int, end: int) -> list[int]:
         """The positions of the tokens that overlap these characters."""
-        return [place for place, (first, last) in enumerate(self.spans) if first < end and last > start]
+        return [index for index, (first, last) in enumerate(self.spans) if first < end and last > start]
 
 
 @dataclass(frozen=True)
@@ -32,15 +32,15 @@ class Tokenizing:
     """Probes, prompts and shown text start with exactly one BOS in a causal model that has one, or none if
     `bos` is off. Running text follows the tokenizer's own habit."""
 
-    subject: Subject
+    hooked: HookedModel
     bos: bool = True
 
     @property
     def tokenizer(self) -> Any:
-        return self.subject.tokenizer
+        return self.hooked.tokenizer
 
     @cached_property
-    def habit(self) -> tuple[list[int], list[int]]:
+    def default_specials(self) -> tuple[list[int], list[int]]:
         """The special tokens that the tokenizer puts before and after a text."""
         encoding = self.tokenizer("a", return_special_tokens_mask=True)
         ids, added = encoding["input_ids"], encoding["special_tokens_mask"]
@@ -50,12 +50,12 @@ class Tokenizing:
         ]
 
     @cached_property
-    def frame(self) -> tuple[list[int], list[int]]:
+    def probe_specials(self) -> tuple[list[int], list[int]]:
         """The special tokens before and after a probe."""
-        if not self.subject.causal:
-            return self.habit
+        if not self.hooked.causal:
+            return self.default_specials
         bos_id = self.tokenizer.bos_token_id
-        return self.habit[0][:1] or [bos_id] * (bos_id is not None) if self.bos else [], []
+        return self.default_specials[0][:1] or [bos_id] * (bos_id is not None) if self.bos else [], []
 
     @cached_property
     def special_ids(self) -> set[int]:
@@ -64,19 +64,19 @@ class Tokenizing:
 
     @cached_property
     def ordinary_ids(self) -> list[int]:
-        size = min(len(self.tokenizer), self.subject.vocabulary_size)
+        size = min(len(self.tokenizer), self.hooked.vocabulary_size)
         return [token for token in range(size) if token not in self.special_ids]
 
-    def bare(self, text: str) -> list[int]:
+    def token_ids(self, text: str) -> list[int]:
         """A text's tokens with nothing added."""
         return self.checked(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def framed(self, ids: Sequence[int]) -> list[int]:
-        before, after = self.frame
+    def with_probe_specials(self, ids: Sequence[int]) -> list[int]:
+        before, after = self.probe_specials
         return _between(before, ids, after)
 
-    def habitual(self, ids: Sequence[int]) -> list[int]:
-        before, after = self.habit
+    def with_default_specials(self, ids: Sequence[int]) -> list[int]:
+        before, after = self.default_specials
         return _between(before, ids, after)
 
     def encode(self, text: str) -> Encoded:
@@ -85,32 +85,32 @@ class Tokenizing:
         bare = self.checked(encoding["input_ids"])
         # Tokenizers written in Python give no offsets.
         spans = [tuple(span) for span in encoding.get("offset_mapping", [(0, 0)] * len(bare))]
-        ids, after = self.framed(bare), len(self.frame[1])
+        ids, after = self.with_probe_specials(bare), len(self.probe_specials[1])
         return Encoded(text, ids, [(0, 0)] * (len(ids) - len(bare) - after) + spans + [(0, 0)] * after)
 
     def labels(self, encoded: Encoded) -> list[str]:
         """A readable label for each token. Pieces of one character read `東¹`, `東²`."""
         labels = []
-        for place, (token, (start, end)) in enumerate(zip(encoded.ids, encoded.spans, strict=True)):
+        for index, (token, (start, end)) in enumerate(zip(encoded.ids, encoded.spans, strict=True)):
             decoded = self.tokenizer.decode([token])
             if token in self.special_ids or start == end:
                 labels.append(decoded.replace("\ufffd", "·") or " ")
                 continue
             # Some tokenizers trim the space before a word from its span; the label keeps it.
-            previous_end = encoded.spans[place - 1][1] if place else 0
+            previous_end = encoded.spans[index - 1][1] if index else 0
             label = encoded.text[previous_end if encoded.text[previous_end:start] == " " else start : end]
             sharing = encoded.covering(end - 1, end)
             if len(sharing) == 1:
                 sharing = encoded.covering(start, start + 1)
             if len(sharing) > 1 and "\ufffd" in decoded:
-                label += "¹²³⁴"[min(sharing.index(place), 3)]
+                label += "¹²³⁴"[min(sharing.index(index), 3)]
             labels.append(label if len(sharing) == 1 or decoded.strip() else " ")
         return labels
 
     def checked(self, ids: list[int]) -> list[int]:
-        if max(ids, default=0) >= self.subject.vocabulary_size:
+        if max(ids, default=0) >= self.hooked.vocabulary_size:
             raise ManyheadsError(
-                f"the tokenizer gave the id {max(ids)}, and the model has {self.subject.vocabulary_size} tokens; "
+                f"the tokenizer gave the id {max(ids)}, and the model has {self.hooked.vocabulary_size} tokens; "
                 "use the tokenizer that belongs to this model"
             )
         return ids

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from manyheads.errors import ManyheadsError
 from manyheads.files.atomic import write_file
 from manyheads.files.config import read_config
-from manyheads.models.team import on_main
+from manyheads.runtime.distributed import on_main
 
 JOURNAL_VERSION = 1
 _MANIFEST = "manyheads-resume.json"

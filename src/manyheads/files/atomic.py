@@ -112,7 +112,7 @@ def _check_replaceable(folder: Path, overwrite: bool, sources: Sequence[Path]) -
 
 def _holds(folder: Path, path: Path) -> bool:
     real = _real(path)
-    return any(folder.samefile(place) for place in (real, *real.parents))
+    return any(folder.samefile(index) for index in (real, *real.parents))
 
 
 def _is_ours(folder: Path) -> bool:

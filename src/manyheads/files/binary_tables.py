@@ -35,18 +35,18 @@ def read_workbook(path: Path, pieces: Iterator[bytes], expected: Collection[str]
             best = max(sheets, key=lambda entry: entry[0][:2], default=None)
             for fit, columns, sheet in sheets:
                 if best and columns == best[1]:
-                    place = f"{name} sheet {sheet.title!r}" if len(sheets) > 1 else name
-                    yield from name_cells(_sheet_rows(sheet, fit.position, place), expected)
+                    index = f"{name} sheet {sheet.title!r}" if len(sheets) > 1 else name
+                    yield from name_cells(_sheet_rows(sheet, fit.position, index), expected)
 
 
-def _sheet_rows(sheet: Any, start: int, place: str) -> Iterator[tuple[str, list[object]]]:
+def _sheet_rows(sheet: Any, start: int, index: str) -> Iterator[tuple[str, list[object]]]:
     from openpyxl.utils.escape import unescape
 
     width = 0
     for number, values in islice(enumerate(sheet.values, start=1), start, None):
         width = width or len(values)
         cells = [unescape(v).replace("\r\n", "\n") if isinstance(v, str) else v for v in values[:width]]
-        yield f"{place} row {number}", cells + [None] * (width - len(cells))
+        yield f"{index} row {number}", cells + [None] * (width - len(cells))
 
 
 def read_parquet(path: Path, pieces: Iterator[bytes]) -> Iterator[Row]:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from manyheads.errors import ManyheadsError
+from manyheads.models.hooks.sites import Site, add_module_hook
 from manyheads.models.layers import Layer, even_groups, family_of, in_features, listed_layers
-from manyheads.models.taps import Attended, tapped_modules
 
 # Different lengths tell an encoder's, a decoder's and cross-attention apart.
 _SOURCE_TOKENS, _TARGET_TOKENS = 5, 3
@@ -20,12 +20,12 @@ _SOURCE_TOKENS, _TARGET_TOKENS = 5, 3
 @dataclass
 class _Call:
     module: nn.Module
-    seen: Attended
+    seen: dict[Site, Tensor]
     out: nn.Module | None = None
 
     @property
     def stack(self) -> str:
-        queries, keys = self.seen.pattern.shape[-2:]
+        queries, keys = self.seen["pattern"].shape[-2:]
         return "enc" if queries == _SOURCE_TOKENS else "dec" if keys == _TARGET_TOKENS else "cross"
 
 
@@ -47,24 +47,30 @@ def _discovered_layers(model: Any) -> list[Layer]:
         # Hybrids skip attention in some blocks; a head keeps the number of its block where the model has one.
         numbered = None if stack or totals[call.module] > 1 else getattr(call.module, "layer_idx", None)
         index = max(depths[stack], numbered or 0)
-        heads = call.seen.query.shape[1]
+        heads = call.seen["q"].shape[2]
         layers.append(
             Layer(
                 stack,
                 index,
+                model=model,
                 block=model,
                 attention=call.module,
                 out_path=paths[call.out] if call.out else None,
-                numbers=tuple(range(heads)),
-                kv_of_head=even_groups(heads, call.seen.key.shape[1]),
-                d_head=call.seen.value.shape[-1],
-                causal=not call.seen.visible[0, 0, -1].item(),
+                head_ids=tuple(range(heads)),
+                kv_of_head=even_groups(heads, _distinct_heads(call.seen["k"])),
+                d_head=call.seen["v"].shape[-1],
+                causal=not call.seen["visible"][0, 0, -1].item(),
                 turn=(turns[call.module], totals[call.module]),
             )
         )
         turns[call.module] += 1
         depths[stack] = index + 1
     return layers
+
+
+def _distinct_heads(keys: Tensor) -> int:
+    """Heads that share a KV head are neighbours with equal keys."""
+    return keys.unique_consecutive(dim=2).shape[2]
 
 
 def _watch(model: Any) -> list[_Call]:
@@ -75,10 +81,15 @@ def _watch(model: Any) -> list[_Call]:
         )
     calls: list[_Call] = []
 
+    def note_site(module: nn.Module, site: Site, tensor: Tensor) -> None:
+        if site == "q":
+            calls.append(_Call(module, {}))
+        calls[-1].seen[site] = tensor
+
     def note_projection(module: nn.Module, _: tuple[Tensor, ...]) -> None:
         if calls and calls[-1].out is None:
             seen = calls[-1].seen
-            if in_features(module) == seen.query.shape[1] * seen.value.shape[-1]:
+            if in_features(module) == seen["v"].shape[2:].numel():
                 calls[-1].out = module
 
     ids = torch.arange(3, 3 + _SOURCE_TOKENS, device=model.device)[None]
@@ -95,7 +106,7 @@ def _watch(model: Any) -> list[_Call]:
         for module in model.modules():
             if isinstance(module, nn.Linear | Conv1D):
                 hooks.enter_context(module.register_forward_pre_hook(note_projection))
-        hooks.enter_context(tapped_modules(model, lambda module, seen: calls.append(_Call(module, seen))))
+        hooks.enter_context(add_module_hook(model, note_site))
         model.base_model(**inputs)
     if not calls:
         raise ManyheadsError(refusal)

@@ -6,7 +6,7 @@ BUNDLED_PREFIX = "manyheads_"
 
 
 @dataclass(frozen=True)
-class Site:
+class AttentionSpec:
     """One kind of attention in a family. Paths start at a block, except where a comment says otherwise."""
 
     blocks: tuple[str, ...]  # from the base model; the first that exists is taken
@@ -22,7 +22,7 @@ class Site:
 
 @dataclass(frozen=True)
 class Family:
-    sites: tuple[Site, ...]
+    specs: tuple[AttentionSpec, ...]
     pre_norm: bool | str = True  # or the config field that says so
     rope: bool = False
     free_head_count: bool = False  # the config has fields for heads, KV heads and d_head
@@ -30,11 +30,11 @@ class Family:
 
 
 _QKV = ("q_proj", "k_proj", "v_proj")
-_LLAMA = Site(("layers",), "self_attn", _QKV, "self_attn.o_proj", "input_layernorm", "norm")
+_LLAMA = AttentionSpec(("layers",), "self_attn", _QKV, "self_attn.o_proj", "input_layernorm", "norm")
 _GEMMA = replace(_LLAMA, blocks=("layers", "language_model.layers"), out_norm="post_attention_layernorm")
 _PHI3 = replace(_LLAMA, qkv=("qkv_proj",))
-_GPT2 = Site(("h",), "attn", ("c_attn",), "attn.c_proj", "ln_1", "ln_f")
-_NEOX = Site(
+_GPT2 = AttentionSpec(("h",), "attn", ("c_attn",), "attn.c_proj", "ln_1", "ln_f")
+_NEOX = AttentionSpec(
     ("layers",),
     "attention",
     ("query_key_value",),
@@ -43,27 +43,27 @@ _NEOX = Site(
     "final_layer_norm",
     interleaved=True,
 )
-_BART = Site(("decoder.layers",), "self_attn", _QKV, "self_attn.out_proj", "self_attn_layer_norm")
+_BART = AttentionSpec(("decoder.layers",), "self_attn", _QKV, "self_attn.out_proj", "self_attn_layer_norm")
 _OPT = replace(_BART, final_norm="final_layer_norm")
-_BERT = Site(
+_BERT = AttentionSpec(
     ("encoder.layer",),
     "attention.self",
     ("query", "key", "value"),
     "attention.output.dense",
     "attention.output.LayerNorm",
 )
-_DISTILBERT = Site(
+_DISTILBERT = AttentionSpec(
     ("transformer.layer",), "attention", ("q_lin", "k_lin", "v_lin"), "attention.out_lin", "sa_layer_norm"
 )
-_BART_SITES = (
+_BART_SPECS = (
     replace(_BART, blocks=("encoder.layers",), stack="enc"),
     replace(_BART, stack="dec"),
-    Site(
+    AttentionSpec(
         _BART.blocks, "encoder_attn", _QKV, "encoder_attn.out_proj", "encoder_attn_layer_norm", stack="cross"
     ),
 )
-_T5_SITES = tuple(
-    Site(
+_T5_SPECS = tuple(
+    AttentionSpec(
         (f"{side}.block",),
         f"{part}.{module}",
         ("q", "k", "v"),
@@ -96,8 +96,8 @@ FAMILIES = {
     "roberta": Family((_BERT,), pre_norm=False),
     "xlm-roberta": Family((_BERT,), pre_norm=False),
     "distilbert": Family((_DISTILBERT,), pre_norm=False),
-    "t5": Family(_T5_SITES),
-    "bart": Family(_BART_SITES, pre_norm=False),
+    "t5": Family(_T5_SPECS),
+    "bart": Family(_BART_SPECS, pre_norm=False),
 }
 
 

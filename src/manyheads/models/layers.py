@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from manyheads.errors import ManyheadsError
-from manyheads.models.families import FAMILIES, Family, Site, family_name
-from manyheads.models.record import read_record
-from manyheads.shapes.ids import HeadId, layer_name
+from manyheads.heads import HeadId, layer_name
+from manyheads.models.families import FAMILIES, AttentionSpec, Family, family_name
+from manyheads.record import read_record
 
 
 @dataclass(eq=False)
@@ -20,14 +20,15 @@ class Layer:
 
     stack: str
     index: int
+    model: nn.Module
     block: nn.Module
     attention: nn.Module
     out_path: str | None  # from the block
-    numbers: tuple[int, ...]  # each head's number in the original model
+    head_ids: tuple[int, ...]  # each head's number in the original model
     kv_of_head: tuple[int, ...]
     d_head: int
     causal: bool
-    site: Site | None = None
+    spec: AttentionSpec | None = None
     pre_norm: bool = True
     turn: tuple[int, int] = (0, 1)  # layers that share one module: this is call i of every n
     original_count: int = 0  # of heads, before any edit
@@ -38,7 +39,7 @@ class Layer:
 
     @property
     def heads(self) -> list[HeadId]:
-        return [HeadId(self.stack, self.index, number) for number in self.numbers]
+        return [HeadId(self.stack, self.index, number) for number in self.head_ids]
 
     @property
     def kv_heads(self) -> int:
@@ -80,10 +81,10 @@ def family_of(model: Any) -> Family | None:
     return None if family and family.only_if and not getattr(model.config, family.only_if) else family
 
 
-def blocks_path(model: Any, site: Site) -> str | None:
+def blocks_path(model: Any, spec: AttentionSpec) -> str | None:
     """Where the site's blocks are under the base model, if this model has them."""
     names = dict(model.base_model.named_modules())
-    return next((path for path in site.blocks if path in names), None)
+    return next((path for path in spec.blocks if path in names), None)
 
 
 def listed_layers(model: Any, family: Family) -> list[Layer]:
@@ -91,36 +92,37 @@ def listed_layers(model: Any, family: Family) -> list[Layer]:
     config = model.config.get_text_config() if not model.config.is_encoder_decoder else model.config
     pre_norm = getattr(config, family.pre_norm) if isinstance(family.pre_norm, str) else family.pre_norm
     record = read_record(model.config)
-    paths = {site: path for site in family.sites if (path := blocks_path(model, site))}
-    has_encoder = any(site.stack == "enc" for site in paths)
+    paths = {spec: path for spec in family.specs if (path := blocks_path(model, spec))}
+    has_encoder = any(spec.stack == "enc" for spec in paths)
     layers = []
-    for site, path in paths.items():
-        if site.stack == "cross" and not has_encoder:
+    for spec, path in paths.items():
+        if spec.stack == "cross" and not has_encoder:
             continue
         for index, block in enumerate(model.base_model.get_submodule(path)):
-            attention = block.get_submodule(site.attention)
+            attention = block.get_submodule(spec.attention)
             d_head = _first_attribute(
                 attention, "head_dim", "head_size", "attention_head_size", "key_value_proj_dim"
             )
-            heads = in_features(block.get_submodule(site.out)) // d_head
+            heads = in_features(block.get_submodule(spec.out)) // d_head
             if record:
-                entry = record["layers"][layer_name(site.stack, index)]
+                entry = record["layers"][layer_name(spec.stack, index)]
                 numbers, kv_of_head, heads = entry["heads"], entry["kv_of_head"], entry["original_heads"]
             else:
                 numbers = range(heads)
                 kv_of_head = even_groups(heads, heads // getattr(attention, "num_key_value_groups", 1))
             layer = Layer(
                 # A decoder or an encoder opened alone has one kind of head, which needs no prefix.
-                site.stack if len(paths) == len(family.sites) else "",
+                spec.stack if len(paths) == len(family.specs) else "",
                 index,
+                model,
                 block,
                 attention,
-                site.out,
+                spec.out,
                 tuple(numbers),
                 tuple(kv_of_head),
                 d_head,
                 attention.is_causal,
-                site,
+                spec,
                 pre_norm,
                 original_count=heads,
             )

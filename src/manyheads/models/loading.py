@@ -14,17 +14,16 @@ from transformers.utils import logging
 
 from manyheads.errors import ManyheadsError
 from manyheads.files.config import read_config
-from manyheads.models import modeling_manyheads as bundled
+from manyheads.models.bundled import modeling_manyheads as bundled
 from manyheads.models.families import BUNDLED_PREFIX, FAMILIES, family_name
 from manyheads.models.kinds import AUTO_CLASSES
-from manyheads.models.memory import require_memory
-from manyheads.models.placement import choose_device, choose_dtype
-from manyheads.models.record import read_record
-from manyheads.models.spreading import room_on_devices, should_spread
+from manyheads.record import read_record
+from manyheads.runtime.devices import choose_device, choose_dtype, room_on_devices, should_spread
+from manyheads.runtime.memory import require_memory
 
 
 @dataclass(frozen=True)
-class Loading:
+class LoadOptions:
     """How to load a model that is given by name."""
 
     device: str = "auto"
@@ -69,7 +68,7 @@ def _explained(what: str, name: str) -> Iterator[None]:
         ) from error
 
 
-def load_config(name: str, loading: Loading) -> Any:
+def load_config(name: str, load_options: LoadOptions) -> Any:
     if Path(name).is_file():
         raise ManyheadsError(f"{name} is a file; a model is a folder with config.json in it, or a Hub name")
     fields = read_config(name)
@@ -80,7 +79,7 @@ def load_config(name: str, loading: Loading) -> Any:
             stock = transformers.CONFIG_MAPPING[family_name(model_type)]
             config = bundled.reshaped_class(stock).from_pretrained(name)
             config.name_or_path = name
-        elif model_type not in transformers.CONFIG_MAPPING and not loading.trust_remote_code:
+        elif model_type not in transformers.CONFIG_MAPPING and not load_options.trust_remote_code:
             remedy = (
                 "pass --trust-remote-code if you trust its code" if "auto_map" in fields else "upgrade it"
             )
@@ -89,27 +88,27 @@ def load_config(name: str, loading: Loading) -> Any:
             )
         else:
             config = transformers.AutoConfig.from_pretrained(
-                name, trust_remote_code=loading.trust_remote_code
+                name, trust_remote_code=load_options.trust_remote_code
             )
     read_record(config)
     return config
 
 
-def load_model(name: str, loading: Loading, *, check_room: bool = True) -> Loaded:
+def load_model(name: str, load_options: LoadOptions, *, check_room: bool = True) -> Loaded:
     name = os.path.expanduser(name)  # noqa: PTH111 - pathlib would also rewrite a Hub name on Windows
-    device = choose_device(loading.device)
-    config = load_config(name, loading)
+    device = choose_device(load_options.device)
+    config = load_config(name, load_options)
     stored = config.dtype if isinstance(config.dtype, torch.dtype) else None
-    dtype = choose_dtype(loading.dtype, device, stored)
-    model_class = _model_class(config, loading)
+    dtype = choose_dtype(load_options.dtype, device, stored)
+    model_class = _model_class(config, load_options)
     with _explained("weights", name):
-        placement = _placement(model_class, config, dtype, device, loading) if check_room else {}
+        placement = _placement(model_class, config, dtype, device, load_options) if check_room else {}
         model, report = model_class.from_pretrained(
             name,
             config=config,
             dtype=dtype,
             **placement,
-            trust_remote_code=loading.trust_remote_code,
+            trust_remote_code=load_options.trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that the error below can name the tensor
         )
@@ -128,12 +127,12 @@ def load_model(name: str, loading: Loading, *, check_room: bool = True) -> Loade
     return Loaded(model, stored or torch.float32, untrained)
 
 
-def load_tokenizer(name: str, config: Any, loading: Loading) -> Any:
+def load_tokenizer(name: str, config: Any, load_options: LoadOptions) -> Any:
     if config.model_type.startswith(BUNDLED_PREFIX):
         config = transformers.CONFIG_MAPPING[family_name(config.model_type)]()
     with _explained("tokenizer", name):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, config=config, trust_remote_code=loading.trust_remote_code
+            name, config=config, trust_remote_code=load_options.trust_remote_code
         )
     # Given no tokenizer files, transformers builds an empty tokenizer without complaint.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
@@ -151,9 +150,9 @@ def body_tensors(model: Any) -> set[str]:
     }
 
 
-def _model_class(config: Any, loading: Loading) -> Any:
+def _model_class(config: Any, load_options: LoadOptions) -> Any:
     architecture = (config.architectures or [""])[0]
-    if loading.trust_remote_code and not config.model_type.startswith(BUNDLED_PREFIX):
+    if load_options.trust_remote_code and not config.model_type.startswith(BUNDLED_PREFIX):
         for auto_name, path in getattr(config, "auto_map", {}).items():
             if auto_name in AUTO_CLASSES and path.endswith(f".{architecture}"):
                 return getattr(transformers, auto_name)
@@ -167,7 +166,7 @@ def _model_class(config: Any, loading: Loading) -> Any:
 
 
 def _placement(
-    model_class: Any, config: Any, dtype: torch.dtype, device: torch.device, loading: Loading
+    model_class: Any, config: Any, dtype: torch.dtype, device: torch.device, load_options: LoadOptions
 ) -> dict[str, Any]:
     """The arguments that put the model on `device`, or with "auto" on all accelerators if it would crowd one."""
     whole = {} if device.type == "cpu" else {"device_map": device}
@@ -175,7 +174,10 @@ def _placement(
         return whole
     with torch.device("meta"):
         parameters = model_class(type(config).from_dict(config.to_dict())).num_parameters()
-    size, rooms = parameters * dtype.itemsize, room_on_devices(device) if loading.device == "auto" else {}
+    size, rooms = (
+        parameters * dtype.itemsize,
+        room_on_devices(device) if load_options.device == "auto" else {},
+    )
     if should_spread(size, list(rooms.values())):
         return {"device_map": "balanced", "max_memory": rooms}
     remedy = "--dtype bf16 halves that" if dtype.itemsize > 2 else "use a larger machine"

@@ -11,9 +11,9 @@ from transformers import PreTrainedModel
 
 from manyheads.errors import ManyheadsError
 from manyheads.models.kinds import LANGUAGE_MODELS, Kind, kind_of, kind_of_class
-from manyheads.models.loading import Loading, body_tensors, load_model, load_tokenizer, quietly
-from manyheads.models.placement import choose_device, choose_dtype
-from manyheads.models.subject import Subject
+from manyheads.models.loading import LoadOptions, body_tensors, load_model, load_tokenizer, quietly
+from manyheads.models.model import HookedModel
+from manyheads.runtime.devices import choose_device, choose_dtype
 
 ModelSource = str | PathLike[str] | torch.nn.Module
 
@@ -30,39 +30,41 @@ def unwrap(model: Any) -> Any:
 
 
 @contextmanager
-def opened(
-    source: ModelSource, tokenizer: Any, loading: Loading, *, needs_text: bool = True
-) -> Iterator[Subject]:
-    """The subject, in evaluation mode and with frozen weights for as long as the context lasts.
+def open_model(
+    source: ModelSource, tokenizer: Any, load_options: LoadOptions, *, needs_text: bool = True
+) -> Iterator[HookedModel]:
+    """The model, in evaluation mode and with frozen weights for as long as the context lasts.
 
     Without `needs_text`, a tokenizer that cannot be found is None.
     """
-    subject = subject_of(source, tokenizer, loading, needs_text=needs_text)
-    with quietly(), borrowed(subject.model, loading):
-        yield subject
+    hooked = hooked_model(source, tokenizer, load_options, needs_text=needs_text)
+    with quietly(), borrowed(hooked.model, load_options):
+        yield hooked
 
 
-def subject_of(source: ModelSource, tokenizer: Any, loading: Loading, *, needs_text: bool) -> Subject:
+def hooked_model(
+    source: ModelSource, tokenizer: Any, load_options: LoadOptions, *, needs_text: bool
+) -> HookedModel:
     if isinstance(source, str | PathLike):
         name = fspath(source)
         with torch.inference_mode(False):
-            loaded = load_model(name, loading)
+            loaded = load_model(name, load_options)
         model, untrained, dtype = loaded.model, loaded.untrained, loaded.stored_dtype
     else:
         model = unwrap(source)
         name, untrained, dtype = model.name_or_path or type(model).__name__, fresh_head(model), model.dtype
     with quietly():
-        subject = Subject(model, tokenizer, name, untrained, dtype)
+        hooked = HookedModel(model, tokenizer, name, untrained, dtype)
     if tokenizer is None:
-        subject.tokenizer = _find_tokenizer(model, loading, required=needs_text)
-    return subject
+        hooked.tokenizer = _find_tokenizer(model, load_options, required=needs_text)
+    return hooked
 
 
-def _find_tokenizer(model: Any, loading: Loading, *, required: bool) -> Any:
+def _find_tokenizer(model: Any, load_options: LoadOptions, *, required: bool) -> Any:
     try:
         if not model.name_or_path:
             raise ManyheadsError("this model came from no checkpoint, so pass its tokenizer as tokenizer=")
-        return load_tokenizer(model.name_or_path, model.config, loading)
+        return load_tokenizer(model.name_or_path, model.config, load_options)
     except ManyheadsError:
         if required:
             raise
@@ -70,19 +72,19 @@ def _find_tokenizer(model: Any, loading: Loading, *, required: bool) -> Any:
 
 
 @contextmanager
-def borrowed(model: Any, loading: Loading) -> Iterator[None]:
-    device = model.device if loading.device == "auto" else choose_device(loading.device)
-    dtype = choose_dtype(loading.dtype, device, model.dtype)
+def borrowed(model: Any, load_options: LoadOptions) -> Iterator[None]:
+    device = model.device if load_options.device == "auto" else choose_device(load_options.device)
+    dtype = choose_dtype(load_options.dtype, device, model.dtype)
     modes = {module: module.training for module in model.modules()}
     learning = {parameter: parameter.requires_grad for parameter in model.parameters()}
-    fixed = is_quantised(model) or (loading.device == "auto" and dtype == model.dtype)
+    fixed = is_quantised(model) or (load_options.device == "auto" and dtype == model.dtype)
     originals = (
         {} if fixed else {tensor: tensor.data for tensor in chain(model.parameters(), model.buffers())}
     )
     try:
         model.eval().requires_grad_(False)
         for tensor, data in originals.items():
-            home = data.device if loading.device == "auto" else device
+            home = data.device if load_options.device == "auto" else device
             moved = data.to(home, dtype if isinstance(tensor, torch.nn.Parameter) else data.dtype)
             if moved.device.type != data.device.type:
                 raise ManyheadsError(

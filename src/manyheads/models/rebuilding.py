@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from manyheads.errors import ManyheadsError
-from manyheads.models import modeling_manyheads as bundled
+from manyheads.models.bundled import modeling_manyheads as bundled
 from manyheads.models.discovery import find_layers
 from manyheads.models.layers import Layer
-from manyheads.models.spreading import spread_like
-from manyheads.models.weights import attention_parameters, bias_columns, read_weights, write_weights
+from manyheads.models.weights.views import attention_parameters, bias_columns, read_weights, write_weights
+from manyheads.runtime.devices import spread_like
 
 
 def stock_class_of(model: Any) -> Any:
@@ -68,7 +68,7 @@ def rebuilt(
     return new.train(model.training)
 
 
-def become(model: Any, edited: Any) -> None:
+def replace_in_place(model: Any, edited: Any) -> None:
     """Turn the user's own object into `edited`. Their hooks stay on the modules of the same names."""
     modules = dict(edited.named_modules())
     # Accelerate's hooks are bound to the object that they were put on.

@@ -7,12 +7,12 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
+from manyheads.calculator.widths import head_width
 from manyheads.errors import ManyheadsError
 from manyheads.nn.cache import KVCache
 from manyheads.nn.kernels import attend_explicitly, attend_fused
 from manyheads.nn.masks import Visibility, read_bias, read_masks
 from manyheads.nn.rotary import rotate
-from manyheads.shapes.heads import head_width
 
 
 class AttentionOutput(NamedTuple):

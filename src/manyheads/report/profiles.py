@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from manyheads.shapes.amounts import format_bytes
+from manyheads.units import format_bytes
 
 _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "heads": ("Heads", "{:,}".format),

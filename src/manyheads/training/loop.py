@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from manyheads.data.synthetic import Sequences
 from manyheads.models.batch import UNSCORED
-from manyheads.models.small import copy_into_llama, empty_llama
 from manyheads.nn.transformer import Architecture, SmallTransformer
 from manyheads.progress import track
-from manyheads.training.recipes import Material, Recipe
+from manyheads.training.llama import copy_into_llama, empty_llama
+from manyheads.training.recipes import Recipe, TrainingData
+from manyheads.training.synthetic import Sequences
 from manyheads.training.watching import RoleWatcher, best_scores
 
 Row = dict[str, Any]
@@ -43,19 +43,21 @@ class Run:
     model: Any = field(repr=False, compare=False)
 
 
-def train_run(shape: Architecture, recipe: Recipe, material: Material, seed: int, description: str) -> Run:
+def train_run(
+    shape: Architecture, recipe: Recipe, training_data: TrainingData, seed: int, description: str
+) -> Run:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model = SmallTransformer(shape)
     # The roles are read from the model in the form in which it is saved, by the code that `inspect` uses.
     llama = empty_llama(shape)
-    watcher = RoleWatcher(llama, material.tokenizer, seed=0)
+    watcher = RoleWatcher(llama, training_data.tokenizer, seed=0)
 
     def measure(step: int) -> Row:
         copy_into_llama(model, llama)
         return {
             "step": step,
-            **_quality(model, material.held_out, recipe.batch),
+            **_quality(model, training_data.held_out, recipe.batch),
             **best_scores(watcher.scores()),
         }
 
@@ -64,7 +66,7 @@ def train_run(shape: Architecture, recipe: Recipe, material: Material, seed: int
         optimiser, lambda done: min(1, (1 - done / recipe.steps) / _COOLING_SHARE)
     )
     measured = {recipe.steps * part // _MEASUREMENTS for part in range(1, _MEASUREMENTS + 1)}
-    batches = material.batches(recipe.batch, seed)
+    batches = training_data.batches(recipe.batch, seed)
     history = [measure(0)]
     for step in track(range(1, recipe.steps + 1), description):
         batch = next(batches)

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 import torch
 
+from manyheads.calculator.widths import divisors, head_width
 from manyheads.errors import ManyheadsError
-from manyheads.models.memory import require_memory
 from manyheads.nn.transformer import Architecture
-from manyheads.shapes.heads import divisors, head_width
-from manyheads.training.recipes import Material, Recipe
+from manyheads.runtime.memory import require_memory
+from manyheads.training.recipes import Recipe, TrainingData
 
 Shapes = str | int | Iterable[str | int | tuple[int, int]]
 
@@ -52,10 +52,10 @@ def _check_shape(d_model: int, heads: int, kv_heads: int) -> None:
     )
 
 
-def architecture(recipe: Recipe, material: Material, heads: int, kv_heads: int) -> Architecture:
+def architecture(recipe: Recipe, training_data: TrainingData, heads: int, kv_heads: int) -> Architecture:
     return Architecture(
-        vocabulary=len(material.tokenizer),
-        context=material.context,
+        vocabulary=len(training_data.tokenizer),
+        context=training_data.context,
         layers=recipe.layers,
         d_model=recipe.d_model,
         heads=heads,

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from manyheads.data import synthetic
-from manyheads.data.synthetic import Sequences
-from manyheads.models.small import FIRST_ORDINARY, byte_tokenizer, character_tokenizer, word_tokenizer
+from manyheads.training import synthetic
+from manyheads.training.llama import FIRST_ORDINARY, byte_tokenizer, character_tokenizer, word_tokenizer
+from manyheads.training.synthetic import Sequences
 from manyheads.training.text import Windows
 
 _ROPE_BASE = 10_000.0
@@ -38,7 +38,7 @@ TEXT_CONTEXT = 128
 
 
 @dataclass(frozen=True)
-class Material:
+class TrainingData:
     """What a model learns from, and the sequences on which it is scored."""
 
     tokenizer: Any
@@ -55,23 +55,25 @@ class Material:
             yield self.draw(size, generator)
 
 
-def induction_material() -> Material:
+def induction_material() -> TrainingData:
     return _generated(character_tokenizer(synthetic.REPEAT_CHARACTERS), synthetic.repeated_runs, 64)
 
 
-def lookup_material() -> Material:
+def lookup_material() -> TrainingData:
     return _generated(word_tokenizer(synthetic.LOOKUP_WORDS), synthetic.double_lookups, 128)
 
 
-def text_material(training: Windows, held_out: Windows) -> Material:
+def text_material(training: Windows, held_out: Windows) -> TrainingData:
     def as_sequences(windows: Windows) -> Sequences:
         return Sequences.predicting(FIRST_ORDINARY + windows.long())
 
     def draw(count: int, generator: torch.Generator) -> Sequences:
         return as_sequences(training[torch.randint(len(training), (count,), generator=generator)])
 
-    return Material(byte_tokenizer(), draw, as_sequences(held_out))
+    return TrainingData(byte_tokenizer(), draw, as_sequences(held_out))
 
 
-def _generated(tokenizer: Any, draw: Callable[[int, torch.Generator], Sequences], scored: int) -> Material:
-    return Material(tokenizer, draw, draw(scored, torch.Generator().manual_seed(_HELD_OUT_SEED)))
+def _generated(
+    tokenizer: Any, draw: Callable[[int, torch.Generator], Sequences], scored: int
+) -> TrainingData:
+    return TrainingData(tokenizer, draw, draw(scored, torch.Generator().manual_seed(_HELD_OUT_SEED)))

@@ -6,7 +6,7 @@ import torch
 from jaxtyping import UInt8
 from torch import Tensor
 
-from manyheads.data.sampling import evenly, passages, thinned
+from manyheads.data.sampling import passages, spread_evenly, subsample
 from manyheads.errors import ManyheadsError
 from manyheads.files.records import Record
 
@@ -21,7 +21,7 @@ def byte_windows(records: Iterable[Record], context: int, budget: int) -> tuple[
     """Up to `budget` bytes to train on, and the held-out windows, both spread evenly over the input."""
     pieces = passages(_as_running_text(records), _WINDOWS_PER_PASSAGE * context)
     # Thinning can halve the sample, so it aims at more than is needed.
-    sample, _ = thinned(
+    sample, _ = subsample(
         (piece.text.encode(errors="replace") for piece in pieces), len, 3 * (budget + HELD_OUT_BYTES)
     )
     text = b"".join(sample)
@@ -34,10 +34,10 @@ def byte_windows(records: Iterable[Record], context: int, budget: int) -> tuple[
             f"the data has {len(windows)}; give more text or a smaller --context"
         )
     held_out_bytes = min(HELD_OUT_BYTES, context * len(windows) // _HELD_OUT_SHARE)
-    aside = set(evenly([context] * len(windows), held_out_bytes))
-    rest = [window for place, window in enumerate(windows) if place not in aside]
-    training = [rest[place] for place in evenly([context] * len(rest), budget)]
-    return _stacked(training), _stacked([windows[place] for place in sorted(aside)])
+    aside = set(spread_evenly([context] * len(windows), held_out_bytes))
+    rest = [window for index, window in enumerate(windows) if index not in aside]
+    training = [rest[index] for index in spread_evenly([context] * len(rest), budget)]
+    return _stacked(training), _stacked([windows[index] for index in sorted(aside)])
 
 
 def _as_running_text(records: Iterable[Record]) -> Iterator[Record]:

@@ -6,8 +6,8 @@ import torch
 
 from manyheads.analysis.roles.repeats import repeat_probes, repeat_roles
 from manyheads.data.tokenizing import Tokenizing
-from manyheads.models.loading import Loading
-from manyheads.models.opening import opened
+from manyheads.models.loading import LoadOptions
+from manyheads.models.opening import open_model
 
 WATCHED_ROLES = ("previous_token", "duplicate_token", "induction")
 
@@ -17,14 +17,17 @@ class RoleWatcher:
 
     def __init__(self, model: Any, tokenizer: Any, seed: int) -> None:
         self._model = model
-        with opened(model, tokenizer, Loading()) as subject:
-            self._tokenizer = subject.tokenizer
-            self._probes = repeat_probes(Tokenizing(subject), seed)
+        with open_model(model, tokenizer, LoadOptions()) as hooked:
+            self._tokenizer = hooked.tokenizer
+            self._probes = repeat_probes(Tokenizing(hooked), seed)
 
     def scores(self) -> dict[str, dict[str, float]]:
         """By role, then by head id."""
-        with torch.random.fork_rng(devices=[]), opened(self._model, self._tokenizer, Loading()) as subject:
-            findings = repeat_roles(subject, self._probes)
+        with (
+            torch.random.fork_rng(devices=[]),
+            open_model(self._model, self._tokenizer, LoadOptions()) as hooked,
+        ):
+            findings = repeat_roles(hooked, self._probes)
         return {
             role: {str(head): found.score for head, found in findings[role].items()} for role in WATCHED_ROLES
         }

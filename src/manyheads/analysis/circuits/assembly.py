@@ -16,16 +16,16 @@ from manyheads.analysis.reduction import observe, require_heads
 from manyheads.analysis.roles.evidence import Findings, UnmeasurableError, unmeasurable_if_refused
 from manyheads.analysis.roles.repeats import repeat_probes, repeat_roles
 from manyheads.data.tokenizing import Tokenizing
+from manyheads.heads import HeadId
 from manyheads.models.batch import Example
-from manyheads.models.embeddings import has_unembedding
 from manyheads.models.kinds import Kind
-from manyheads.models.memory import require_memory
-from manyheads.models.norms import Streams, output_norm, query_key_norms
-from manyheads.models.rotary import has_rope
-from manyheads.models.subject import Subject
-from manyheads.models.weights import require_weights
+from manyheads.models.model import HookedModel
+from manyheads.models.weights.embeddings import has_unembedding
+from manyheads.models.weights.norms import Streams, output_norm, query_key_norms
+from manyheads.models.weights.rotary import has_rope
+from manyheads.models.weights.views import require_weights
 from manyheads.progress import track
-from manyheads.shapes.ids import HeadId
+from manyheads.runtime.memory import require_memory
 
 _STRONGEST = 5
 
@@ -40,28 +40,28 @@ class Scope:
     offset: int = 0
 
 
-def require_circuits(subject: Subject) -> None:
-    require_heads(subject)
-    require_weights(subject, "circuits")
+def require_circuits(hooked: HookedModel) -> None:
+    require_heads(hooked)
+    require_weights(hooked, "circuits")
     # Four float32 factors a head, and room for their tiles.
-    numbers = sum(len(layer.numbers) * layer.d_head for layer in subject.layers) * subject.d_model
-    require_memory(5 * 4 * numbers, subject.device, "circuits", "use a machine or a device with more")
+    numbers = sum(len(layer.head_ids) * layer.d_head for layer in hooked.layers) * hooked.d_model
+    require_memory(5 * 4 * numbers, hooked.device, "circuits", "use a machine or a device with more")
 
 
 def study_circuits(tokenizing: Tokenizing, examples: Sequence[Example], seed: int, scope: Scope) -> Wiring:
     """The wiring without a census around it."""
-    subject, patterns = tokenizing.subject, PatternProducts(tokenizing)
+    hooked, patterns = tokenizing.hooked, PatternProducts(tokenizing)
     findings: Findings = {}
     notes = []
     try:
         with unmeasurable_if_refused():
             probes = repeat_probes(tokenizing, seed)
-        findings = repeat_roles(subject, probes)
+        findings = repeat_roles(hooked, probes)
     except UnmeasurableError as reason:
         notes.append(f"Induction circuits were not sought: {reason}.")
-    batches = subject.batches(sorted(examples, key=len))
-    observe(subject, batches, "Patterns", patterns.add)
-    alike = likeness(patterns.totals, head_outputs(subject, batches).covariance)
+    batches = hooked.batches(sorted(examples, key=len))
+    observe(hooked, batches, "Patterns", patterns.add)
+    alike = likeness(patterns.totals, head_outputs(hooked, batches).covariance)
     wiring = read_wiring(tokenizing, findings, alike, seed, scope)
     return replace(wiring, notes=notes + wiring.notes)
 
@@ -70,19 +70,19 @@ def read_wiring(
     tokenizing: Tokenizing, findings: Findings, alike: dict[str, Likeness], seed: int, scope: Scope
 ) -> Wiring:
     """`findings` name the previous-token and induction heads."""
-    subject = tokenizing.subject
-    streams = Streams(subject)
+    hooked = tokenizing.hooked
+    streams = Streams(hooked)
     vocabulary = Vocabulary(tokenizing, streams, scope.words)
     heads, ends = {}, []
-    for layer in track(subject.live_layers, "Circuits"):
-        maps = layer_maps(subject, streams, layer, scope.offset)
+    for layer in track(hooked.live_layers, "Circuits"):
+        maps = layer_maps(hooked, streams, layer, scope.offset)
         ends.append(Ends.of(layer, maps))
-        places = [
-            place for place, head in enumerate(layer.heads) if scope.heads is None or head in scope.heads
+        indices = [
+            index for index, head in enumerate(layer.heads) if scope.heads is None or head in scope.heads
         ]
-        if not places:
+        if not indices:
             continue
-        maps = maps if scope.heads is None else maps.of_heads(places)
+        maps = maps if scope.heads is None else maps.of_heads(indices)
         ov_spectra = maps.ov.spectrum
         columns = (
             ov_spectra.norm(dim=-1).tolist(),
@@ -92,42 +92,42 @@ def read_wiring(
             vocabulary.looks_for(layer, maps),
             vocabulary.writes(layer, maps),
         )
-        for place, *row in zip(places, *columns, strict=True):
+        for index, *row in zip(indices, *columns, strict=True):
             norm, copying, qk_spectrum, ov_spectrum, looks_for, writes = row
-            heads[layer.heads[place]] = HeadCircuit(
+            heads[layer.heads[index]] = HeadCircuit(
                 norm, copying, qk_spectrum, ov_spectrum, looks_for, writes, {}, {}
             )
 
-    scores, everyone = composition(streams, ends), subject.heads
-    for place, head in enumerate(everyone):
+    scores, everyone = composition(streams, ends), hooked.heads
+    for index, head in enumerate(everyone):
         if head in heads:
             heads[head] = replace(
                 heads[head],
                 composes_with={
-                    port: _partners(everyone, scores[port][:, place], scope.partners) for port in PORTS
+                    port: _partners(everyone, scores[port][:, index], scope.partners) for port in PORTS
                 },
-                feeds={port: _partners(everyone, scores[port][place], _STRONGEST) for port in PORTS},
+                feeds={port: _partners(everyone, scores[port][index], _STRONGEST) for port in PORTS},
             )
     circuits = []
     if "induction" in findings:
-        circuits = induction_circuits(subject, streams, repeat_probes(tokenizing, seed), findings)
-    notes = list(_approximations(subject, scope.offset))
-    return Wiring(heads, subject.d_model**-0.5, circuits, alike, {}, notes)
+        circuits = induction_circuits(hooked, streams, repeat_probes(tokenizing, seed), findings)
+    notes = list(_approximations(hooked, scope.offset))
+    return Wiring(heads, hooked.d_model**-0.5, circuits, alike, {}, notes)
 
 
 def _partners(heads: list[HeadId], scores: Tensor, most: int | None) -> list[Partner]:
-    values, places = scores.nan_to_num(-1).sort(descending=True, stable=True)
-    ranked = zip(places[:most].tolist(), values[:most].tolist(), strict=True)
-    return [Partner(heads[place], score) for place, score in ranked if score >= 0]
+    values, indices = scores.nan_to_num(-1).sort(descending=True, stable=True)
+    ranked = zip(indices[:most].tolist(), values[:most].tolist(), strict=True)
+    return [Partner(heads[index], score) for index, score in ranked if score >= 0]
 
 
-def _approximations(subject: Subject, offset: int) -> Iterator[str]:
-    layer = subject.layers[0]
+def _approximations(hooked: HookedModel, offset: int) -> Iterator[str]:
+    layer = hooked.layers[0]
     yield (
         "Circuits follow direct paths only: they leave out the MLPs, biases and position embeddings, so the tokens "
         "that a deep head looks for and writes are approximate."
     )
-    if has_rope(subject):
+    if has_rope(hooked):
         yield (
             "Under RoPE the QK map depends on the offset. Its spectrum, its tokens and Q- and K-composition are for "
             f"a key {offset} tokens behind the query, which `circuits --offset` sets; induction circuits use the "
@@ -145,7 +145,7 @@ def _approximations(subject: Subject, offset: int) -> Iterator[str]:
             "The scale of the norm after attention is folded in and its divisor is not, so OV norms compare only "
             "within a layer."
         )
-    if not has_unembedding(subject):
+    if not has_unembedding(hooked):
         yield "The model has no trained unembedding, so there is no copying score and no written token."
-    elif subject.kind == Kind.MASKED:
+    elif hooked.kind == Kind.MASKED:
         yield "Copying and written tokens skip the dense layer before the unembedding, and are approximate."

@@ -16,7 +16,7 @@ from torch import Tensor
 from manyheads.analysis.circuits.maps import Factor, Maps
 from manyheads.analysis.circuits.wiring import PORTS
 from manyheads.models.layers import Layer
-from manyheads.models.norms import Inlet, Streams
+from manyheads.models.weights.norms import ReadPoint, Streams
 from manyheads.progress import track
 
 _TILE = 128
@@ -37,9 +37,9 @@ class Ends:
 
 @dataclass(frozen=True)
 class _Reader:
-    place: int  # of its layer
+    index: int  # of its layer
     port: str
-    inlet: Inlet
+    read_point: ReadPoint
 
 
 def composition(streams: Streams, layers: Sequence[Ends]) -> dict[str, Float[Tensor, "earlier later"]]:
@@ -49,31 +49,33 @@ def composition(streams: Streams, layers: Sequence[Ends]) -> dict[str, Float[Ten
     scores = {port: torch.full((sum(sizes), sum(sizes)), torch.nan) for port in PORTS}
     # Readers at one depth of one stream see the same writes. A pre-norm stream has only one depth.
     stages = defaultdict(list)
-    for place, ends in enumerate(layers):
+    for index, ends in enumerate(layers):
         for port in PORTS:
-            inlet = streams.query_inlet(ends.layer) if port == "q" else streams.key_inlet(ends.layer)
-            stages[inlet.in_decoder, inlet.depth].append(_Reader(place, port, inlet))
+            read_point = (
+                streams.query_read_point(ends.layer) if port == "q" else streams.key_read_point(ends.layer)
+            )
+            stages[read_point.in_decoder, read_point.depth].append(_Reader(index, port, read_point))
 
     written = [(ends.writing, streams.depth(ends.layer)) for ends in layers]
     for (side, depth), readers in sorted(stages.items()):
-        writers = [place for place in range(readers[-1].place) if layers[place].layer.in_decoder == side]
-        for place in writers:
-            if written[place][1] < depth:
-                written[place] = streams.carried(*written[place], readers[0].inlet), depth
-        earlier = [[place for place in writers if place < reader.place] for reader in readers]
-        fed = [(reader, places) for reader, places in zip(readers, earlier, strict=True) if places]
+        writers = [index for index in range(readers[-1].index) if layers[index].layer.in_decoder == side]
+        for index in writers:
+            if written[index][1] < depth:
+                written[index] = streams.carried(*written[index], readers[0].read_point), depth
+        earlier = [[index for index in writers if index < reader.index] for reader in readers]
+        fed = [(reader, indices) for reader, indices in zip(readers, earlier, strict=True) if indices]
         if not fed:
             continue
         blocks = _scores(
-            [written[place][0] for place in writers],
+            [written[index][0] for index in writers],
             [
-                (layers[reader.place].reading[reader.port], sum(sizes[p] for p in places))
-                for reader, places in fed
+                (layers[reader.index].reading[reader.port], sum(sizes[p] for p in indices))
+                for reader, indices in fed
             ],
         )
-        for (reader, places), block in zip(fed, blocks, strict=True):
-            rows = torch.cat([numbers[place] for place in places])
-            scores[reader.port][rows[:, None], numbers[reader.place]] = block.cpu()
+        for (reader, indices), block in zip(fed, blocks, strict=True):
+            rows = torch.cat([numbers[index] for index in indices])
+            scores[reader.port][rows[:, None], numbers[reader.index]] = block.cpu()
     return scores
 
 

@@ -4,19 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
-from torch import Tensor
-
 from manyheads.analysis.circuits.composition import Ends
 from manyheads.analysis.circuits.maps import layer_maps
 from manyheads.analysis.circuits.wiring import InductionCircuit
-from manyheads.analysis.reduction import Term, View, mean_scores
+from manyheads.analysis.reduction import PatternView, Term, mean_scores
 from manyheads.analysis.roles.evidence import Findings
 from manyheads.analysis.roles.repeats import RepeatProbes, induction_term
-from manyheads.models.gates import ablated, gated
-from manyheads.models.layers import Layer
-from manyheads.models.norms import Streams
-from manyheads.models.subject import Subject
-from manyheads.shapes.ids import HeadId
+from manyheads.heads import HeadId
+from manyheads.models.hooks.sites import ablated, recording
+from manyheads.models.model import HookedModel
+from manyheads.models.weights.norms import Streams
 
 _PROBES = 2
 # A head that spreads over the last few tokens can serve too, so this asks less than the role does.
@@ -27,32 +24,29 @@ _FALL = 0.1
 
 
 def induction_circuits(
-    subject: Subject, streams: Streams, probes: RepeatProbes, findings: Findings
+    hooked: HookedModel, streams: Streams, probes: RepeatProbes, findings: Findings
 ) -> list[InductionCircuit]:
-    pairs = _candidates(subject, streams, probes, findings)
+    pairs = _candidates(hooked, streams, probes, findings)
     if not pairs:
         return []
     probes = replace(probes, examples=probes.examples[:_PROBES])
-    outputs: dict[Layer, Tensor] = {}
 
     def induction(heads: Sequence[HeadId]) -> dict[HeadId, float]:
-        def reduce(view: View) -> Iterator[tuple[str, Term]]:
+        def reduce(view: PatternView) -> Iterator[tuple[str, Term]]:
             if view.layer.stack != "cross":
                 yield "induction", induction_term(view, probes)
 
-        last = [layer for layer in subject.layers if set(layer.heads) & set(heads)][-1]
-        batches = subject.batches(probes.examples)
-        return mean_scores(subject, batches, "Induction circuits", reduce, last.attention)[
-            "induction"
-        ].by_head
+        last = [layer for layer in hooked.layers if set(layer.heads) & set(heads)][-1]
+        batches = hooked.batches(probes.examples)
+        return mean_scores(hooked, batches, "Induction circuits", reduce, last.attention)["induction"].by_head
 
-    with gated(subject.layers, outputs.__setitem__):
+    with recording(hooked.layers, "z") as outputs:
         intact = induction([downstream for _, downstream in pairs])
     means = {layer: z.float().mean((0, 1)) for layer, z in outputs.items()}
     circuits = []
     for upstream in dict.fromkeys(upstream for upstream, _ in pairs):
         fed = [downstream for source, downstream in pairs if source == upstream]
-        with ablated(subject.layers, [upstream], means):
+        with ablated(hooked.layers, [upstream], means):
             after = induction(fed)
         for head in fed:
             confirmed = after[head] <= (1 - _FALL) * intact[head]
@@ -63,23 +57,23 @@ def induction_circuits(
 
 
 def _candidates(
-    subject: Subject, streams: Streams, probes: RepeatProbes, findings: Findings
+    hooked: HookedModel, streams: Streams, probes: RepeatProbes, findings: Findings
 ) -> dict[tuple[HeadId, HeadId], float]:
     """The K-composition of the pairs that stand above chance, at the distance over which the probes repeat."""
     previous = findings.get("previous_token", {})
     looking_back = [head for head, found in previous.items() if found.earned or found.score >= _LOOKS_BACK]
     upstream = sorted(looking_back, key=lambda head: -previous[head].score)[:_MOST_UPSTREAM]
     downstream = [head for head, found in findings.get("induction", {}).items() if found.earned]
-    homes = {head: (layer, place) for layer in subject.layers for place, head in enumerate(layer.heads)}
+    homes = {head: (layer, index) for layer in hooked.layers for index, head in enumerate(layer.heads)}
 
     @cache
     def ends(head: HeadId) -> Ends:
-        layer, place = homes[head]
-        return Ends.of(layer, layer_maps(subject, streams, layer, probes.length - 1).of_heads([place]))
+        layer, index = homes[head]
+        return Ends.of(layer, layer_maps(hooked, streams, layer, probes.length - 1).of_heads([index]))
 
     def score(earlier: Ends, later: Ends) -> float:
         written = streams.carried(
-            earlier.writing[0], streams.depth(earlier.layer), streams.key_inlet(later.layer)
+            earlier.writing[0], streams.depth(earlier.layer), streams.key_read_point(later.layer)
         )
         read = later.reading["k"][0]
         return ((written @ read.T).norm() / written.norm() / read.norm()).nan_to_num(0).item()
@@ -90,4 +84,4 @@ def _candidates(
         for later in downstream
         if earlier.stack == later.stack and earlier.layer < later.layer
     }
-    return {pair: found for pair, found in scores.items() if found >= _TIMES_CHANCE * subject.d_model**-0.5}
+    return {pair: found for pair, found in scores.items() if found >= _TIMES_CHANCE * hooked.d_model**-0.5}

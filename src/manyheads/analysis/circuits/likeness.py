@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from manyheads.analysis.circuits.wiring import Likeness
-from manyheads.analysis.reduction import View
+from manyheads.analysis.reduction import PatternView
 from manyheads.analysis.roles.sink import resting_places, separator_ids
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.models.layers import Layer
@@ -22,7 +22,7 @@ class PatternProducts:
         self.separators = separator_ids(tokenizing)
         self.totals: dict[Layer, Products] = {}
 
-    def add(self, view: View) -> None:
+    def add(self, view: PatternView) -> None:
         counted = view.real[:, :, None] & ~resting_places(view, self.separators)
         rows = (view.pattern * counted[:, None]).flatten(2)
         self.totals[view.layer] = self.totals.get(view.layer, 0) + (rows @ rows.mT).sum(0).cpu().double()

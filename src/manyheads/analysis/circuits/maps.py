@@ -8,10 +8,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from manyheads.models.layers import Layer
-from manyheads.models.norms import Streams, output_norm, query_key_norms
-from manyheads.models.rotary import rotated
-from manyheads.models.subject import Subject
-from manyheads.models.weights import read_weights
+from manyheads.models.model import HookedModel
+from manyheads.models.weights.norms import Streams, output_norm, query_key_norms
+from manyheads.models.weights.rotary import rotated
+from manyheads.models.weights.views import read_weights
 
 Factor = Float[Tensor, "heads d_head d_model"]
 
@@ -48,22 +48,22 @@ class Maps:
     qk: Factored  # queries on the left
     ov: Factored  # the attended token on the left
 
-    def of_heads(self, places: list[int]) -> "Maps":
-        return Maps(*(Factored(each.left[places], each.right[places]) for each in (self.qk, self.ov)))
+    def of_heads(self, indices: list[int]) -> "Maps":
+        return Maps(*(Factored(each.left[indices], each.right[indices]) for each in (self.qk, self.ov)))
 
 
-def layer_maps(subject: Subject, streams: Streams, layer: Layer, offset: int = 0) -> Maps:
+def layer_maps(hooked: HookedModel, streams: Streams, layer: Layer, offset: int = 0) -> Maps:
     """`offset` is how far the key lies behind the query, which matters under RoPE."""
     weights, shared = read_weights(layer), list(layer.kv_of_head)
     query_norm, key_norm = query_key_norms(layer)
-    queries = rotated(subject, layer, query_norm.scaled(weights.W_Q), offset)
-    keys = rotated(subject, layer, key_norm.scaled(weights.W_K), 0)
-    before_queries, before_keys = streams.query_inlet(layer).norm, streams.key_inlet(layer).norm
+    queries = rotated(hooked, layer, query_norm.scaled(weights.W_Q), offset)
+    keys = rotated(hooked, layer, key_norm.scaled(weights.W_K), 0)
+    before_queries, before_keys = streams.query_read_point(layer).norm, streams.key_read_point(layer).norm
     written = streams.end(layer.in_decoder).norm.centred(output_norm(layer).passed(weights.W_O))
     qk = before_queries.folded(queries.mT.contiguous()), before_keys.folded(keys.mT[shared])
     ov = before_keys.folded(weights.W_V.mT[shared]), written
     # Layers meet in composition, so those of a spread model come to one device.
-    return Maps(*(Factored(left.to(subject.device), right.to(subject.device)) for left, right in (qk, ov)))
+    return Maps(*(Factored(left.to(hooked.device), right.to(hooked.device)) for left, right in (qk, ov)))
 
 
 def gram_root(factor: Float[Tensor, "heads d_head n"]) -> Float[Tensor, "heads d_head d_head"]:

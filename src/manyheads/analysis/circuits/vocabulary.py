@@ -12,10 +12,10 @@ from torch.nn.functional import normalize
 
 from manyheads.analysis.circuits.maps import Factor, Maps
 from manyheads.data.tokenizing import Tokenizing
-from manyheads.models.embeddings import embedding, has_unembedding, unembedding
 from manyheads.models.layers import Layer
-from manyheads.models.norms import Inlet, Streams
-from manyheads.models.subject import Subject
+from manyheads.models.model import HookedModel
+from manyheads.models.weights.embeddings import embedding, has_unembedding, unembedding
+from manyheads.models.weights.norms import ReadPoint, Streams
 
 Pairs = list[tuple[str, str]]
 
@@ -29,10 +29,10 @@ class Vocabulary:
     """Pairs of tokens are sought among the first `size` whole words, since vocabularies list common ones early."""
 
     def __init__(self, tokenizing: Tokenizing, streams: Streams, size: int | None) -> None:
-        self.subject, self.streams = tokenizing.subject, streams
+        self.hooked, self.streams = tokenizing.hooked, streams
         words = dict(islice(_words(tokenizing), size))
         if len(words) >= _FEWEST_WORDS:
-            words = {token: words[token] for token in _well_trained(self.subject, list(words))}
+            words = {token: words[token] for token in _well_trained(self.hooked, list(words))}
         else:
             words = {token: tokenizing.tokenizer.decode([token]) for token in tokenizing.ordinary_ids[:size]}
         self.tokens, self.labels = list(words), [word.replace("\ufffd", "·") for word in words.values()]
@@ -42,21 +42,21 @@ class Vocabulary:
         """The sum of the eigenvalues of the token-to-logit map, over the sum of their sizes."""
         if not self._reaches_logits(layer):
             return [None] * len(maps.ov.left)
-        reading = self.streams.traced_back(maps.ov.left, self.streams.key_inlet(layer), 0)
+        reading = self.streams.traced_back(maps.ov.left, self.streams.key_read_point(layer), 0)
         small = self._at_the_end(layer, maps) @ self._round_trip @ reading.mT
         # NumPy's solver, since torch's fails to converge on the repeated eigenvalues of a perfect copier.
         eigenvalues = torch.from_numpy(np.linalg.eigvals(small.cpu().double().numpy()))
         return (eigenvalues.real.sum(-1) / eigenvalues.abs().sum(-1)).nan_to_num(0).tolist()
 
     def looks_for(self, layer: Layer, maps: Maps) -> list[Pairs]:
-        queries = self._arriving(self.streams.query_inlet(layer))
-        keys = self._arriving(self.streams.key_inlet(layer))
+        queries = self._arriving(self.streams.query_read_point(layer))
+        keys = self._arriving(self.streams.key_read_point(layer))
         return self._strongest(queries, maps.qk.left, maps.qk.right, keys)
 
     def writes(self, layer: Layer, maps: Maps) -> list[Pairs]:
         if not self._reaches_logits(layer):
             return [[] for _ in maps.ov.left]
-        values = self._arriving(self.streams.key_inlet(layer))
+        values = self._arriving(self.streams.key_read_point(layer))
         return self._strongest(values, maps.ov.left, self._at_the_end(layer, maps), self._logits)
 
     def _strongest(self, sources: Tensor, left: Factor, right: Factor, targets: Tensor) -> list[Pairs]:
@@ -79,42 +79,42 @@ class Vocabulary:
         return found
 
     def _reaches_logits(self, layer: Layer) -> bool:
-        return has_unembedding(self.subject) and layer.in_decoder == self.subject.has_decoder
+        return has_unembedding(self.hooked) and layer.in_decoder == self.hooked.has_decoder
 
     def _at_the_end(self, layer: Layer, maps: Maps) -> Factor:
         end = self.streams.end(layer.in_decoder)
         return end.norm.passed(self.streams.carried(maps.ov.right, self.streams.depth(layer), end))
 
-    def _arriving(self, inlet: Inlet) -> Float[Tensor, "words d_model"]:
+    def _arriving(self, read_point: ReadPoint) -> Float[Tensor, "words d_model"]:
         """The words at unit length, as a norm leaves them, less what they have in common."""
-        place = inlet.in_decoder, inlet.depth
-        if place not in self._last_arrival:
-            rows = normalize(self.streams.carried(embedding(self.subject, self.tokens), 0, inlet), dim=-1)
-            self._last_arrival = {place: rows - rows.mean(0)}
-        return self._last_arrival[place]
+        index = read_point.in_decoder, read_point.depth
+        if index not in self._last_arrival:
+            rows = normalize(self.streams.carried(embedding(self.hooked, self.tokens), 0, read_point), dim=-1)
+            self._last_arrival = {index: rows - rows.mean(0)}
+        return self._last_arrival[index]
 
     @cached_property
     def _logits(self) -> Float[Tensor, "words d_model"]:
-        rows = unembedding(self.subject, self.tokens)
+        rows = unembedding(self.hooked, self.tokens)
         return rows - rows.mean(0)
 
     @cached_property
     def _round_trip(self) -> Float[Tensor, "d_model d_model"]:
         """`W_U W_E` over the whole vocabulary, with the logits centred."""
-        size = self.subject.vocabulary_size
+        size = self.hooked.vocabulary_size
         pieces = [slice(start, min(start + _PIECE, size)) for start in range(0, size, _PIECE)]
-        mean = torch.stack([unembedding(self.subject, piece).sum(0) for piece in pieces]).sum(0) / size
+        mean = torch.stack([unembedding(self.hooked, piece).sum(0) for piece in pieces]).sum(0) / size
         total = mean.new_zeros(len(mean), len(mean))
         for piece in pieces:
-            total.addmm_((unembedding(self.subject, piece) - mean).T, embedding(self.subject, piece))
+            total.addmm_((unembedding(self.hooked, piece) - mean).T, embedding(self.hooked, piece))
         return total
 
 
-def _well_trained(subject: Subject, tokens: list[int]) -> list[int]:
+def _well_trained(hooked: HookedModel, tokens: list[int]) -> list[int]:
     """Fragments that hardly occur alone have outlying embeddings, which would top every head's list."""
-    rows = embedding(subject, tokens)
+    rows = embedding(hooked, tokens)
     nearest = (rows - rows.mean(0)).norm(dim=-1).argsort(stable=True)[: int(len(tokens) * (1 - _OUTLIERS))]
-    return [tokens[place] for place in sorted(nearest.tolist())]
+    return [tokens[index] for index in sorted(nearest.tolist())]
 
 
 def _words(tokenizing: Tokenizing) -> Iterator[tuple[int, str]]:

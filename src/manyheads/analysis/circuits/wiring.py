@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from manyheads.shapes.ids import HeadId
+from manyheads.heads import HeadId
 
 # The inputs through which a later head can read an earlier one.
 PORTS = ("q", "k", "v")

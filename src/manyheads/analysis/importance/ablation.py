@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from manyheads.analysis.sweep import Trial, sweep
+from manyheads.evaluation.distributions import Categorical, Outputs, rows_in_cache
+from manyheads.evaluation.task import Task
+from manyheads.heads import HeadId
 from manyheads.models.batch import Batch
-from manyheads.models.gates import ablated
+from manyheads.models.hooks.sites import ablated
 from manyheads.models.layers import Layer
-from manyheads.models.team import dealt, summed
-from manyheads.shapes.ids import HeadId
-from manyheads.tasks.distributions import Categorical, Outputs, rows_in_cache
-from manyheads.tasks.task import Task
+from manyheads.runtime.distributed import all_sum, shard
 
 Means = Mapping[Layer, Tensor] | None  # None ablates to zero
 
@@ -47,10 +47,10 @@ def _divergences(
 
         return trial
 
-    totals = sweep(task.subject, list(dealt(batches).values()), description, prepare)
-    count = summed(sum(predictions))
+    totals = sweep(task.hooked, list(shard(batches).values()), description, prepare)
+    count = all_sum(sum(predictions))
     # Rounding can leave a head that changes nothing just below zero.
-    return {head: max(summed(total), 0.0) / count for head, total in totals.items()}
+    return {head: max(all_sum(total), 0.0) / count for head, total in totals.items()}
 
 
 def _divergence_from(task: Task, reference: Outputs) -> Callable[[Outputs], float]:

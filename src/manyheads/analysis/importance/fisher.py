@@ -9,11 +9,11 @@ from torch.nn.functional import pad
 
 from manyheads.analysis.gradients import head_gradients
 from manyheads.analysis.reduction import by_head
+from manyheads.evaluation.task import Task
+from manyheads.heads import HeadId
 from manyheads.models.batch import Batch
 from manyheads.models.layers import Layer
-from manyheads.models.team import own_batches, summed
-from manyheads.shapes.ids import HeadId
-from manyheads.tasks.task import Task
+from manyheads.runtime.distributed import all_sum, sharded_batches
 
 _WINDOW = 4
 
@@ -26,10 +26,10 @@ def fisher(
     Without `means` it estimates ablation to zero.
     """
     totals = {
-        layer: torch.zeros(len(layer.numbers), dtype=torch.float64) for layer in task.subject.live_layers
+        layer: torch.zeros(len(layer.head_ids), dtype=torch.float64) for layer in task.hooked.live_layers
     }
     predictions = 0
-    for batch, generator in own_batches(batches, seed, "Importance"):
+    for batch, generator in sharded_batches(batches, seed, "Importance"):
         found, count = head_gradients(
             task, batch, partial(task.distribution.sampled_gradient, generator=generator)
         )
@@ -39,8 +39,8 @@ def fisher(
             # With one prediction an example, all its tokens push the same label, so they add up before squaring.
             effects = _in_windows(effects) if task.per_token else effects.sum(1, keepdim=True)
             totals[layer] += effects.square().sum((0, 1))
-    predictions = summed(predictions)
-    return by_head({layer: summed(total) / (2 * predictions) for layer, total in totals.items()})
+    predictions = all_sum(predictions)
+    return by_head({layer: all_sum(total) / (2 * predictions) for layer, total in totals.items()})
 
 
 def _in_windows(effects: Tensor) -> Tensor:

@@ -7,28 +7,28 @@ from torch import Tensor
 
 from manyheads.analysis.gradients import head_gradients
 from manyheads.analysis.reduction import by_head
+from manyheads.evaluation.distributions import Categorical
+from manyheads.evaluation.task import Task
+from manyheads.heads import HeadId
 from manyheads.models.batch import Batch
-from manyheads.models.relevance import propagating_relevance
-from manyheads.models.team import dealt, summed
+from manyheads.models.hooks.relevance import propagating_relevance
 from manyheads.progress import track
-from manyheads.shapes.ids import HeadId
-from manyheads.tasks.distributions import Categorical
-from manyheads.tasks.task import Task
+from manyheads.runtime.distributed import all_sum, shard
 
 
 def lrp(task: Task, batches: Sequence[Batch]) -> dict[HeadId, float]:
     """The absolute relevance of the head's output at each token, in logits a prediction."""
-    totals = {layer: torch.zeros(len(layer.numbers)).double() for layer in task.subject.live_layers}
+    totals = {layer: torch.zeros(len(layer.head_ids)).double() for layer in task.hooked.live_layers}
     start = _top_logit if isinstance(task.distribution, Categorical) else torch.ones_like
     predictions = 0
-    with propagating_relevance(task.subject):
-        for batch in track(dealt(batches).values(), "Relevance"):
+    with propagating_relevance(task.hooked):
+        for batch in track(shard(batches).values(), "Relevance"):
             found, count = head_gradients(task, batch, start)
             predictions += count
             for layer, (z, gradient) in found.items():
                 totals[layer] += (z * gradient).sum(-1).abs().sum((0, 1)).cpu()
-    predictions = summed(predictions)
-    return by_head({layer: summed(total) / predictions for layer, total in totals.items()})
+    predictions = all_sum(predictions)
+    return by_head({layer: all_sum(total) / predictions for layer, total in totals.items()})
 
 
 def _top_logit(outputs: Tensor) -> Tensor:

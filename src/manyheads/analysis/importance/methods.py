@@ -12,11 +12,11 @@ from manyheads.analysis.importance.ov_norm import ov_norm
 from manyheads.analysis.outputs import HeadOutputs, head_outputs
 from manyheads.analysis.reduction import require_heads
 from manyheads.errors import ManyheadsError
+from manyheads.evaluation.task import Task
+from manyheads.heads import HeadId
 from manyheads.models.batch import Batch, Example
-from manyheads.models.subject import Subject
-from manyheads.models.weights import require_weights
-from manyheads.shapes.ids import HeadId
-from manyheads.tasks.task import Task
+from manyheads.models.model import HookedModel
+from manyheads.models.weights.views import require_weights
 
 METHODS = ("fisher", "ablation", "solo", "michel", "lrp", "ov-norm")
 
@@ -30,35 +30,35 @@ def require_method(method: str) -> None:
 class Ranker:
     """One model on one text. The methods share its batches and its mean outputs."""
 
-    subject: Subject
+    hooked: HookedModel
     examples: Sequence[Example]
     seed: int
     to_zero: bool = False  # ablate to zero rather than to the mean
 
     @cached_property
     def batches(self) -> list[Batch]:
-        task = Task(self.subject)
-        posed = self.examples if task.unscorable else task.posed(self.examples, self.seed)
-        return self.subject.batches(sorted(posed, key=len))
+        task = Task(self.hooked)
+        with_targets = self.examples if task.unscorable else task.with_targets(self.examples, self.seed)
+        return self.hooked.batches(sorted(with_targets, key=len))
 
     @cached_property
     def outputs(self) -> HeadOutputs:
-        return head_outputs(self.subject, self.batches)
+        return head_outputs(self.hooked, self.batches)
 
     def require(self, method: str) -> None:
         """Refuse, before any long work, a method that this model cannot be ranked by."""
         require_method(method)
-        require_heads(self.subject)
+        require_heads(self.hooked)
         if method in ("lrp", "ov-norm"):
-            require_weights(self.subject, method)
+            require_weights(self.hooked, method)
         if method != "ov-norm":
-            Task(self.subject).require_scorable(method)
+            Task(self.hooked).require_scorable(method)
 
     def scores(self, method: str) -> dict[HeadId, float]:
         self.require(method)
-        task = Task(self.subject)
+        task = Task(self.hooked)
         if method == "ov-norm":
-            return ov_norm(self.subject)
+            return ov_norm(self.hooked)
         if method == "michel":
             return michel(task, self.batches, self.seed)
         if method == "lrp":

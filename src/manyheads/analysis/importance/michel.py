@@ -9,21 +9,21 @@ from torch.nn.functional import normalize
 
 from manyheads.analysis.gradients import head_gradients
 from manyheads.analysis.reduction import by_head
+from manyheads.evaluation.distributions import Categorical
+from manyheads.evaluation.task import Task
+from manyheads.heads import HeadId
 from manyheads.models.batch import UNSCORED, Batch
-from manyheads.models.team import own_batches, summed
-from manyheads.shapes.ids import HeadId
-from manyheads.tasks.distributions import Categorical
-from manyheads.tasks.task import Task
+from manyheads.runtime.distributed import all_sum, sharded_batches
 
 
 def michel(task: Task, batches: Sequence[Batch], seed: int) -> dict[HeadId, float]:
     """The mean absolute gate gradient of each example, scaled to a length of one in each layer."""
-    totals = {layer: torch.zeros(len(layer.numbers)).double() for layer in task.subject.live_layers}
-    for batch, generator in own_batches(batches, seed, "Gate gradients"):
+    totals = {layer: torch.zeros(len(layer.head_ids)).double() for layer in task.hooked.live_layers}
+    for batch, generator in sharded_batches(batches, seed, "Gate gradients"):
         found, _ = head_gradients(task, batch, partial(_loss_gradient, task, batch, generator))
         for layer, (z, gradient) in found.items():
             totals[layer] += (z * gradient).sum((1, 3)).abs().sum(0).cpu()
-    return by_head({layer: normalize(summed(total), dim=0, eps=1e-300) for layer, total in totals.items()})
+    return by_head({layer: normalize(all_sum(total), dim=0, eps=1e-300) for layer, total in totals.items()})
 
 
 def _loss_gradient(task: Task, batch: Batch, generator: torch.Generator, outputs: Tensor) -> Tensor:

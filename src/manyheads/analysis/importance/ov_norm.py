@@ -7,19 +7,19 @@ import numpy as np
 from manyheads.analysis.circuits.maps import layer_maps
 from manyheads.analysis.circuits.wiring import WritesLittle
 from manyheads.analysis.reduction import by_head
-from manyheads.models.norms import Streams
-from manyheads.models.subject import Subject
-from manyheads.shapes.ids import HeadId
+from manyheads.heads import HeadId
+from manyheads.models.model import HookedModel
+from manyheads.models.weights.norms import Streams
 
 Scores = Mapping[HeadId, float]
 
 
-def ov_norm(subject: Subject) -> dict[HeadId, float]:
-    streams = Streams(subject)
+def ov_norm(hooked: HookedModel) -> dict[HeadId, float]:
+    streams = Streams(hooked)
     return by_head(
         {
-            layer: layer_maps(subject, streams, layer).ov.writing.norm(dim=(1, 2))
-            for layer in subject.live_layers
+            layer: layer_maps(hooked, streams, layer).ov.writing.norm(dim=(1, 2))
+            for layer in hooked.live_layers
         }
     )
 

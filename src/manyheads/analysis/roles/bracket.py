@@ -6,23 +6,23 @@ from random import Random
 
 import torch
 
-from manyheads.analysis.reduction import Term, View, batched, mean_scores
+from manyheads.analysis.reduction import PatternView, Term, batched, mean_scores
 from manyheads.analysis.roles.evidence import Evidence, Findings, UnmeasurableError
-from manyheads.data.templates import nestings
+from manyheads.data.probes.templates import bracket_probes
 from manyheads.data.tokenizing import Tokenizing
-from manyheads.shapes.ids import HeadId
+from manyheads.heads import HeadId
 
 _PROBES = 8
 _AT_LEAST, _ABOVE_BASELINE = 0.3, 0.1
 
 
 def bracket_role(tokenizing: Tokenizing, random: Random) -> Findings:
-    probes = nestings(tokenizing, _PROBES, random)
+    probes = bracket_probes(tokenizing, _PROBES, random)
     if len(probes) < _PROBES // 2:
         raise UnmeasurableError("its probes do not fit this model's context or tokenizer")
-    batches = batched(tokenizing.subject, probes, lambda probe: probe.encoded.example)
+    batches = batched(tokenizing.hooked, probes, lambda probe: probe.encoded.example)
 
-    def reduce(view: View) -> Iterator[tuple[str, Term]]:
+    def reduce(view: PatternView) -> Iterator[tuple[str, Term]]:
         if view.layer.stack == "cross":
             return
         own, latest = torch.zeros(2, *view.visible.shape, dtype=torch.bool)
@@ -37,7 +37,7 @@ def bracket_role(tokenizing: Tokenizing, random: Random) -> Findings:
         yield "outer", view.attention_to(own & latest.any(-1, keepdim=True))
         yield "latest", view.attention_to(latest)
 
-    means = mean_scores(tokenizing.subject, list(batches), "Brackets", reduce)
+    means = mean_scores(tokenizing.hooked, list(batches), "Brackets", reduce)
     distances = Counter(closing - opening for probe in probes for opening, closing in probe.pairs)
     baseline = max(distances.values()) / distances.total()
     threshold = max(_AT_LEAST, baseline + _ABOVE_BASELINE)

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from manyheads.analysis.reduction import View, batched, observe
+from manyheads.analysis.reduction import PatternView, batched, observe
 from manyheads.analysis.roles.evidence import Evidence, Findings, UnmeasurableError
 from manyheads.analysis.roles.linguistic import CoreferenceScore
 from manyheads.analysis.roles.words import between_words, words_of
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.files.coref import CorefExample
+from manyheads.heads import HeadId
 from manyheads.models.layers import Layer
-from manyheads.shapes.ids import HeadId
 
 _AT_LEAST, _ABOVE_BASELINE = 0.75, 0.1
 _FEWEST_PRONOUNS = 30
@@ -25,26 +25,26 @@ def coreference_role(
     tokenizing: Tokenizing, examples: Sequence[CorefExample]
 ) -> tuple[Findings, CoreferenceScore, int]:
     """The role, the best head, and the number of rows that the model could not take."""
-    subject = tokenizing.subject
+    hooked = tokenizing.hooked
     placed = {
         words: each
         for each in examples
         if (words := words_of(tokenizing, each.text, (each.pronoun, each.right, each.wrong)))
         and words.apart[0, 1:].all()
     }
-    usable = [words for words, each in placed.items() if not subject.causal or _looks_back(each)]
-    batches = batched(subject, usable, lambda words: words.example)
+    usable = [words for words, each in placed.items() if not hooked.causal or _looks_back(each)]
+    batches = batched(hooked, usable, lambda words: words.example)
     leads: dict[Layer, list[Tensor]] = defaultdict(list)
     nearer: dict[Layer, list[float]] = defaultdict(list)
 
-    def look(view: View) -> None:
+    def look(view: PatternView) -> None:
         for row, words in enumerate(batches[view.batch] if view.layer.stack != "cross" else ()):
             if not view.layer.causal or _looks_back(placed[words]):
                 weights = between_words(view, row, words, view.pattern)[:, 0]
                 leads[view.layer].append(weights[:, 1] - weights[:, 2])
                 nearer[view.layer].append(_nearer_is_right(placed[words]))
 
-    observe(subject, list(batches), "Coreference", look)
+    observe(hooked, list(batches), "Coreference", look)
     if not leads:
         raise UnmeasurableError(
             "no text fits the model's context with its candidates in the pronoun's view and placed by the tokenizer"

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from manyheads.analysis.reduction import Mean
 from manyheads.errors import ManyheadsError
-from manyheads.models.embeddings import has_unembedding
-from manyheads.models.subject import Subject
-from manyheads.models.weights import require_weights
-from manyheads.shapes.ids import HeadId
-from manyheads.tasks.task import Task
+from manyheads.evaluation.task import Task
+from manyheads.heads import HeadId
+from manyheads.models.model import HookedModel
+from manyheads.models.weights.embeddings import has_unembedding
+from manyheads.models.weights.views import require_weights
 
 # In a short context chance itself is high, so every label also asks for this much more than chance.
 MARGIN = 0.3
@@ -41,12 +41,12 @@ def unmeasurable_if_refused() -> Iterator[None]:
         raise UnmeasurableError(str(refusal)) from refusal
 
 
-def require_logits(subject: Subject) -> None:
+def require_logits(hooked: HookedModel) -> None:
     """For roles that are defined by what a head adds to the logits."""
     with unmeasurable_if_refused():
-        require_weights(subject, "a direct effect")
-        Task(subject).require_scorable("a direct effect")
-    if not has_unembedding(subject):
+        require_weights(hooked, "a direct effect")
+        Task(hooked).require_scorable("a direct effect")
+    if not has_unembedding(hooked):
         raise UnmeasurableError("the unembedding is not a plain matrix")
 
 

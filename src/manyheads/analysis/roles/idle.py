@@ -4,7 +4,7 @@ from statistics import fmean
 
 from manyheads.analysis.roles.catalogue import RESTING
 from manyheads.analysis.roles.evidence import Evidence, Findings
-from manyheads.shapes.ids import HeadId
+from manyheads.heads import HeadId
 
 _VARIATION = 0.03
 _SHARE_OF_MEAN_IMPORTANCE = 0.1

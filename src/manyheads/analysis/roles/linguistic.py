@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from manyheads.shapes.ids import HeadId
+from manyheads.heads import HeadId
 
 
 @dataclass(frozen=True)

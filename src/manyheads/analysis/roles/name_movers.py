@@ -9,15 +9,15 @@ from torch import Tensor
 
 from manyheads.analysis.reduction import batched
 from manyheads.analysis.roles.evidence import Evidence, Findings, UnmeasurableError, require_logits
-from manyheads.analysis.tracing import direct_effects
-from manyheads.data.questions import Question
-from manyheads.data.templates import Errand, errands
+from manyheads.analysis.tracing.effects import direct_effects
+from manyheads.data.probes.templates import IOIProbe, ioi_probes
+from manyheads.data.prompts import TokenizedPrompt
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.models.batch import Batch
+from manyheads.models.hooks.sites import add_hook
 from manyheads.models.kinds import Kind
 from manyheads.models.layers import Layer
-from manyheads.models.subject import Subject
-from manyheads.models.taps import Attended, tapped
+from manyheads.models.model import HookedModel
 from manyheads.progress import track
 
 _PROBES = 24
@@ -25,23 +25,23 @@ _EFFECT, _ATTENTION = 0.3, 0.25
 
 
 def name_mover_roles(tokenizing: Tokenizing, random: Random) -> Findings:
-    subject = tokenizing.subject
-    if subject.kind not in (Kind.CAUSAL, Kind.MASKED):
+    hooked = tokenizing.hooked
+    if hooked.kind not in (Kind.CAUSAL, Kind.MASKED):
         return {}
-    require_logits(subject)
-    ending = f" {tokenizing.tokenizer.mask_token}." if subject.kind == Kind.MASKED else ""
-    probes = errands(tokenizing, _PROBES, random, ending)
+    require_logits(hooked)
+    ending = f" {tokenizing.tokenizer.mask_token}." if hooked.kind == Kind.MASKED else ""
+    probes = ioi_probes(tokenizing, _PROBES, random, ending)
     if len(probes) < _PROBES // 2:
         raise UnmeasurableError(
             "the tokenizer splits the names, or the prompts do not fit the model's context"
         )
     rows = defaultdict(list)
-    for batch, asked in track(batched(subject, probes, lambda probe: probe.encoded.example).items(), "Names"):
-        for layer, measures in _measure(subject, batch, asked).items():
+    for batch, asked in track(batched(hooked, probes, lambda probe: probe.encoded.example).items(), "Names"):
+        for layer, measures in _measure(hooked, batch, asked).items():
             rows[layer].append(measures)
 
     findings: Findings = {"name_mover": {}, "negative_name_mover": {}}
-    for layer in subject.live_layers:
+    for layer in hooked.live_layers:
         for head, (effect, right, wrong) in zip(
             layer.heads, torch.cat(rows[layer]).mean(0).tolist(), strict=True
         ):
@@ -55,20 +55,20 @@ def name_mover_roles(tokenizing: Tokenizing, random: Random) -> Findings:
     return findings
 
 
-def _measure(subject: Subject, batch: Batch, probes: Sequence[Errand]) -> dict[Layer, Tensor]:
+def _measure(hooked: HookedModel, batch: Batch, probes: Sequence[IOIProbe]) -> dict[Layer, Tensor]:
     """As [batch, heads, 3]: the direct effect, and the attention to the right and the wrong name."""
     questions = []
     for probe in probes:
         ids = probe.encoded.ids
-        position = len(ids) - 1 if subject.kind == Kind.CAUSAL else ids.index(subject.tokenizer.mask_token_id)
-        questions.append(Question(probe.encoded.example, position, ids[probe.right], ids[probe.wrong]))
+        position = len(ids) - 1 if hooked.kind == Kind.CAUSAL else ids.index(hooked.tokenizer.mask_token_id)
+        questions.append(TokenizedPrompt(probe.encoded.example, position, ids[probe.right], ids[probe.wrong]))
     attention = {}
 
-    def look(layer: Layer, seen: Attended) -> None:
+    def look(layer: Layer, pattern: Tensor) -> None:
         rows, queries = range(len(probes)), [question.position for question in questions]
         names = [probe.right for probe in probes], [probe.wrong for probe in probes]
-        attention[layer] = [seen.pattern[rows, :, queries, keys] for keys in names]
+        attention[layer] = [pattern[rows, :, queries, keys] for keys in names]
 
-    with tapped(subject.model, subject.layers, look):
-        _, effects = direct_effects(subject, batch, questions)
+    with add_hook(hooked.layers, "pattern", look):
+        _, effects = direct_effects(hooked, batch, questions)
     return {layer: torch.stack([effect, *attention[layer]], -1) for layer, effect in effects.items()}

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from manyheads.analysis.reduction import Term, View, mean_scores
+from manyheads.analysis.reduction import PatternView, Term, mean_scores
 from manyheads.analysis.roles.evidence import Findings, judged
-from manyheads.data.sampling import evenly
+from manyheads.data.sampling import spread_evenly
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.models.batch import Example
 
@@ -19,28 +19,28 @@ _SENTENCE_END = re.compile(r"[.!?\n\u3002\uff01\uff1f][\"'\u201d\u2019)\s]*$")
 
 
 def rare_token_role(tokenizing: Tokenizing, examples: Sequence[Example]) -> Findings:
-    subject = tokenizing.subject
+    hooked = tokenizing.hooked
     counts = Counter(
         token for example in examples for token in example.ids if token not in tokenizing.special_ids
     )
     # Rarest first. Vocabularies list common tokens early, so of two equally rare tokens the later is the rarer.
-    rarity = torch.full((subject.vocabulary_size,), len(counts))
+    rarity = torch.full((hooked.vocabulary_size,), len(counts))
     rarity[sorted(counts, key=lambda token: (counts[token], -token))] = torch.arange(len(counts))
 
-    def reduce(view: View) -> Iterator[tuple[str, Term]]:
+    def reduce(view: PatternView) -> Iterator[tuple[str, Term]]:
         ids, real = view.batch.keys(view.layer)
         ranks = rarity.to(ids.device)[ids].masked_fill(~real, len(counts))
         second_rarest = ranks.topk(2, largest=False).values[:, 1:]
         yield "rare_token", view.hits_on(((ranks <= second_rarest) & (ranks < len(counts)))[:, None])
 
     sentences = list(_sentences(tokenizing, examples))
-    chosen = [sentences[place] for place in evenly([len(sentence) for sentence in sentences], _TOKENS)]
-    means = mean_scores(subject, subject.batches(sorted(chosen, key=len)), "Rare tokens", reduce)
+    chosen = [sentences[index] for index in spread_evenly([len(sentence) for sentence in sentences], _TOKENS)]
+    means = mean_scores(hooked, hooked.batches(sorted(chosen, key=len)), "Rare tokens", reduce)
     return {"rare_token": judged(means["rare_token"], _AT_LEAST)}
 
 
 def _sentences(tokenizing: Tokenizing, examples: Sequence[Example]) -> Iterator[Example]:
-    longest = min(_LONGEST, tokenizing.subject.context - sum(map(len, tokenizing.frame)))
+    longest = min(_LONGEST, tokenizing.hooked.context - sum(map(len, tokenizing.probe_specials)))
     tokens = {token for example in examples for token in example.ids}
     ends = {token for token in tokens if _SENTENCE_END.search(tokenizing.tokenizer.decode([token]))}
     for example in examples:
@@ -49,7 +49,7 @@ def _sentences(tokenizing: Tokenizing, examples: Sequence[Example]) -> Iterator[
             if token not in tokenizing.special_ids:
                 sentence.append(token)
             if (token in ends and len(sentence) >= _SHORTEST) or len(sentence) == longest:
-                yield Example(tokenizing.framed(sentence))
+                yield Example(tokenizing.with_probe_specials(sentence))
                 sentence = []
         if len(sentence) >= _SHORTEST:
-            yield Example(tokenizing.framed(sentence))
+            yield Example(tokenizing.with_probe_specials(sentence))

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from manyheads.analysis.reduction import Mean, Term, View, mean_scores
+from manyheads.analysis.reduction import Mean, PatternView, Term, mean_scores
 from manyheads.analysis.roles.evidence import Evidence, Findings, judged
-from manyheads.data.repeats import longest_run, random_runs
+from manyheads.data.probes.repeats import longest_run, random_runs
 from manyheads.data.tokenizing import Tokenizing
+from manyheads.heads import HeadId
 from manyheads.models.batch import Example
-from manyheads.models.subject import Subject
-from manyheads.shapes.ids import HeadId
+from manyheads.models.model import HookedModel
 
 _RUNS, _RUN_LENGTH = 8, 50
 _FARTHEST_OFFSET = 8
@@ -32,20 +32,22 @@ class RepeatProbes:
 
 
 def repeat_probes(tokenizing: Tokenizing, seed: int) -> RepeatProbes:
-    length = min(_RUN_LENGTH, longest_run(tokenizing, tokenizing.subject.context))
+    length = min(_RUN_LENGTH, longest_run(tokenizing, tokenizing.hooked.context))
     runs = random_runs(tokenizing, _RUNS, length, torch.Generator().manual_seed(seed))
     return RepeatProbes(
-        [Example(tokenizing.framed(run * 2)) for run in runs], len(tokenizing.frame[0]), length
+        [Example(tokenizing.with_probe_specials(run * 2)) for run in runs],
+        len(tokenizing.probe_specials[0]),
+        length,
     )
 
 
-def repeat_roles(subject: Subject, probes: RepeatProbes) -> Findings:
+def repeat_roles(hooked: HookedModel, probes: RepeatProbes) -> Findings:
     """Previous token, next token, fixed offset, duplicate token and induction."""
     # Offsets stop short of the run's length, where they would measure induction instead.
     farthest = max(1, min(_FARTHEST_OFFSET, probes.length - 2))
     offsets = range(-farthest, farthest + 1)
 
-    def reduce(view: View) -> Iterator[tuple[str, Term]]:
+    def reduce(view: PatternView) -> Iterator[tuple[str, Term]]:
         if view.layer.stack == "cross":
             return
         for offset in offsets:
@@ -57,7 +59,7 @@ def repeat_roles(subject: Subject, probes: RepeatProbes) -> Findings:
         )
         yield "induction", induction_term(view, probes)
 
-    means = mean_scores(subject, subject.batches(probes.examples), "Repeated tokens", reduce)
+    means = mean_scores(hooked, hooked.batches(probes.examples), "Repeated tokens", reduce)
     at = {offset: _positional(offset, means[f"at {offset}"], means[f"hits {offset}"]) for offset in offsets}
     others = [at[offset] for offset in offsets if abs(offset) != 1]
     return {
@@ -72,22 +74,22 @@ def repeat_roles(subject: Subject, probes: RepeatProbes) -> Findings:
     }
 
 
-def induction_term(view: View, probes: RepeatProbes) -> Term:
+def induction_term(view: PatternView, probes: RepeatProbes) -> Term:
     return view.attention_to(_second_copy(view, probes) & (view.offset == 1 - probes.length))
 
 
-def _second_copy(view: View, probes: RepeatProbes) -> torch.Tensor:
+def _second_copy(view: PatternView, probes: RepeatProbes) -> torch.Tensor:
     # A decoder reads the probe behind its start token.
     second = probes.start + probes.length + view.layer.in_decoder
     return (view.query_position >= second) & (view.query_position < second + probes.length)
 
 
 def _positional(offset: int, weight: Mean, hits: Mean) -> dict[HeadId, Evidence]:
-    place = f"at offset {offset:+d}" if offset else "on the token itself"
+    index = f"at offset {offset:+d}" if offset else "on the token itself"
     found = judged(
         weight,
         _POSITIONAL,
-        lambda head: f"Its largest weight is {place} {hits.by_head[head]:.0%} of the time.",
+        lambda head: f"Its largest weight is {index} {hits.by_head[head]:.0%} of the time.",
     )
     # Weights that are nearly uniform can still peak in one place, which is no speciality.
     peaked = {head for head in found if hits.by_head[head] >= _POSITIONAL_HITS}

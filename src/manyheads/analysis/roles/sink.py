@@ -2,7 +2,7 @@
 
 import torch
 
-from manyheads.analysis.reduction import Target, Term, View
+from manyheads.analysis.reduction import PatternView, Target, Term
 from manyheads.data.tokenizing import Tokenizing
 
 
@@ -13,12 +13,12 @@ def separator_ids(tokenizing: Tokenizing) -> torch.Tensor:
     return torch.tensor(ids, dtype=torch.long)
 
 
-def resting_places(view: View, separators: torch.Tensor) -> Target:
+def resting_places(view: PatternView, separators: torch.Tensor) -> Target:
     keys = view.batch.keys(view.layer)[0]
     return torch.isin(keys, separators.to(keys.device))[:, None] | (view.key_position == 0)
 
 
-def sink_term(view: View, separators: torch.Tensor) -> Term:
+def sink_term(view: PatternView, separators: torch.Tensor) -> Term:
     term = view.attention_to(resting_places(view, separators))
     # A query that sees nothing else has no choice.
     return Term(term.values, term.chance, term.counted & (term.chance < 1 - 1e-6))

@@ -10,17 +10,16 @@ from torch import Tensor
 
 from manyheads.analysis.reduction import batched
 from manyheads.analysis.roles.evidence import Evidence, Findings, UnmeasurableError, require_logits
-from manyheads.data.templates import Listing, listings
+from manyheads.data.probes.templates import SuccessorProbe, successor_probes
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.models.batch import Batch
-from manyheads.models.embeddings import unembedding
-from manyheads.models.gates import gated
+from manyheads.models.hooks.sites import add_hook, recording
 from manyheads.models.kinds import Kind
 from manyheads.models.layers import Layer
-from manyheads.models.norms import Streams, output_norm
-from manyheads.models.subject import Subject
-from manyheads.models.taps import Attended, tapped
-from manyheads.models.weights import matrix_of
+from manyheads.models.model import HookedModel
+from manyheads.models.weights.embeddings import unembedding
+from manyheads.models.weights.norms import Streams, output_norm
+from manyheads.models.weights.views import matrix_of
 from manyheads.progress import track
 
 _EACH_SERIES, _FEWEST = 7, 16
@@ -28,25 +27,23 @@ _AT_LEAST, _ATTENTION = 0.5, 0.2
 
 
 def successor_role(tokenizing: Tokenizing, random: Random) -> Findings:
-    subject = tokenizing.subject
-    if subject.kind != Kind.CAUSAL:
+    hooked = tokenizing.hooked
+    if hooked.kind != Kind.CAUSAL:
         return {}
-    require_logits(subject)
-    probes = listings(tokenizing, _EACH_SERIES, random)
+    require_logits(hooked)
+    probes = successor_probes(tokenizing, _EACH_SERIES, random)
     if len(probes) < _FEWEST:
         raise UnmeasurableError(
             "the tokenizer splits the numbers, days and months, or they do not fit the context"
         )
     rows = defaultdict(list)
-    for batch, asked in track(
-        batched(subject, probes, lambda probe: probe.encoded.example).items(), "Series"
-    ):
-        for layer, measures in _measure(subject, batch, asked).items():
+    for batch, asked in track(batched(hooked, probes, lambda probe: probe.encoded.example).items(), "Series"):
+        for layer, measures in _measure(hooked, batch, asked).items():
             rows[layer].append(measures)
 
     chance = fmean(1 / len(probe.series) for probe in probes)
     evidence = {}
-    for layer in subject.live_layers:
+    for layer in hooked.live_layers:
         for head, (score, attention) in zip(
             layer.heads, torch.cat(rows[layer]).mean(0).tolist(), strict=True
         ):
@@ -59,26 +56,25 @@ def successor_role(tokenizing: Tokenizing, random: Random) -> Findings:
     return {"successor": evidence}
 
 
-def _measure(subject: Subject, batch: Batch, probes: Sequence[Listing]) -> dict[Layer, Tensor]:
+def _measure(hooked: HookedModel, batch: Batch, probes: Sequence[SuccessorProbe]) -> dict[Layer, Tensor]:
     """As [batch, heads, 2]: whether the head raises the due item most, and its attention to the latest."""
     rows, last = range(len(probes)), [len(probe.encoded.ids) - 1 for probe in probes]
-    outputs: dict[Layer, Tensor] = {}
     attention = {}
 
-    def look(layer: Layer, seen: Attended) -> None:
-        attention[layer] = seen.pattern[rows, :, last, [probe.latest for probe in probes]]
+    def look(layer: Layer, pattern: Tensor) -> None:
+        attention[layer] = pattern[rows, :, last, [probe.latest for probe in probes]]
 
-    with tapped(subject.model, subject.layers, look), gated(subject.layers, outputs.__setitem__):
-        subject.run(batch)
+    with add_hook(hooked.layers, "pattern", look), recording(hooked.layers, "z") as outputs:
+        hooked.run(batch)
 
-    streams = Streams(subject)
+    streams = Streams(hooked)
     end = streams.end(False)
-    readings = [end.norm.folded(unembedding(subject, probe.series)) for probe in probes]
+    readings = [end.norm.folded(unembedding(hooked, probe.series)) for probe in probes]
     found = {}
     for layer, z in outputs.items():
         W_O = matrix_of(layer.out).float().unflatten(0, z.shape[2:])
         written = output_norm(layer).passed(torch.einsum("bhd,hdm->bhm", z[rows, last].float(), W_O))
-        arriving = streams.carried(written, streams.depth(layer), end).to(subject.device)
+        arriving = streams.carried(written, streams.depth(layer), end).to(hooked.device)
         hits = [
             (row @ reading.T).argmax(-1) == probe.due
             for row, reading, probe in zip(arriving, readings, probes, strict=True)

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from manyheads.analysis.reduction import View, batched, observe
+from manyheads.analysis.reduction import PatternView, batched, observe
 from manyheads.analysis.roles.evidence import Evidence, Findings, UnmeasurableError
 from manyheads.analysis.roles.linguistic import RelationScore
 from manyheads.analysis.roles.words import Words, between_words, words_of
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.files.treebank import Sentence
+from manyheads.heads import HeadId
 from manyheads.models.layers import Layer
-from manyheads.shapes.ids import HeadId
 
 _ABOVE_BASELINE = 0.1
 _FEWEST_ARCS = 30
@@ -45,28 +45,28 @@ def syntactic_role(
     tokenizing: Tokenizing, sentences: Sequence[Sentence]
 ) -> tuple[Findings, dict[str, RelationScore], int]:
     """The role, each relation's best head, and the number of sentences that the model could not take."""
-    subject = tokenizing.subject
+    hooked = tokenizing.hooked
     parsed = {words: each for each in sentences if (words := words_of(tokenizing, each.text, each.spans))}
-    layers = [layer for layer in subject.live_layers if layer.stack != "cross"]
+    layers = [layer for layer in hooked.live_layers if layer.stack != "cross"]
     arcs = {causal: _arcs(parsed, causal) for causal in {layer.causal for layer in layers}}
     if not any(each.offsets for each in arcs.values()):
         raise UnmeasurableError(
             "no sentence has an arc that the model can take in and the tokenizer can place"
         )
-    batches = batched(subject, parsed, lambda words: words.example)
+    batches = batched(hooked, parsed, lambda words: words.example)
     tallies = {}
     for layer in layers:
         hits, weights = torch.zeros(
-            2, len(arcs[layer.causal].offsets), len(layer.numbers), dtype=torch.float64
+            2, len(arcs[layer.causal].offsets), len(layer.head_ids), dtype=torch.float64
         )
         tallies[layer] = _Tally(hits, weights, hits[:, 0].clone())
 
-    def look(view: View) -> None:
+    def look(view: PatternView) -> None:
         if view.layer in tallies:
             for row, words in enumerate(batches[view.batch]):
                 _count(tallies[view.layer], view, row, words, arcs[view.layer.causal].rows[words])
 
-    observe(subject, list(batches), "Syntax", look)
+    observe(hooked, list(batches), "Syntax", look)
     evidence: dict[HeadId, Evidence] = {}
     best: dict[str, RelationScore] = {}
     for layer, tally in tallies.items():
@@ -100,7 +100,7 @@ def _arcs(parsed: dict[Words, Sentence], causal: bool) -> _Arcs:
     return arcs
 
 
-def _count(tally: _Tally, view: View, row: int, words: Words, arcs: Tensor) -> None:
+def _count(tally: _Tally, view: PatternView, row: int, words: Words, arcs: Tensor) -> None:
     sources, partners, ways = arcs.T
     weights, even = (
         between_words(view, row, words, each)[:, sources] for each in (view.pattern, view.uniform[:, None])

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from manyheads.analysis.reduction import View
+from manyheads.analysis.reduction import PatternView
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.models.batch import Example
 
@@ -33,7 +33,7 @@ class Words:
 def words_of(tokenizing: Tokenizing, text: str, spans: Sequence[tuple[int, int]]) -> Words | None:
     """None where the text is too long for the model, or the tokenizer does not say where its tokens are."""
     encoded = tokenizing.encode(text)
-    if not 0 < len(encoded.ids) <= tokenizing.subject.context:
+    if not 0 < len(encoded.ids) <= tokenizing.hooked.context:
         return None
     (starts, ends), (firsts, lasts) = torch.tensor(spans).T[:, :, None], torch.tensor(encoded.spans).T
     pieces = (firsts < ends) & (lasts > starts)
@@ -41,7 +41,7 @@ def words_of(tokenizing: Tokenizing, text: str, spans: Sequence[tuple[int, int]]
 
 
 def between_words(
-    view: View, row: int, words: Words, pattern: Float[Tensor, "batch heads query key"]
+    view: PatternView, row: int, words: Words, pattern: Float[Tensor, "batch heads query key"]
 ) -> Float[Tensor, "heads words words"]:
     """Summed over the target's pieces and averaged over the source's, with 0 from a word to itself."""
     # A decoder reads the text behind its start token.

@@ -1,0 +1,1 @@
+"""The heads behind a task."""

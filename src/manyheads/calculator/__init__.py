@@ -1,0 +1,1 @@
+"""Attention's shapes and costs. No torch."""

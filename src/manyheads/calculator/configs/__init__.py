@@ -1,0 +1,1 @@
+"""Each family's config, read as the shapes of its attention layers."""

@@ -1,0 +1,237 @@
+"""From a config to the shapes of the model's attention layers."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from manyheads.calculator.configs import edited as pruned
+from manyheads.calculator.configs.dialects import CHUNKED, FULL, LINEAR, SLIDING
+from manyheads.calculator.configs.families import (
+    BOTH_WAYS,
+    DIM,
+    FAMILIES,
+    IRREGULAR,
+    KV,
+    TYPES,
+    WINDOW,
+    Family,
+)
+from manyheads.calculator.configs.fields import Fields
+from manyheads.calculator.layers import AttentionLayer, Latent, ModelShape
+from manyheads.calculator.widths import head_width
+from manyheads.errors import ManyheadsError
+
+_NESTS = ("text_config", "llm_config", "language_config", "thinker_config")
+_CONTEXT_FIELDS = (
+    "max_target_positions",
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+)
+_WINDOW_FIELDS = {SLIDING: WINDOW, CHUNKED: "attention_chunk_size"}
+_NOT_ATTENTION = {LINEAR, "mamba", "conv", "mlp", "moe"}
+
+# In a family that is not in the table, any field like these may change what is cached...
+_SUSPECT = re.compile(
+    r"kv|head|window|slid|chunk|local|attn|attention|layer|block|lora|rank|latent|query|group|gate|gating|"
+    r"index|mamba|ssm|conv|linear|hybrid|recurr|loop|share|cross|encoder|decoder|causal|(^|_)(mla|cla|swa)(_|$)"
+)
+# ...except these.
+_HARMLESS = re.compile(
+    r"(hidden_size|num_attention_heads|num_hidden_layers|num_key_value_heads|head_dim|max_window_layers)$|"
+    r"output_|_?attn_impl|.*(drop|bias|norm|_eps|expert|moe|mlp|token_id|token_index|scal|multiplier)"
+)
+
+
+def describe_attention(config: Mapping[str, Any]) -> ModelShape:
+    """The attention layers of a model, from its config.json or `model.config.to_dict()`."""
+    whole = Fields(config)
+    record = whole.section(pruned.RECORD) if whole.get(pruned.RECORD) is not None else None
+    if record:
+        pruned.check_format(record)
+    fields = _text_model(whole)
+    notes = [f"Only the text model ({fields.prefix[:-1]}) is counted."] if fields.prefix else []
+    if (family := FAMILIES.get(_family_name(fields))) is None:
+        family, fields = _unlisted(fields)
+        notes.append(
+            "This family is not one that calc has been checked against. Its config uses only Llama's "
+            "attention fields, and is read as Llama's is."
+        )
+    fields = _standardised(fields, family)
+
+    layers = _layers(fields, family)
+    if family.adjust:
+        layers = family.adjust(fields, layers)
+    if record:
+        layers = pruned.apply_record(record, layers)
+    if family.kind == "recurrent" or (
+        fields.get(TYPES) and {LINEAR, "mamba", "conv"} & set(fields.words(TYPES))
+    ):
+        notes.append(
+            "Linear-attention and state-space layers keep a state of fixed size, which is not counted."
+        )
+    fixed_source = _family_name(fields) == "whisper"
+    return ModelShape(
+        tuple(layers),
+        max_context=_max_context(fields),
+        source_context=fields.count("max_source_positions") if fixed_source else None,
+        notes=tuple(notes),
+    )
+
+
+def _family_name(fields: Fields) -> str:
+    name = fields.get("model_type") or ""
+    if not isinstance(name, str):
+        raise fields.malformed("model_type", "a string")
+    return name.removeprefix(f"{pruned.RECORD}_")
+
+
+def _text_model(fields: Fields) -> Fields:
+    while nest := next((name for name in _NESTS if fields.get(name) is not None), None):
+        parent, fields = _family_name(fields), fields.section(nest)
+        if not fields.get("model_type") and f"{parent}_text" in FAMILIES:
+            fields = fields.updated({"model_type": f"{parent}_text"})
+    return fields
+
+
+def _unlisted(fields: Fields) -> tuple[Family, Fields]:
+    """Accept an unknown family only if it is a decoder that says everything, and nothing unusual."""
+    name = _family_name(fields)
+    unknown = f"and calc does not know the family {name[:40]!r}" if name else "and it has no model_type"
+    if fields.get("use_sliding_window") is False:
+        fields = fields.updated({WINDOW: None})
+    if fields.get(TYPES) is not None and set(fields.words(TYPES)) == {FULL}:
+        fields = fields.updated({TYPES: None, WINDOW: None})
+    for key, value in fields.values.items():
+        if value and _SUSPECT.search(str(key)) and not _HARMLESS.match(str(key)):
+            raise fields.unreadable(key, unknown)
+    family = Family(needs=("hidden_size", "num_attention_heads", "num_hidden_layers", KV))
+    _standardised(fields, family)
+    classes = fields.get("architectures")
+    is_decoder = (
+        re.search("CausalLM|ConditionalGeneration", str(classes)) if classes else "use_cache" in fields
+    )
+    if name in IRREGULAR or ((name or classes) and not is_decoder):
+        raise fields.unreadable(
+            "model_type" if name else "architectures", "a family whose attention calc does not know"
+        )
+    return family, fields
+
+
+def _standardised(fields: Fields, family: Family) -> Fields:
+    """The same config in the fields that Llama and Gemma use."""
+    fields = replace(fields, values={**family.defaults, **fields.values})
+    for name in family.needs:
+        if name not in fields or (name == TYPES and fields.get(name) is None):
+            raise fields.missing(name)
+    if BOTH_WAYS not in family.ignores and fields.get(BOTH_WAYS) not in (None, False, "vision"):
+        raise fields.unreadable(BOTH_WAYS)
+    if fields.get("kv_lora_rank") and family.kind != "latent":
+        raise fields.unreadable("kv_lora_rank", "but its model_type has no latent attention")
+    translated = family.dialect(fields) if family.dialect else {}
+    if fields.get("per_layer_config") and "per_layer_config" not in translated:
+        raise fields.unreadable("per_layer_config", "which this family's layers may not obey")
+    return fields.updated(dict.fromkeys(family.ignores) | translated)
+
+
+def _layers(fields: Fields, family: Family) -> list[AttentionLayer]:
+    if family.kind == "recurrent":
+        return []
+    if family.kind in ("bart", "t5"):
+        return _encoder_decoder(fields, is_t5=family.kind == "t5")
+    decodes = family.kind != "encoder" or fields.flag("is_decoder")
+    layers = _stack(fields, "", keeps_cache=decodes, latent=family.kind == "latent")
+    return [*layers, *_cross(layers)] if decodes and fields.flag("add_cross_attention") else layers
+
+
+def _encoder_decoder(fields: Fields, *, is_t5: bool) -> list[AttentionLayer]:
+    def side(name: str, stack: str) -> list[AttentionLayer]:
+        heads, depth = ("num_heads", "num_layers") if is_t5 else (f"{name}_attention_heads", f"{name}_layers")
+        if is_t5 and name == "decoder" and fields.get("num_decoder_layers") is not None:
+            depth = "num_decoder_layers"
+        # transformers takes Llama's names for the encoder's numbers.
+        shape = {
+            "hidden_size": fields.count("d_model", "hidden_size"),
+            "num_attention_heads": fields.count(
+                heads, heads if "decoder" in heads else "num_attention_heads"
+            ),
+            "num_hidden_layers": fields.layer_count(
+                depth, depth if "decoder" in depth else "num_hidden_layers"
+            ),
+            DIM: fields.count("d_kv") if is_t5 else None,
+        }
+        return _stack(Fields(shape, fields.prefix), stack, keeps_cache=name == "decoder")
+
+    # Half of such a model keeps the whole config: T5 is used as an encoder, and BART as a decoder.
+    if "EncoderModel" in str(fields.get("architectures")):
+        return side("encoder", "")
+    if not fields.flag("is_encoder_decoder", default=True):
+        return side("encoder" if is_t5 else "decoder", "")
+    decoder = side("decoder", "dec")
+    return [*side("encoder", "enc"), *decoder, *_cross(decoder)]
+
+
+def _cross(decoder: list[AttentionLayer]) -> list[AttentionLayer]:
+    return [replace(layer, stack="cross", window=None) for layer in decoder]
+
+
+def _stack(fields: Fields, stack: str, *, keeps_cache: bool, latent: bool = False) -> list[AttentionLayer]:
+    overrides = _overrides(fields)
+    layers = []
+    for index, kind in enumerate(_layer_types(fields)):
+        if kind in _NOT_ATTENTION:
+            continue
+        if kind not in (FULL, "attention", *_WINDOW_FIELDS) and not (latent and "index_topk" in fields):
+            raise fields.updated({TYPES: kind}).unreadable(TYPES, "a kind of layer that calc does not cover")
+        own = fields.updated(overrides[index]) if index in overrides else fields
+        window = own.count(_WINDOW_FIELDS[kind]) if kind in _WINDOW_FIELDS else None
+        layer = _latent_layer(own) if latent else _plain_layer(own)
+        layers.append(replace(layer, stack=stack, index=index, window=window, keeps_cache=keeps_cache))
+    return layers
+
+
+def _layer_types(fields: Fields) -> list[str]:
+    depth = fields.layer_count()
+    if fields.get(TYPES) is not None:
+        return fields.words(TYPES, depth)
+    windowed = [kind for kind, name in _WINDOW_FIELDS.items() if fields.get(name) is not None]
+    return [windowed[0] if windowed and fields.flag("use_sliding_window", default=True) else FULL] * depth
+
+
+def _overrides(fields: Fields) -> dict[int, Mapping[str, Any]]:
+    if not fields.get("per_layer_config"):
+        return {}
+    section = fields.section("per_layer_config")
+    if not all(re.fullmatch("[0-9]{1,9}", str(key)) for key in section.values):
+        raise fields.malformed("per_layer_config", "keyed by layer numbers")
+    return {int(key): section.section(key).values for key in section.values}
+
+
+def _plain_layer(fields: Fields) -> AttentionLayer:
+    d_model, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
+    kv_heads, d_head = fields.optional_count(KV) or heads, fields.optional_count(DIM)
+    try:
+        d_head = head_width(d_model, heads, kv_heads, d_head)
+    except ManyheadsError as error:
+        culprit = "num_attention_heads" if d_head is None and d_model % heads else KV
+        raise ManyheadsError(f"the config's {fields.prefix}{culprit} cannot work: {error}") from None
+    return AttentionLayer("", 0, d_model, heads, kv_heads, d_head, d_head)
+
+
+def _latent_layer(fields: Fields) -> AttentionLayer:
+    d_model, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
+    d_rope = fields.count("qk_rope_head_dim", least=0)
+    latent = Latent(fields.count("kv_lora_rank"), fields.optional_count("q_lora_rank"), d_rope)
+    d_head = fields.count("qk_nope_head_dim") + d_rope
+    return AttentionLayer("", 0, d_model, heads, heads, d_head, fields.count("v_head_dim"), latent=latent)
+
+
+def _max_context(fields: Fields) -> int | None:
+    for name in _CONTEXT_FIELDS:
+        # Only a default and a warning rest on this, and some families write -1 for no limit.
+        with suppress(ManyheadsError):
+            return fields.count(name)
+    return None

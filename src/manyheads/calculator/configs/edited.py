@@ -1,0 +1,38 @@
+"""The head counts of a checkpoint that manyheads has edited."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from manyheads.calculator.configs.fields import Fields
+from manyheads.calculator.layers import AttentionLayer
+from manyheads.errors import ManyheadsError
+
+RECORD = "manyheads"
+_NEWEST_FORMAT = 1
+
+
+def check_format(record: Fields) -> None:
+    if (version := record.count("format_version")) > _NEWEST_FORMAT:
+        raise ManyheadsError(
+            f"the config's {record.prefix}format_version is {version}, and this manyheads reads up to "
+            f"{_NEWEST_FORMAT}; upgrade manyheads"
+        )
+
+
+def apply_record(record: Fields, layers: Sequence[AttentionLayer]) -> list[AttentionLayer]:
+    d_head, listed = record.count("d_head"), record.section("layers")
+    if strangers := listed.values.keys() - {layer.name for layer in layers}:
+        raise ManyheadsError(
+            f"the config's {record.prefix}layers lists {min(strangers)!r}, which is not an attention layer "
+            "of this model; restore the checkpoint's own config.json"
+        )
+
+    def resized(layer: AttentionLayer) -> AttentionLayer:
+        entry = listed.section(layer.name)
+        heads = len(entry.counts("heads", least=0))
+        kv_heads = set(entry.counts("kv_of_head", heads, least=0))
+        if kv_heads != set(range(len(kv_heads))):
+            raise entry.malformed("kv_of_head", "KV heads numbered from 0 without a gap")
+        return replace(layer, heads=heads, kv_heads=len(kv_heads), d_head=d_head, d_value=d_head)
+
+    return [resized(layer) for layer in layers]

@@ -1,0 +1,146 @@
+"""The shape of one attention layer: its projections, and what it caches."""
+
+from dataclasses import dataclass
+
+from manyheads.heads import layer_name
+
+# A pruned decoder layer with no heads still counts the tokens, with one key and one value of width 1.
+_PLACEHOLDER_VALUES = 2
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One matrix for each of `heads`, stored side by side. `heads` is None if all heads share one."""
+
+    name: str
+    heads: int | None
+    inputs: int
+    outputs: int
+
+    @property
+    def fused(self) -> tuple[int, int]:
+        heads = 1 if self.heads is None else self.heads
+        return (
+            (heads * self.inputs, self.outputs) if self.name == "W_O" else (self.inputs, heads * self.outputs)
+        )
+
+    @property
+    def parameters(self) -> int:
+        rows, columns = self.fused
+        return rows * columns
+
+
+@dataclass(frozen=True)
+class Latent:
+    """Latent attention caches one low-rank vector and one RoPE key, which all heads read."""
+
+    kv_rank: int
+    q_rank: int | None
+    d_rope: int
+    # Sparse attention reads `top_k` keys, picked by a small indexer that caches keys of its own.
+    top_k: int | None = None
+    index_heads: int = 0
+    d_index: int = 0
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    stack: str
+    index: int
+    d_model: int
+    heads: int
+    kv_heads: int
+    d_head: int
+    d_value: int
+    window: int | None = None
+    keeps_cache: bool = True
+    latent: Latent | None = None
+    gate_width: int = 0
+    reads_earlier_cache: bool = False
+    values_from_keys: bool = False
+    reuses_weights: bool = False
+
+    @property
+    def name(self) -> str:
+        return layer_name(self.stack, self.index)
+
+    @property
+    def cross(self) -> bool:
+        return self.stack == "cross"
+
+    @property
+    def cached_values(self) -> int:
+        """Values cached for each token: of the source in cross-attention, else of the sequence itself."""
+        if not self.keeps_cache or self.reads_earlier_cache:
+            return 0
+        if not self.heads:
+            return 0 if self.cross else _PLACEHOLDER_VALUES
+        if self.latent:
+            return self.latent.kv_rank + self.latent.d_rope + self.latent.d_index
+        return self.kv_heads * (self.d_head + self.d_value)
+
+    @property
+    def projections(self) -> list[Projection]:
+        found = self._latent_projections(self.latent) if self.latent else self._qkv_projections()
+        if self.gate_width:
+            found.append(Projection("W_gate", self.heads, self.d_model, self.gate_width))
+        return [*found, Projection("W_O", self.heads, self.d_value, self.d_model)]
+
+    @property
+    def fused_qkv(self) -> tuple[int, int] | None:
+        """The shape of Q, K and V as one matrix, where all three read the same input."""
+        if self.latent or self.cross or len(parts := self._qkv_projections()) < 3:
+            return None
+        return self.d_model, sum(part.fused[1] for part in parts)
+
+    @property
+    def parameters(self) -> int:
+        """The values in the projection matrices. Biases and norms are left out."""
+        return sum(projection.parameters for projection in self.projections)
+
+    def flops(self, keys: int) -> int:
+        """For one token that has `keys` tokens to attend to. A multiply-add is two."""
+        # Cross-attention projects the source once, not for each new token.
+        once = ("W_K", "W_V") if self.cross else ()
+        products = sum(part.parameters for part in self.projections if part.name not in once)
+        read = min(keys, self.window or keys)
+        if self.latent:
+            products += self.latent.index_heads * self.latent.d_index * read
+            read = min(read, self.latent.top_k or read)
+        return 2 * (products + self.heads * (self.d_head + self.d_value) * read)
+
+    def _qkv_projections(self) -> list[Projection]:
+        query = Projection("W_Q", self.heads, self.d_model, self.d_head)
+        key = Projection("W_K", self.kv_heads, self.d_model, self.d_head)
+        value = Projection("W_V", self.kv_heads, self.d_model, self.d_value)
+        if self.reads_earlier_cache:
+            return [query]
+        return [query, key] if self.values_from_keys else [query, key, value]
+
+    def _latent_projections(self, latent: Latent) -> list[Projection]:
+        d_query = latent.q_rank or self.d_model
+        found = [Projection("W_Q_down", None, self.d_model, d_query)] if latent.q_rank else []
+        found += [
+            Projection("W_Q", self.heads, d_query, self.d_head),
+            Projection("W_KV_down", None, self.d_model, latent.kv_rank + latent.d_rope),
+            Projection("W_K", self.heads, latent.kv_rank, self.d_head - latent.d_rope),
+            Projection("W_V", self.heads, latent.kv_rank, self.d_value),
+        ]
+        if latent.index_heads:
+            found += [
+                Projection("W_index_Q", latent.index_heads, d_query, latent.d_index),
+                Projection("W_index_K", None, self.d_model, latent.d_index),
+                Projection("W_index_mix", latent.index_heads, self.d_model, 1),
+            ]
+        return found
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """A model's attention layers. Linear-attention, state-space and MLP-only layers are left out."""
+
+    layers: tuple[AttentionLayer, ...]
+    max_context: int | None = None
+    # Set where the encoder's output has a fixed length, as in Whisper.
+    source_context: int | None = None
+    notes: tuple[str, ...] = ()

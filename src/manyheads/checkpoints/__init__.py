@@ -1,0 +1,1 @@
+"""Choosing a format for an edited model, saving it, and verifying what was saved."""

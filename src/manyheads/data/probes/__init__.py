@@ -1,0 +1,1 @@
+"""Made-up inputs whose right answers are known."""

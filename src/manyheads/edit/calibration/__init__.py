@@ -1,0 +1,1 @@
+"""The text that an edit is fitted on."""

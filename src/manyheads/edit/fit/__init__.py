@@ -1,0 +1,1 @@
+"""Fitting the weights that remain after an edit."""

@@ -1,0 +1,191 @@
+"""Apply an edit from the first layer up, repairing each layer on what the edited layers below it give.
+
+The intact model's pass stays one block ahead, so one copy of the weights serves as both teacher and student.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from manyheads.edit.calibration.batches import Calibration
+from manyheads.edit.calibration.split import Split
+from manyheads.edit.fit.optimizer import RelativeAdam, restore, snapshot
+from manyheads.edit.fit.ridge import Regression, correction
+from manyheads.edit.journal import Journal, Tensors
+from manyheads.models.hooks.attention_call import AttentionCall, catching
+from manyheads.models.hooks.replay import Replay, blocks_of
+from manyheads.models.layers import Layer
+from manyheads.models.model import HookedModel
+from manyheads.models.weights.views import (
+    HeadWeights,
+    attention_parameters,
+    bias_of,
+    matrix_of,
+    spec_of,
+    write_weights,
+)
+from manyheads.progress import track
+from manyheads.runtime.distributed import all_sum
+from manyheads.runtime.memory import return_freed_memory
+
+_MOMENTUM = 0.6  # the usual 0.9 overshoots in so few steps
+_MOST_PASSES = 4  # over the text; more would learn it by heart
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: int
+    rates: tuple[float, ...]  # each is tried in turn, until one helps
+
+
+@dataclass(frozen=True)
+class LayerTarget:
+    """What the intact layer did with one batch."""
+
+    stream: Float[Tensor, "batch query d_model"]  # after the layer
+    # Each token's error counts against its own size, or the first token's would take over. Padding has 0.
+    weight: Float[Tensor, "batch query 1"]
+
+    @classmethod
+    def of(cls, call: AttentionCall, real: Tensor) -> "LayerTarget":
+        stream = (_carried(call) + call.output).float()
+        size = stream.norm(dim=-1, keepdim=True)
+        return cls(stream, torch.where(real[..., None] & (size > 0), 1 / size, 0))
+
+    def error(self, call: AttentionCall, output: Tensor) -> Float[Tensor, "batch query d_model"]:
+        return (self.stream - _carried(call) - output) * self.weight
+
+
+Samples = Split[tuple[AttentionCall, LayerTarget]]
+
+
+def _carried(call: AttentionCall) -> Tensor | int:
+    # Behind a norm of its own, a layer cannot make up for the stream's earlier errors, so it aims at its own output.
+    return 0 if spec_of(call.layer).out_norm else call.stream
+
+
+def refit_output(layer: Layer, samples: Samples) -> None:
+    """Refit `W_O` and its bias in closed form."""
+    bias = bias_of(layer.out)
+    if not layer.head_ids and bias is None:
+        return
+    regressions = Regression(), Regression()
+    for regression, part in zip(regressions, (samples.held, samples.checking), strict=True):
+        for call, target in part:
+            inputs = torch.nn.functional.pad(call.z.float(), (0, bias is not None), value=1)
+            regression.add(
+                (inputs * target.weight).flatten(0, 1), target.error(call, call.output).flatten(0, 1)
+            )
+        regression.gram, regression.cross = all_sum(regression.gram), all_sum(regression.cross)
+    change = correction(*regressions).to(matrix_of(layer.out))
+    if bias is not None:
+        change, bias_change = change[:-1], change[-1]
+        bias += bias_change
+    matrix_of(layer.out).add_(change)
+
+
+def descend(layer: Layer, samples: Samples, layer_schedule: Schedule, seed: int) -> None:
+    """Gradient steps on Q, K, V and O, kept only if they help on the checking batches."""
+
+    def loss(call: AttentionCall, target: LayerTarget) -> Tensor:
+        return target.error(call, call.repeat()).square().sum()
+
+    def check() -> float:
+        return all_sum(sum(loss(*sample).item() for sample in samples.checking))
+
+    parameters, steps = (
+        attention_parameters(layer),
+        min(layer_schedule.steps, _MOST_PASSES * len(samples.fitting)),
+    )
+    before, start = check(), snapshot(parameters)
+    order = torch.randperm(len(samples.fitting), generator=torch.Generator().manual_seed(seed)).tolist()
+    for rate in layer_schedule.rates:
+        optimizer = RelativeAdam(parameters, rate, steps, momentum=_MOMENTUM)
+        with optimizer.learning(), torch.enable_grad():
+            for step in range(steps):
+                if sample := samples.fitting[order[step % len(order)]]:
+                    loss(*sample).backward()
+                optimizer.advance()
+        if check() < before:
+            break
+        restore(parameters, start)
+    for call, _ in (*samples.held, *samples.checking):
+        call.repeat()
+
+
+# A layer's weights after the edit and before any fitting; None leaves its shape as it is.
+Plan = Callable[[Layer], HeadWeights | None]
+
+
+def apply_plan(hooked: HookedModel, plan: Plan) -> None:
+    for layer in hooked.layers:
+        if (weights := plan(layer)) is not None:
+            write_weights(layer, weights)
+
+
+def fit_layerwise(
+    hooked: HookedModel,
+    plan: Plan,
+    calibration: Calibration,
+    layer_schedule: Schedule | None,
+    seed: int,
+    journal: Journal,
+    stage: str,
+) -> Split[Replay]:
+    """Edit and repair every layer, with gradient steps if given a `pace`. Returns the intact model's passes."""
+    teacher = calibration.rounds(hooked).map(partial(Replay, hooked))
+    student: Split[Replay] | None = None  # until the first change, the teacher's passes serve for both
+
+    def fit(layer: Layer, passes: Split[Replay], targets: Split[LayerTarget], edited: bool) -> Tensors:
+        samples = passes.map(partial(_call_of, layer)).beside(targets)
+        refit_output(layer, samples)
+        if layer_schedule and edited and layer.head_ids:
+            descend(layer, samples, layer_schedule, seed + layer.index)
+            refit_output(layer, samples)
+        return snapshot(attention_parameters(layer))
+
+    for block in track(blocks_of(hooked), "Fitting layers"):
+        layers = [layer for layer in hooked.layers if layer.block is block]
+        below = teacher
+        return_freed_memory()
+        teacher, targets = _advance(teacher, layers)
+        for layer in layers:
+            if (weights := plan(layer)) is not None:
+                write_weights(layer, weights)
+                student = student or below
+            if student is not None:
+                fitted = partial(fit, layer, student, targets[layer], weights is not None)
+                restore(attention_parameters(layer), journal.remember(f"{stage}-{layer.name}", fitted))
+        if student is not None and block is not hooked.layers[-1].block:
+            student = student.map(Replay.advanced)
+    return teacher
+
+
+def _call_of(layer: Layer, replay: Replay) -> AttentionCall:
+    with catching(layer) as call:
+        replay.run(until=layer.out)
+    return call
+
+
+def _advance(
+    passes: Split[Replay], layers: Sequence[Layer]
+) -> tuple[Split[Replay], dict[Layer, Split[LayerTarget]]]:
+    def advance(replay: Replay) -> tuple[Replay, dict[Layer, LayerTarget]]:
+        with ExitStack() as hooks:
+            calls = [hooks.enter_context(catching(layer)) for layer in layers]
+            advanced = replay.advanced()
+        return advanced, {
+            call.layer: LayerTarget.of(call, replay.batch.queries(call.layer)[1]) for call in calls
+        }
+
+    results = passes.map(advance)
+
+    def targets(layer: Layer) -> Split[LayerTarget]:
+        return results.map(lambda result: result[1][layer])
+
+    return results.map(lambda result: result[0]), {layer: targets(layer) for layer in layers}

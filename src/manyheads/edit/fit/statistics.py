@@ -1,0 +1,102 @@
+"""Second moments of what each layer's heads give, and of how much the model minds a change there."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from manyheads.analysis.gradients import head_gradients
+from manyheads.evaluation.task import Task
+from manyheads.models.batch import Batch
+from manyheads.models.hooks.keys_values import keeping_projections, keys_and_values
+from manyheads.models.layers import Layer
+from manyheads.models.model import require_finite
+from manyheads.runtime.distributed import all_sum, sharded_batches
+from manyheads.runtime.memory import return_freed_memory
+
+
+@dataclass(frozen=True)
+class OutputMoments:
+    """A Kronecker-factored curvature. Adding `z D` to what the heads pass to `W_O` costs about
+    `trace(Dᵀ outputs D gradients) / 2` nats a prediction."""
+
+    # Of z and a constant 1 after it. Each token counts by the size of its gradient, which keeps a first token's
+    # huge activations in their place, and in a classifier's last layer leaves only the token that is read.
+    outputs: Float[Tensor, "width+1 width+1"]
+    gradients: Float[Tensor, "width width"]
+
+
+def output_moments(task: Task, batches: Sequence[Batch], seed: int) -> dict[Layer, OutputMoments]:
+    layers = task.hooked.live_layers
+    outputs, gradients = ({layer: torch.zeros(()) for layer in layers} for _ in range(2))
+    predictions = 0
+    for batch, generator in sharded_batches(batches, seed, "Measuring heads"):
+        found, count = head_gradients(task, batch, partial(_sampled_gradient, task, generator))
+        predictions += count
+        for layer, (z, gradient) in found.items():
+            real = batch.queries(layer)[1]
+            pulls = gradient[real].flatten(1)
+            outputs[layer] = _added(outputs[layer], _weighted_moments(z[real].flatten(1), pulls))
+            gradients[layer] = _added(gradients[layer], pulls.T @ pulls)
+    return_freed_memory()
+    predictions = all_sum(predictions)
+    return {
+        layer: OutputMoments(
+            _normalised(all_sum(outputs[layer].cpu())), all_sum(gradients[layer].cpu()) / predictions
+        )
+        for layer in layers
+    }
+
+
+def key_value_moments(
+    task: Task, layers: Sequence[Layer], batches: Sequence[Batch], seed: int
+) -> dict[str, Tensor]:
+    """For each layer `L`: `L.keys` and `L.values` as `OutputMoments.outputs`, and `L.keys.gradients` and
+    `L.values.gradients` as [kv_heads, d_head, d_head]."""
+    names = [f"{layer.name}.{side}" for layer in layers for side in ("keys", "values")]
+    moments, metrics = ({name: torch.zeros(()) for name in names} for _ in range(2))
+    predictions = 0
+    for batch, generator in sharded_batches(batches, seed, "Measuring keys and values"):
+        with torch.enable_grad(), keeping_projections(layers) as kept:
+            outputs = task.outputs(batch)
+        predictions += len(outputs)
+        seeded = _sampled_gradient(task, generator, outputs.detach())
+        gradients = iter(
+            torch.autograd.grad(outputs, [each for layer in layers for each in kept[layer]], seeded)
+        )
+        for layer in layers:
+            real = batch.keys(layer)[1]
+            pulled = keys_and_values(layer, [next(gradients) for _ in kept[layer]])
+            for side, rows, pulls in zip(
+                ("keys", "values"), keys_and_values(layer, kept[layer]), pulled, strict=True
+            ):
+                require_finite(pulls, "gradients")
+                name, rows, pulls = f"{layer.name}.{side}", rows[real], pulls[real]
+                moments[name] = _added(moments[name], _weighted_moments(rows.flatten(1), pulls.flatten(1)))
+                metrics[name] = _added(metrics[name], torch.einsum("thd,the->hde", pulls, pulls))
+    return_freed_memory()
+    predictions = all_sum(predictions)
+    return {name: _normalised(all_sum(moments[name].cpu())) for name in names} | {
+        f"{name}.gradients": all_sum(metrics[name].cpu()) / predictions for name in names
+    }
+
+
+def _sampled_gradient(task: Task, generator: torch.Generator, outputs: Tensor) -> Tensor:
+    return task.distribution.sampled_gradient(outputs / task.distribution.temperature, generator)
+
+
+def _weighted_moments(rows: Float[Tensor, "tokens width"], pulls: Float[Tensor, "tokens width"]) -> Tensor:
+    weighted = torch.nn.functional.pad(rows, (0, 1), value=1) * pulls.norm(dim=-1, keepdim=True)
+    return weighted.T @ weighted
+
+
+def _added(total: Tensor, term: Tensor) -> Tensor:
+    """In place after the first term: new sums would be strewn among a pass's tensors, and pin the heap."""
+    return total.add_(term) if total.ndim else term
+
+
+def _normalised(moments: Tensor) -> Tensor:
+    return moments.div_(moments[-1, -1].clamp(min=1e-30))

@@ -1,0 +1,1 @@
+"""Choosing heads, and removing them."""

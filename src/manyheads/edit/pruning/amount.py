@@ -1,0 +1,108 @@
+"""How many heads a request to prune comes to, checked before any work."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from manyheads.edit.pruning.choosing import groups_of
+from manyheads.errors import ManyheadsError
+from manyheads.heads import HeadId, parse_heads, require_known
+from manyheads.models.layers import Layer
+from manyheads.units import parse_count, parse_share
+
+
+@dataclass(frozen=True)
+class Amount:
+    """Exactly one of the four is set."""
+
+    share: float | None
+    keep: int | None
+    heads: list[HeadId] | None
+    max_drop: float | None
+    uniform: bool
+
+    @classmethod
+    def parse(
+        cls,
+        remove: float | str | None,
+        keep: int | str | None,
+        remove_heads: str | Iterable[str] | None,
+        max_drop: float | str | None,
+        uniform: bool,
+    ) -> "Amount":
+        if sum(value is not None for value in (remove, keep, remove_heads, max_drop)) != 1:
+            raise ManyheadsError("give exactly one of --remove, --keep, --remove-heads and --max-drop")
+        heads = None if remove_heads is None else parse_heads(remove_heads)
+        if heads == []:
+            raise ManyheadsError("--remove-heads names no head; list ids such as L0H1,L3H2")
+        if heads and uniform:
+            raise ManyheadsError("--uniform chooses the heads itself, so it cannot go with --remove-heads")
+        return cls(
+            None if remove is None else parse_share(remove, "--remove"),
+            None if keep is None else parse_count(keep, "--keep"),
+            heads,
+            None if max_drop is None else parse_share(max_drop, "--max-drop"),
+            uniform,
+        )
+
+    def settings(self) -> dict[str, object]:
+        """As the user would write it in Python."""
+        named = [str(head) for head in self.heads or []]
+        given = {"remove": self.share, "keep": self.keep, "remove_heads": named, "max_drop": self.max_drop}
+        return {name: value for name, value in given.items() if value} | {"uniform": self.uniform}
+
+    def named(self, layers: Sequence[Layer]) -> tuple[list[HeadId], list[HeadId]]:
+        """The named heads that are there, and those that an earlier edit removed."""
+        ever = [
+            HeadId(layer.stack, layer.index, number)
+            for layer in layers
+            for number in range(layer.original_count)
+        ]
+        require_known(self.heads or [], ever)
+        present = {head for layer in layers for head in layer.heads}
+        there = [head for head in self.heads or [] if head in present]
+        if len(there) == len(present):
+            raise ManyheadsError("--remove-heads names every head of the model; keep at least one")
+        return there, [head for head in self.heads or [] if head not in present]
+
+    def counts(self, layers: Sequence[Layer]) -> list[int]:
+        """The numbers of heads that could go, in rising order: one, or for a budget all that are possible."""
+        total = sum(len(layer.head_ids) for layer in layers)
+        possible = list(range(1, total))
+        if self.uniform:
+            possible = sorted(
+                count for each in uniform_shapes(layers) if (count := total - each * len(layers))
+            )
+        if not possible:
+            reason = (
+                "no smaller shape gives every layer the same heads" if self.uniform else "one head is left"
+            )
+            raise ManyheadsError(f"nothing can be removed: {reason}")
+        if self.max_drop is not None:
+            return possible
+        if self.keep is not None:
+            if total - self.keep not in possible:
+                nearest = sorted(
+                    sorted(possible, key=lambda count: abs(total - count - (self.keep or 0)))[:2]
+                )
+                raise ManyheadsError(
+                    f"cannot keep {self.keep} of {total} heads{' with --uniform' * self.uniform}; the nearest "
+                    f"counts that work are {' and '.join(str(total - count) for count in reversed(nearest))}"
+                )
+            return [total - self.keep]
+        wanted = round((self.share or 0) * total)
+        if not 0 < wanted < total:
+            raise ManyheadsError(
+                f"--remove {self.share:.4%} of {total} heads rounds to {wanted}; between 1 and {total - 1} can go"
+            )
+        return [min(possible, key=lambda count: abs(count - wanted))]
+
+
+def uniform_shapes(layers: Sequence[Layer]) -> dict[int, tuple[int, int]]:
+    """For each count of heads that every layer can be cut to in equal groups: the KV heads and a group's size."""
+    sizes = [sorted(map(len, groups_of(layer.kv_of_head)), reverse=True) for layer in layers]
+    # Later entries win, so each count keeps as many KV heads as it can.
+    return {
+        kv_heads * group: (kv_heads, group)
+        for kv_heads in range(1, min(map(len, sizes)) + 1)
+        for group in range(1, min(each[kv_heads - 1] for each in sizes) + 1)
+    }

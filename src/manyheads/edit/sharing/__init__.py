@@ -1,0 +1,1 @@
+"""Grouping KV heads, and merging each group into one."""

@@ -1,0 +1,163 @@
+"""Merge a decoder's KV heads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from manyheads.calculator.widths import divisors
+from manyheads.edit.fit.fitter import Fitter
+from manyheads.edit.fit.statistics import key_value_moments
+from manyheads.edit.sharing.grouping import Group
+from manyheads.edit.sharing.merging import Average, Merge, Subspace, plain_mean
+from manyheads.errors import ManyheadsError
+from manyheads.models.hooks.keys_values import has_key_norm, rotary_width
+from manyheads.models.layers import Layer
+from manyheads.models.model import HookedModel
+from manyheads.models.weights.views import HeadWeights, bias_of
+
+
+def caching_layers(hooked: HookedModel) -> list[Layer]:
+    layers = [layer for layer in hooked.live_layers if layer.causal or layer.in_decoder]
+    if not layers:
+        raise ManyheadsError(f"{hooked.name} is an encoder, which keeps no cache to shrink; try prune")
+    return layers
+
+
+def require_divisor(layers: Sequence[Layer], kv_heads: int) -> None:
+    counts = sorted({layer.kv_heads for layer in layers})
+    possible = [count for count in divisors(counts[0]) if all(each % count == 0 for each in counts)]
+    if kv_heads not in possible:
+        uneven = "; for layers of different counts --cache works, or prune with --uniform first" * (
+            len(counts) > 1
+        )
+        raise ManyheadsError(
+            f"--kv-heads {kv_heads} does not divide the present {' and '.join(map(str, counts))} KV heads a "
+            f"layer; the counts that do are {', '.join(map(str, possible))}{uneven}"
+        )
+
+
+def kv_budget(layers: Sequence[Layer], share: float) -> int:
+    present = sum(layer.kv_heads for layer in layers)
+    total = int(share * present + 1e-9)
+    if total < len(layers):
+        raise ManyheadsError(
+            f"--cache {share:.1%} leaves less than one KV head a layer; the least is {len(layers) / present:.1%}"
+        )
+    return total
+
+
+@dataclass(frozen=True)
+class Merger:
+    """What one layer's statistics say about merging its KV heads."""
+
+    keys: Subspace | Average
+    values: Subspace
+    rotary: int
+
+    def cost(self, group: Group) -> float:
+        return self.keys.cost(group) + self.values.cost(group)
+
+    def merged(self, weights: HeadWeights, groups: Sequence[Group]) -> HeadWeights:
+        def sized(merge: Merge, matrices: Tensor, rotary: int) -> Merge:
+            """At the size of the originals, which gradient steps of one rate for each tensor rely on."""
+            matrices = matrices.cpu().double()
+            power = (matrices @ merge.encode.mT).sum(0).square().sum(0)
+            power[:rotary] = power[:rotary].view(2, -1).mean(0).repeat(2) if rotary else power[:0]
+            scale = (matrices.square().sum(1).mean() / power).sqrt().nan_to_num(1, 1)
+            return Merge(merge.encode * scale[:, None], merge.decode / scale)
+
+        merges = []
+        for group in groups:
+            keys = values = plain_mean(1, weights.W_K.shape[-1])
+            if len(group) > 1:
+                keys, values = (
+                    self.keys.merge(group),
+                    sized(self.values.merge(group), weights.W_V[list(group)], 0),
+                )
+                if isinstance(self.keys, Subspace):
+                    keys = sized(keys, weights.W_K[list(group)], self.rotary)
+            merges.append((keys, values))
+        return _apply(weights, groups, merges, self.values.mean)
+
+
+def mergers_for(fitter: Fitter, layers: Sequence[Layer]) -> dict[Layer, Merger]:
+    with fitter.fast():
+        batches = fitter.measured_batches
+        stored = fitter.journal.remember(
+            "moments", lambda: key_value_moments(fitter.task, layers, batches, fitter.seed)
+        )
+    mergers = {}
+    for layer in layers:
+        keys, key_metric, values, value_metric = (
+            stored.pop(f"{layer.name}.{name}")
+            for name in ("keys", "keys.gradients", "values", "values.gradients")
+        )
+        # A head whose softmax is saturated has almost no gradient at its keys, and yet is lost if they are. So
+        # losing a head's keys is priced at no less than losing its values.
+        key_worth, value_worth = _worth(keys, key_metric), _worth(values, value_metric)
+        key_metric = key_metric * (1 + value_worth / key_worth.clamp(min=1e-30))[:, None, None]
+        rotary = rotary_width(fitter.task.hooked, layer)
+        mergers[layer] = Merger(
+            Average(keys, key_metric) if has_key_norm(layer) else Subspace(keys, key_metric, rotary=rotary),
+            Subspace(values, value_metric, centred=bias_of(layer.out) is not None),
+            rotary,
+        )
+    return mergers
+
+
+def averaged(weights: HeadWeights, groups: Sequence[Group]) -> HeadWeights:
+    merges = [(plain_mean(len(group), weights.W_K.shape[-1]),) * 2 for group in groups]
+    return _apply(weights, groups, merges, torch.zeros_like(weights.W_V[:, 0]))
+
+
+def _worth(moments: Tensor, metric: Tensor) -> Tensor:
+    """For each KV head, the cost of replacing it by its mean."""
+    kv_heads, d_head, _ = metric.shape
+    covariance = (moments[:-1, :-1] - moments[-1, :-1, None] * moments[-1, :-1]).reshape(
+        kv_heads, d_head, kv_heads, d_head
+    )
+    return torch.einsum("aiaj,aij->a", covariance, metric).clamp(min=0)
+
+
+def _apply(
+    weights: HeadWeights, groups: Sequence[Group], merges: Sequence[tuple[Merge, Merge]], mean_values: Tensor
+) -> HeadWeights:
+    """The weights with one KV head a group, and each group's query heads next to each other."""
+    members = [member for group in groups for member in group]
+    group_of = torch.tensor(
+        [number for number, group in enumerate(groups) for _ in group], device=weights.W_Q.device
+    )
+    indices = [index for member in members for index, read in enumerate(weights.kv_of_head) if read == member]
+    ordered = weights.keeping(indices)
+    reads = list(ordered.kv_of_head)
+    (key_encode, key_decode), (value_encode, value_decode) = (
+        [torch.cat([getattr(merge, name) for merge in side]).to(weights.W_Q) for name in ("encode", "decode")]
+        for side in zip(*merges, strict=True)
+    )
+
+    def shared(rows: Tensor, encode: Tensor) -> Tensor:
+        return rows.new_zeros(len(groups), *rows.shape[1:]).index_add_(0, group_of, rows @ encode.mT)
+
+    def shared_bias(bias: Tensor | None, encode: Tensor) -> Tensor | None:
+        return None if bias is None else shared(bias[:, None], encode)[:, 0]
+
+    b_O = ordered.b_O
+    if b_O is not None:
+        # A head's weights sum to 1, so the part of its mean value that the shared one misses is a constant.
+        means = mean_values[members].to(b_O)[:, None]
+        missed = means - shared(means, value_encode)[group_of] @ value_decode.mT
+        b_O = b_O + (missed[reads] @ ordered.W_O).sum((0, 1))
+    return replace(
+        ordered,
+        kv_of_head=tuple(group_of[reads].tolist()),
+        W_Q=ordered.W_Q @ key_decode[reads],
+        W_K=shared(ordered.W_K, key_encode),
+        W_V=shared(ordered.W_V, value_encode),
+        W_O=value_decode[reads].mT @ ordered.W_O,
+        b_Q=None if ordered.b_Q is None else (ordered.b_Q[:, None] @ key_decode[reads])[:, 0],
+        b_K=shared_bias(ordered.b_K, key_encode),
+        b_V=shared_bias(ordered.b_V, value_encode),
+        b_O=b_O,
+    )

@@ -1,0 +1,123 @@
+"""A private copy of a model to edit, and the finished model that comes of it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from manyheads.checkpoints.formats import choose_format, current_format
+from manyheads.models.loading import LoadOptions, quietly
+from manyheads.models.model import HookedModel
+from manyheads.models.opening import ModelSource, hooked_model
+from manyheads.models.rebuilding import rebuilt, replace_in_place, stock_class_of
+from manyheads.models.weights.views import require_weights
+from manyheads.runtime.devices import choose_device, choose_dtype, is_spread
+from manyheads.runtime.distributed import process_group
+from manyheads.runtime.precision import fuse_activations
+
+
+@dataclass(frozen=True)
+class _Setting:
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+
+@dataclass
+class WorkingCopy:
+    """Edits happen on `subject`, in the dtype that computes best. The user's own model is never touched."""
+
+    hooked: HookedModel
+    settings: dict[str, _Setting]  # what each parameter is given back
+    training: bool
+    replaces: Any  # the user's model, if the result is to take its place
+
+    def round_to_stored(self) -> None:
+        """Round the weights as saving will, so that what is measured is what is saved."""
+        for name, parameter in self.hooked.model.named_parameters():
+            if parameter.dtype != self.settings[name].dtype:
+                parameter.copy_(parameter.to(self.settings[name].dtype))
+
+    def finish(self, entry: dict[str, Any]) -> tuple[Any, str]:
+        """The edited model with `entry` added to its record, and the name of its form."""
+        model, layers = self.hooked.model, self.hooked.layers
+        form = choose_format(model, layers, self.hooked.name)
+        form.config.manyheads["edits"].append(entry)
+        first = next(iter(self.settings.values()))
+
+        spread = is_spread(model)
+
+        def carry(name: str, tensor: Tensor) -> Tensor:
+            if (setting := self.settings.get(name)) is None:
+                return tensor if spread else tensor.to(first.device)
+            return tensor.to(setting.device, setting.dtype)
+
+        # One at a time, so that the model is never held in two dtypes at once.
+        for name, parameter in model.named_parameters():
+            parameter.data = carry(name, parameter.data)
+
+        finished = rebuilt(model, layers, form.model_class, form.config, carry, form.replacements)
+        finished.config.dtype = first.dtype
+        for name, parameter in finished.named_parameters():
+            parameter.requires_grad_(self.settings[name].requires_grad)
+        finished.train(self.training)
+        if self.replaces is None:
+            return finished, form.name
+        replace_in_place(self.replaces, finished)
+        return self.replaces, form.name
+
+
+@contextmanager
+def working_copy(
+    source: ModelSource,
+    tokenizer: Any,
+    load_options: LoadOptions,
+    job: str,
+    *,
+    inplace: bool,
+    needs_text: bool,
+    edits_all: bool = False,
+) -> Iterator[WorkingCopy]:
+    named = isinstance(source, str | PathLike)
+    with process_group(), quietly(), torch.inference_mode(False), torch.no_grad():
+        hooked = hooked_model(source, tokenizer, load_options, needs_text=needs_text)
+        model = hooked.model
+        require_weights(hooked, job)
+        stock_class_of(model)
+        settings = {
+            key: _Setting(hooked.stored_dtype if named else each.dtype, each.device, each.requires_grad)
+            for key, each in model.named_parameters(remove_duplicate=False)
+        }
+        training = model.training
+        if not named:
+            hooked = replace(
+                hooked, model=_copied_model(hooked, load_options, shared=inplace and not edits_all)
+            )
+        fuse_activations(hooked.model.eval().requires_grad_(False))
+        yield WorkingCopy(hooked, settings, training, model if inplace and not named else None)
+
+
+def scratch_copy(hooked: HookedModel) -> HookedModel:
+    """A model whose attention can be edited freely, and which shares all other weights with this one."""
+    require_weights(hooked, "prune")
+    form = current_format(hooked.model)
+    model = rebuilt(hooked.model, hooked.layers, form.model_class, form.config, lambda _, tensor: tensor)
+    fuse_activations(model)
+    return replace(hooked, model=model)
+
+
+def _copied_model(hooked: HookedModel, load_options: LoadOptions, *, shared: bool) -> Any:
+    model = hooked.model
+    device = None if load_options.device == "auto" else choose_device(load_options.device)
+    dtype = choose_dtype(load_options.dtype, device or model.device, model.dtype)
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+
+    def carry(name: str, tensor: Tensor) -> Tensor:
+        return tensor.to(device, dtype if name in parameters else tensor.dtype, copy=not shared)
+
+    form = current_format(model)
+    return rebuilt(model, hooked.layers, form.model_class, form.config, carry)

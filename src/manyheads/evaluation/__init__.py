@@ -1,0 +1,1 @@
+"""For each kind of model: its loss, divergence, quality and abilities."""

@@ -1,0 +1,91 @@
+"""How good a model is on held-out text, by itself and against a reference."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.nn.functional import cross_entropy
+
+from manyheads.data.probes.repeats import longest_run, random_runs
+from manyheads.data.tokenizing import Tokenizing
+from manyheads.evaluation.distributions import Categorical, Outputs
+from manyheads.evaluation.task import Task
+from manyheads.models.batch import UNSCORED, Example
+from manyheads.models.hooks.replay import Replay
+from manyheads.models.kinds import LANGUAGE_MODELS, Kind
+from manyheads.models.model import HookedModel
+from manyheads.progress import track
+
+_COPIED_RUNS, _COPIED_LENGTH = 8, 50
+_COPYING_SEED = 2_718_281_828  # not a seed that anyone calibrates with, so these runs are never fitted on
+_LARGEST_EXPONENT = 700
+
+
+@dataclass(frozen=True)
+class Quality:
+    """What does not apply to a model, or could not be measured, is None."""
+
+    perplexity: float | None = None
+    copying: float | None = None
+    accuracy: float | None = None
+    agreement: float | None = None
+    divergence: float | None = None
+
+
+def held_out_tokens(hooked: HookedModel) -> int:
+    """Enough text to score on. With one prediction an example, a point of accuracy takes hundreds of examples."""
+    if not Task(hooked).per_token:
+        return 16384
+    return 4096 if hooked.kind == Kind.MASKED else 2048
+
+
+def record_passes(task: Task, examples: Sequence[Example]) -> list[Replay]:
+    """Run posed examples through all blocks. That is enough to give the same outputs after any edit of attention,
+    and takes far less room than logits."""
+    batches = task.hooked.batches(sorted(examples, key=len))
+    return [Replay(task.hooked, batch).completed() for batch in track(batches, "Reference")]
+
+
+def recorded_outputs(replay: Replay) -> Outputs:
+    with replay.resumed():
+        return Task(replay.hooked).outputs(replay.batch)
+
+
+def measure_quality(task: Task | None, reference: Sequence[Replay], *, copying: bool = True) -> Quality:
+    """The quality of `task`'s model on the reference's examples; with no task, of the reference itself."""
+    judged = task or Task(reference[0].hooked)
+    totals: Counter[str] = Counter()
+    for replay in track(reference, "Scoring"):
+        expected = recorded_outputs(replay)
+        outputs = expected if task is None else task.outputs(replay.batch)
+        sums = {"rows": len(outputs), "agreeing": (outputs.argmax(-1) == expected.argmax(-1)).sum().item()}
+        if task is not None:
+            sums["divergence"] = task.distribution.divergence(expected, outputs).sum().item()
+        if (labels := judged.labels(replay.batch)) is not None:
+            sums["labelled"] = (labels != UNSCORED).sum().item()
+            sums["right"] = (outputs.argmax(-1) == labels).sum().item()
+            sums["loss"] = cross_entropy(outputs, labels, ignore_index=UNSCORED, reduction="sum").item()
+        totals.update(sums)
+    kind, labelled = judged.hooked.kind, totals["labelled"]
+    return Quality(
+        math.exp(min(totals["loss"] / labelled, _LARGEST_EXPONENT)) if kind in LANGUAGE_MODELS else None,
+        copying_accuracy(judged) if copying and kind == Kind.CAUSAL else None,
+        totals["right"] / labelled if labelled and kind == Kind.CLASSIFIER else None,
+        totals["agreeing"] / totals["rows"] if isinstance(judged.distribution, Categorical) else None,
+        max(0.0, totals["divergence"] / totals["rows"]),
+    )
+
+
+def copying_accuracy(task: Task) -> float:
+    """How often a causal model predicts the next token of a random run that it has just seen once."""
+    tokenizing = Tokenizing(task.hooked)
+    length = min(_COPIED_LENGTH, longest_run(tokenizing, task.hooked.context))
+    examples = []
+    runs = random_runs(tokenizing, _COPIED_RUNS, length, torch.Generator().manual_seed(_COPYING_SEED))
+    for run in runs:
+        ids = [*tokenizing.default_specials[0], *run, *run]
+        examples.append(Example(ids, targets=[*[UNSCORED] * (len(ids) - length), *run[1:], UNSCORED]))
+    guesses = torch.cat([task.outputs(batch).argmax(-1) for batch in task.hooked.batches(examples)])
+    return (guesses.cpu() == torch.tensor(runs)[:, 1:].flatten()).float().mean().item()

@@ -1,1 +1,0 @@
-"""Write a checkpoint, reload it, verify it."""

@@ -1,0 +1,1 @@
+"""The code that travels inside a checkpoint whose shape no stock config can state."""

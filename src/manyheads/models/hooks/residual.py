@@ -1,0 +1,44 @@
+"""The residual stream that an attention layer reads and adds to."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from manyheads.models.layers import Layer
+
+
+@contextmanager
+def watching_residual(layers: Sequence[Layer], look: Callable[[Layer, Tensor], None]) -> Iterator[None]:
+    """Show `look` the stream, [batch, query, d_model], just before each layer in the family table reads it."""
+
+    def hook(layer: Layer, _: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        look(layer, arguments[0] if arguments else keywords["hidden_states"])
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            if layer.spec is not None:
+                reader = layer.block.get_submodule(layer.spec.norm) if layer.pre_norm else layer.attention
+                hooks.enter_context(reader.register_forward_pre_hook(partial(hook, layer), with_kwargs=True))
+        yield
+
+
+@contextmanager
+def watching_output_scale(layers: Sequence[Layer], look: Callable[[Layer, Tensor], None]) -> Iterator[None]:
+    """Where a norm follows the attention, show `look` the factor, [batch, query], by which it scales each token."""
+
+    def hook(layer: Layer, _: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
+        look(
+            layer,
+            output.detach().float().norm(dim=-1)
+            / arguments[0].detach().float().norm(dim=-1).clamp(min=1e-30),
+        )
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            if layer.spec is not None and layer.spec.out_norm:
+                norm = layer.block.get_submodule(layer.spec.out_norm)
+                hooks.enter_context(norm.register_forward_hook(partial(hook, layer)))
+        yield

@@ -1,0 +1,1 @@
+"""A model's weights as per-head matrices, whatever its family's layout."""

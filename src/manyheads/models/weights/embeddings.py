@@ -1,0 +1,35 @@
+"""Tokens as vectors in the residual stream: what each one writes, and the direction that raises its logit."""
+
+from collections.abc import Sequence
+
+from jaxtyping import Float
+from torch import Tensor
+
+from manyheads.models.kinds import LANGUAGE_MODELS
+from manyheads.models.model import HookedModel
+from manyheads.models.weights.norms import stack_of
+from manyheads.models.weights.views import is_plain, matrix_of
+
+Tokens = Sequence[int] | slice
+
+
+def embedding(hooked: HookedModel, tokens: Tokens) -> Float[Tensor, "tokens d_model"]:
+    rows = hooked.model.get_input_embeddings().weight.detach()[tokens].float()
+    # OPT-350M embeds in fewer dimensions than its stream has.
+    widening = getattr(stack_of(hooked, hooked.layers[0]), "project_in", None)
+    return rows if widening is None else rows @ matrix_of(widening).float()
+
+
+def has_unembedding(hooked: HookedModel) -> bool:
+    return (
+        hooked.kind in LANGUAGE_MODELS
+        and not hooked.untrained
+        and is_plain(hooked.model.get_output_embeddings())
+    )
+
+
+def unembedding(hooked: HookedModel, tokens: Tokens) -> Float[Tensor, "tokens d_model"]:
+    """Directions that read the stream after its last norm. A masked model's dense layer in between is left out."""
+    rows = matrix_of(hooked.model.get_output_embeddings()).T[tokens].float()
+    narrowing = getattr(stack_of(hooked, hooked.layers[-1]), "project_out", None)
+    return (rows if narrowing is None else rows @ matrix_of(narrowing).to(rows).T).to(hooked.device)

@@ -1,0 +1,141 @@
+"""The norms between a head and whatever reads it, as the linear maps that they are once their divisor is fixed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from manyheads.models.layers import Layer, blocks_path
+from manyheads.models.model import HookedModel
+from manyheads.models.weights.views import spec_of
+
+Rows = Float[Tensor, "... d_model"]
+
+
+@dataclass(frozen=True)
+class Norm:
+    """LayerNorm or RMSNorm, less its bias. Without a module it is the identity."""
+
+    module: Any = None
+
+    @property
+    def centres(self) -> bool:
+        return isinstance(self.module, nn.LayerNorm)
+
+    def scaled(self, rows: Rows) -> Rows:
+        weight = getattr(self.module, "weight", None)
+        if weight is None:
+            return rows
+        # Gemma stores the scale's distance from one.
+        return rows * (
+            weight.detach().float().to(rows.device) + type(self.module).__name__.startswith("Gemma")
+        )
+
+    def centred(self, rows: Rows) -> Rows:
+        return rows - rows.mean(-1, keepdim=True) if self.centres else rows
+
+    def passed(self, written: Rows) -> Rows:
+        """Vectors that enter the norm, as they leave it."""
+        return self.scaled(self.centred(written))
+
+    def folded(self, reading: Rows) -> Rows:
+        """Directions that read the norm's output, as directions that read its input."""
+        return self.centred(self.scaled(reading))
+
+    def divisor(self, inputs: Rows) -> Float[Tensor, "... 1"]:
+        epsilon = getattr(self.module, "variance_epsilon", None) or getattr(self.module, "eps", 0.0)
+        return (self.centred(inputs.detach().float()).square().mean(-1, keepdim=True) + epsilon).sqrt()
+
+
+@dataclass(frozen=True)
+class ReadPoint:
+    """Where something reads a residual stream: after `depth` of the stream's own norms, and through `norm`."""
+
+    in_decoder: bool
+    depth: int
+    norm: Norm
+
+
+class Streams:
+    """A model's residual streams, of which an encoder-decoder has two.
+
+    A pre-norm stream passes one norm, at its end. A post-norm stream passes one after every sublayer, and so does
+    all that was written into it.
+    """
+
+    def __init__(self, hooked: HookedModel) -> None:
+        sides = {layer.in_decoder for layer in hooked.layers}
+        self.norms = {side: _stream_norms(hooked, side) for side in sides}
+
+    def depth(self, layer: Layer) -> int:
+        """How many norms its stream has passed when the layer writes."""
+        return 0 if layer.pre_norm else self.norms[layer.in_decoder].index(_own_norm(layer))
+
+    def query_read_point(self, layer: Layer) -> ReadPoint:
+        if layer.pre_norm:
+            return ReadPoint(layer.in_decoder, 0, _own_norm(layer))
+        return self._after(layer.in_decoder, self.depth(layer))
+
+    def key_read_point(self, layer: Layer) -> ReadPoint:
+        """Values read the same place."""
+        return self.end(False) if layer.stack == "cross" else self.query_read_point(layer)
+
+    def end(self, in_decoder: bool) -> ReadPoint:
+        return self._after(in_decoder, len(self.norms[in_decoder]))
+
+    def carried(self, written: Rows, depth: int, read_point: ReadPoint) -> Rows:
+        """What was written at `depth`, as it reaches the inlet's own norm."""
+        for norm in self.norms[read_point.in_decoder][depth : read_point.depth]:
+            written = norm.passed(written)
+        return read_point.norm.centred(written)
+
+    def traced_back(self, reading: Rows, read_point: ReadPoint, depth: int) -> Rows:
+        """Directions folded at the inlet, as directions that read what is written at `depth`."""
+        for norm in reversed(self.norms[read_point.in_decoder][depth : read_point.depth]):
+            reading = norm.folded(reading)
+        return reading
+
+    def _after(self, in_decoder: bool, norms: int) -> ReadPoint:
+        return ReadPoint(
+            in_decoder, max(norms - 1, 0), self.norms[in_decoder][norms - 1] if norms else Norm()
+        )
+
+
+def output_norm(layer: Layer) -> Norm:
+    """The norm between the attention's output and the stream."""
+    path = spec_of(layer).out_norm
+    return Norm(layer.block.get_submodule(path) if path else None)
+
+
+def query_key_norms(layer: Layer) -> tuple[Norm, Norm]:
+    """The norms over each head's queries and keys."""
+    return Norm(getattr(layer.attention, "q_norm", None)), Norm(getattr(layer.attention, "k_norm", None))
+
+
+def is_norm(module: nn.Module) -> bool:
+    return type(module).__name__.endswith(("LayerNorm", "RMSNorm"))
+
+
+def stack_of(hooked: HookedModel, layer: Layer) -> nn.Module:
+    """The module that holds the layer's list of blocks."""
+    path = blocks_path(hooked.model, spec_of(layer)) or ""
+    return hooked.model.base_model.get_submodule(path.rpartition(".")[0])
+
+
+def _own_norm(layer: Layer) -> Norm:
+    return Norm(layer.block.get_submodule(spec_of(layer).norm))
+
+
+def _stream_norms(hooked: HookedModel, in_decoder: bool) -> list[Norm]:
+    layers = [layer for layer in hooked.layers if layer.in_decoder == in_decoder]
+    stack = stack_of(hooked, layers[0])
+    if layers[0].pre_norm:
+        modules = [getattr(stack, spec_of(layers[0]).final_norm or "", None)]
+    else:
+        embeddings = getattr(hooked.model.base_model, "embeddings", None)
+        modules = [getattr(stack, "layernorm_embedding", getattr(embeddings, "LayerNorm", None))]
+        # Every post-norm family declares a block's norms in the order in which they run.
+        blocks = dict.fromkeys(layer.block for layer in layers)
+        modules += [module for block in blocks for module in block.modules() if is_norm(module)]
+    return [Norm(module) for module in modules if module is not None]

@@ -1,0 +1,176 @@
+"""Weight views: a layer's projections as per-head matrices, whatever the family's layout."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from accelerate.hooks import remove_hook_from_module
+from einops import rearrange
+from jaxtyping import Float
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from manyheads.errors import ManyheadsError
+from manyheads.models.bundled import modeling_manyheads as bundled
+from manyheads.models.families import AttentionSpec
+from manyheads.models.layers import Layer
+from manyheads.models.model import HookedModel, require_finite
+from manyheads.models.opening import is_quantised
+
+
+@dataclass(frozen=True)
+class HeadWeights:
+    """A float32 copy of one layer's weights. A head computes `softmax(x W_Q (x W_K)ᵀ) x W_V W_O`."""
+
+    head_ids: tuple[int, ...]
+    kv_of_head: tuple[int, ...]
+    bias_columns: tuple[int, ...]  # each head's column in a position bias that all layers share, as T5's is
+    W_Q: Float[Tensor, "heads d_model d_head"]
+    W_K: Float[Tensor, "kv_heads d_model d_head"]
+    W_V: Float[Tensor, "kv_heads d_model d_head"]
+    W_O: Float[Tensor, "heads d_head d_model"]
+    b_Q: Float[Tensor, "heads d_head"] | None
+    b_K: Float[Tensor, "kv_heads d_head"] | None
+    b_V: Float[Tensor, "kv_heads d_head"] | None
+    b_O: Float[Tensor, " d_model"] | None
+
+    def keeping(self, indices: Sequence[int]) -> "HeadWeights":
+        """Only the heads at these places, and the KV heads that they read."""
+        heads = list(indices)
+        kv_heads = list(dict.fromkeys(self.kv_of_head[index] for index in heads))
+
+        def rows(bias: Tensor | None, chosen: list[int]) -> Tensor | None:
+            return None if bias is None else bias[chosen]
+
+        return HeadWeights(
+            tuple(self.head_ids[index] for index in heads),
+            tuple(kv_heads.index(self.kv_of_head[index]) for index in heads),
+            tuple(self.bias_columns[index] for index in heads),
+            self.W_Q[heads],
+            self.W_K[kv_heads],
+            self.W_V[kv_heads],
+            self.W_O[heads],
+            rows(self.b_Q, heads),
+            rows(self.b_K, kv_heads),
+            rows(self.b_V, kv_heads),
+            self.b_O,
+        )
+
+
+def require_weights(hooked: HookedModel, job: str) -> None:
+    """Refuse, by name, a model whose weights `job` would misread."""
+    config = hooked.model.config
+    if is_quantised(hooked.model):
+        raise ManyheadsError(
+            f"{job} reads the weights, and those of {hooked.name} are quantised; use the original"
+        )
+    if hooked.layers[0].spec is None:
+        raise ManyheadsError(
+            f"{job} reads the weights, and {config.model_type} is not in the family table; docs/families.md "
+            "lists the families that are"
+        )
+    for layer in hooked.layers:
+        for projection in (*qkv_projections(layer), layer.out):
+            if not is_plain(projection):
+                raise ManyheadsError(
+                    f"{job} reads plain weights, and {layer.name} holds a quantised, offloaded or adapted "
+                    f"{type(projection).__name__}; merge any adapter, and load the model whole and unquantised"
+                )
+            require_finite(matrix_of(projection), f"weights in {layer.name}")
+
+
+def is_plain(projection: nn.Module) -> bool:
+    if type(projection) not in (nn.Linear, Conv1D) or not isinstance(projection.weight, nn.Parameter):
+        return False
+    return type(projection.weight) is nn.Parameter and not projection.weight.is_meta
+
+
+def spec_of(layer: Layer) -> AttentionSpec:
+    assert layer.spec is not None, "call require_weights first"
+    return layer.spec
+
+
+def qkv_projections(layer: Layer) -> list[nn.Module]:
+    return [layer.attention.get_submodule(name) for name in spec_of(layer).qkv]
+
+
+def matrix_of(projection: nn.Module) -> Float[Tensor, "inputs outputs"]:
+    """A view of the projection's weight, which writes through to it."""
+    weight = projection.get_parameter("weight").detach()
+    return weight if isinstance(projection, Conv1D) else weight.T
+
+
+def bias_of(projection: nn.Module) -> Tensor | None:
+    return None if projection.bias is None else projection.get_parameter("bias").detach()
+
+
+def bias_columns(layer: Layer) -> tuple[int, ...]:
+    return tuple(getattr(layer.attention, "bias_columns", range(len(layer.head_ids))))
+
+
+def attention_parameters(layer: Layer) -> list[nn.Parameter]:
+    """The weights and biases of Q, K, V and O."""
+    projections = (*qkv_projections(layer), layer.out)
+    return [parameter for projection in projections for parameter in projection.parameters()]
+
+
+def all_attention_parameters(hooked: HookedModel) -> list[nn.Parameter]:
+    return [parameter for layer in hooked.layers for parameter in attention_parameters(layer)]
+
+
+def read_weights(layer: Layer) -> HeadWeights:
+    projections = qkv_projections(layer)
+    W_Q, W_K, W_V = (
+        part.movedim(1, 0) for part in split_outputs(layer, [matrix_of(each) for each in projections])
+    )
+    biases = [bias for each in projections if (bias := bias_of(each)) is not None]
+    b_Q, b_K, b_V = split_outputs(layer, biases) if biases else (None, None, None)
+    W_O = matrix_of(layer.out).to(torch.float32, copy=True).unflatten(0, (len(layer.head_ids), layer.d_head))
+    b_O = bias_of(layer.out)
+    b_O = None if b_O is None else b_O.to(torch.float32, copy=True)
+    return HeadWeights(
+        layer.head_ids, layer.kv_of_head, bias_columns(layer), W_Q, W_K, W_V, W_O, b_Q, b_K, b_V, b_O
+    )
+
+
+def write_weights(layer: Layer, weights: HeadWeights) -> None:
+    """Give the layer these weights. If its heads change, it takes on the bundled file's attention."""
+    spec = spec_of(layer)
+    if (weights.head_ids, weights.kv_of_head) != (layer.head_ids, layer.kv_of_head):
+        shape = layer.d_head, weights.kv_of_head, weights.bias_columns
+        # Accelerate's hook, and the method that it leaves behind, would go on calling the stock forward pass.
+        vars(remove_hook_from_module(layer.attention)).pop("forward", None)
+        bundled.reshape(layer.block, spec.attention, spec.qkv, spec.out, *shape)
+        layer.head_ids, layer.kv_of_head = weights.head_ids, weights.kv_of_head
+    projections = qkv_projections(layer)
+    matrices = _join(layer, [part.movedim(0, 1) for part in (weights.W_Q, weights.W_K, weights.W_V)])
+    biases = [bias for bias in (weights.b_Q, weights.b_K, weights.b_V) if bias is not None]
+    for projection, matrix in zip(
+        [*projections, layer.out], [*matrices, weights.W_O.flatten(0, 1)], strict=True
+    ):
+        matrix_of(projection).copy_(matrix)
+    for projection, bias in zip(projections, _join(layer, biases) if biases else [], strict=False):
+        projection.get_parameter("bias").detach().copy_(bias)
+    if weights.b_O is not None:
+        layer.out.get_parameter("bias").detach().copy_(weights.b_O)
+
+
+def _interleaved(layer: Layer) -> bool:
+    # The bundled attention stacks Q, K and V, because unequal counts cannot be interleaved.
+    return spec_of(layer).interleaved and not hasattr(layer.attention, "kv_of_head")
+
+
+def split_outputs(layer: Layer, stored: list[Tensor]) -> list[Tensor]:
+    """From the stored tensors, whose last axis is the output, to Q, K and V ending in [heads, d_head]."""
+    joined = torch.cat(stored, -1).float()
+    if _interleaved(layer):
+        joined = rearrange(joined, "... (heads part d) -> ... (part heads d)", part=3, d=layer.d_head)
+    counts = [len(layer.head_ids), layer.kv_heads, layer.kv_heads]
+    return list(joined.unflatten(-1, (sum(counts), layer.d_head)).split(counts, -2))
+
+
+def _join(layer: Layer, parts: list[Tensor]) -> list[Tensor]:
+    if _interleaved(layer):
+        return [torch.cat(parts, -1).flatten(-2)]
+    flat = [part.flatten(-2) for part in parts]
+    return flat if len(spec_of(layer).qkv) == len(parts) else [torch.cat(flat, -1)]

@@ -1,0 +1,1 @@
+"""The offline page: its data, its template and its assets."""

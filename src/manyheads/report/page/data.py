@@ -1,0 +1,108 @@
+"""A survey as the plain data from which the page draws itself."""
+
+from typing import Any
+
+from manyheads.analysis.circuits.wiring import HeadCircuit, Partner, Wiring, WritesLittle
+from manyheads.analysis.roles.catalogue import RESTING, ROLES, STATISTICS
+from manyheads.analysis.survey import Inspection
+from manyheads.heads import HeadId
+from manyheads.report.page.cache import cache_data
+from manyheads.report.page.findings import findings, opening_head, opening_text
+from manyheads.report.page.render import framed, render_page
+
+
+def page_html(inspection: Inspection) -> str:
+    maps = {
+        f"{number}-{name}": values
+        for number, (_, layers) in enumerate(inspection.texts)
+        for name, values in layers.items()
+    }
+    return render_page(_page_data(inspection), maps)
+
+
+def notebook_html(inspection: Inspection) -> str:
+    return framed(page_html(inspection))
+
+
+def _page_data(inspection: Inspection) -> dict[str, Any]:
+    measured, first = inspection.measured, opening_head(inspection)
+    return {
+        "model": inspection.model,
+        "kind": str(inspection.kind),
+        "tokens": inspection.tokens,
+        "built_in_text": inspection.built_in_text,
+        "notes": measured.notes,
+        "findings": findings(inspection),
+        "opening": {"head": first, "text": opening_text(inspection, first)},
+        "roles": {
+            name: {"title": role.title, "meaning": role.meaning, "resting": name in RESTING}
+            for name, role in ROLES.items()
+            if measured.findings.get(name)
+        },
+        "statistics": {
+            name: {"title": statistic.title, "meaning": statistic.meaning}
+            for name, statistic in STATISTICS.items()
+            if measured.statistics.get(name)
+        },
+        "layers": [
+            {
+                "name": layer.name,
+                "stack": layer.stack,
+                "causal": layer.causal,
+                "heads": [
+                    _head_data(inspection, head, kv)
+                    for head, kv in zip(layer.heads, layer.kv_of_head, strict=True)
+                ],
+            }
+            for layer in inspection.layers
+        ],
+        "texts": [
+            {"text": showing.text, "tokens": showing.tokens, "decoder_tokens": showing.decoder_tokens}
+            for showing, _ in inspection.texts
+        ],
+        "wiring": measured.wiring and wiring_data(measured.wiring),
+        "syntax": measured.syntax,
+        "coreference": measured.coreference,
+        "cache": cache_data(inspection.config),
+    }
+
+
+def _head_data(inspection: Inspection, head: HeadId, kv: int) -> dict[str, Any]:
+    measured = inspection.measured
+    return {
+        "id": head,
+        "number": head.head,
+        "kv": kv,
+        "roles": measured.roles_of(head),
+        "importance": measured.importance.get(head),
+        "evidence": {role: found[head] for role, found in measured.findings.items() if head in found},
+        "statistics": {name: values[head] for name, values in measured.statistics.items() if head in values},
+    }
+
+
+# The share of the heads that write least which must also matter least. Chance is a quarter.
+_VERDICTS = ((0.9, "holds"), (0.7, "mostly holds"), (0.45, "partly holds"), (0.0, "does not hold"))
+
+
+def wiring_data(wiring: Wiring) -> dict[str, Any]:
+    return {
+        "chance": wiring.chance,
+        "notes": wiring.notes,
+        "heads": {str(head): _circuit_data(circuit) for head, circuit in wiring.heads.items()},
+        "induction_circuits": wiring.induction_circuits,
+        "likeness": wiring.likeness,
+        "writes_little": {
+            name: {**vars(found), "verdict": _verdict(found)} for name, found in wiring.writes_little.items()
+        },
+    }
+
+
+def _circuit_data(circuit: HeadCircuit) -> dict[str, Any]:
+    def pairs(ports: dict[str, list[Partner]]) -> dict[str, Any]:
+        return {port: [(each.head, each.score) for each in partners] for port, partners in ports.items()}
+
+    return {**vars(circuit), "composes_with": pairs(circuit.composes_with), "feeds": pairs(circuit.feeds)}
+
+
+def _verdict(found: WritesLittle) -> str:
+    return next(words for least, words in _VERDICTS if found.unimportant >= least * found.quiet)

@@ -1,0 +1,130 @@
+"""The few sentences that open the page, and the head that it opens on."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from manyheads.analysis.roles.catalogue import RESTING, ROLES
+from manyheads.analysis.survey import Inspection
+from manyheads.heads import HeadId
+
+_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    headline: str
+    text: str  # the page links the head ids in it
+
+
+def findings(inspection: Inspection) -> list[Finding]:
+    highlights = [*_induction(inspection), *_syntax(inspection)]
+    # Induction is the better-known story of a causal model, and syntax of an encoder.
+    highlight = highlights[:1] if inspection.layers[0].causal else highlights[-1:]
+    return [*_specialists(inspection), *highlight, *_importance(inspection), *_resting(inspection)]
+
+
+def opening_head(inspection: Inspection) -> HeadId:
+    """The clearest induction head, else the clearest of another speciality, else the most important head."""
+    for role in ("induction", *ROLES):
+        if role not in RESTING and (holders := _holders(inspection, role)):
+            return holders[0]
+    return max(inspection.heads, key=lambda head: inspection.measured.importance.get(head, 0.0))
+
+
+def opening_text(inspection: Inspection, head: HeadId) -> int:
+    """The text on which this head does most, which is where it rests least on the first token."""
+    layer = next(layer for layer in inspection.layers if head in layer.heads)
+    resting = [maps[layer.name][layer.heads.index(head), :, 0].mean() for _, maps in inspection.texts]
+    return resting.index(min(resting))
+
+
+def _specialists(inspection: Inspection) -> Iterator[Finding]:
+    jobs = {
+        role: holders for role in ROLES if role not in RESTING and (holders := _holders(inspection, role))
+    }
+    if not jobs:
+        yield Finding("No head has a speciality", "None passed the test of any role that was measured.")
+        return
+    count = len({head for holders in jobs.values() for head in holders})
+    commonest = sorted(jobs, key=lambda role: -len(jobs[role]))[:_NAMED]
+    listed = _listing([f"{ROLES[role].title.lower()} ({len(jobs[role])})" for role in commonest])
+    lead = "The commonest are" if len(jobs) > _NAMED else "They are" if len(jobs) > 1 else "It is"
+    yield Finding(
+        f"{count:,} of {len(inspection.heads):,} heads {'has' if count == 1 else 'have'} a speciality",
+        f"{lead} {listed}.",
+    )
+
+
+def _induction(inspection: Inspection) -> Iterator[Finding]:
+    holders = _holders(inspection, "induction")
+    if not holders:
+        return
+    best, wiring = holders[0], inspection.measured.wiring
+    score = inspection.measured.findings["induction"][best].score
+    text = f"In repeated text, {best} gives {score:.0%} of its attention to what came next the last time."
+    circuits = [each for each in wiring.induction_circuits if each.confirmed] if wiring else []
+    if circuit := next((each for each in circuits if each.downstream == best), None):
+        fall = 1 - circuit.ablated / circuit.induction
+        text = f"The clearest is {best}, fed by {circuit.upstream}: without that head its score falls by {fall:.0%}."
+    yield Finding(_counted(len(holders), "induction head"), text)
+
+
+def _syntax(inspection: Inspection) -> Iterator[Finding]:
+    holders = _holders(inspection, "syntactic")
+    scores = {name: score for name, score in inspection.measured.syntax.items() if score.head in holders}
+    if scores:
+        # By arcs gained, so that a rare relation does not win by luck.
+        name, best = max(
+            scores.items(), key=lambda item: item[1].count * (item[1].accuracy - item[1].baseline)
+        )
+        yield Finding(
+            _counted(len(holders), "syntactic head"),
+            f"{best.head} finds {best.accuracy:.0%} of `{name}` arcs, where a fixed offset finds {best.baseline:.0%}.",
+        )
+
+
+def _importance(inspection: Inspection) -> Iterator[Finding]:
+    importance = inspection.measured.importance
+    total = sum(importance.values())
+    if not importance:
+        yield Finding("Importance was not measured", "The notes at the foot of the page say why.")
+    if not total > 0:
+        return
+    ranked = sorted(importance, key=lambda head: -importance[head])
+    running = list(accumulate(importance[head] / total for head in ranked))
+    count = next(index for index, share in enumerate(running, start=1) if share >= 0.5)
+    text = (
+        f"{_listing([str(head) for head in ranked[:_NAMED]])} {'matter' if ranked[1:] else 'matters'} most."
+    )
+    if half := len(ranked) // 2:
+        text += f" The lesser half of the heads holds {max(0.0, 1 - running[-half - 1]):.0%}."
+    share = "half" if running[count - 1] < 0.55 else f"{running[count - 1]:.0%} of"
+    yield Finding(
+        f"{_counted(count, 'head')} {'holds' if count == 1 else 'hold'} {share} the importance", text
+    )
+
+
+def _resting(inspection: Inspection) -> Iterator[Finding]:
+    sinks, idle = _holders(inspection, "sink"), _holders(inspection, "idle")
+    if sinks:
+        text = "A sink parks much of its attention on the first token or on separators."
+        and_idle = f", {len(idle)} idle" if idle else ""
+        yield Finding(_counted(len(sinks), "sink head") + and_idle, text)
+    elif idle:
+        yield Finding(_counted(len(idle), "idle head"), "An idle head's output hardly varies or matters.")
+
+
+def _holders(inspection: Inspection, role: str) -> list[HeadId]:
+    """The clearest case first."""
+    found = inspection.measured.findings.get(role, {})
+    earned = [head for head, evidence in found.items() if evidence.earned]
+    return sorted(earned, key=lambda head: -abs(found[head].score - found[head].threshold))
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _listing(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))

@@ -1,0 +1,1 @@
+"""Devices, memory, precision and sums across processes."""

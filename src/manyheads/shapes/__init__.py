@@ -1,1 +1,0 @@
-"""Head ids, amounts, layer shapes and the calculator. No torch."""

@@ -1,1 +1,0 @@
-"""For each kind of model: its inputs, loss, divergence and quality."""

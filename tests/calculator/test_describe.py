@@ -1,0 +1,144 @@
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from manyheads.api.calc import calc
+from manyheads.calculator.configs.describe import describe_attention
+from manyheads.calculator.configs.families import FAMILIES
+from manyheads.errors import ManyheadsError
+
+PLAIN = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
+LLAMA = PLAIN | {"model_type": "llama"}
+NEW = PLAIN | {"model_type": "brand_new", "architectures": ["BrandNewForCausalLM"]}
+GPT2 = {"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_layer": 2}
+T5 = {"model_type": "t5", "d_model": 32, "num_heads": 4, "d_kv": 8, "num_layers": 1}
+
+
+def without(config, name):
+    return {key: value for key, value in config.items() if key != name}
+
+
+def pruned(config, d_head, layers, version=1):
+    record = {
+        "format_version": version,
+        "d_head": d_head,
+        "layers": {name: {"heads": list(range(len(kv))), "kv_of_head": kv} for name, kv in layers.items()},
+    }
+    return config | {"model_type": f"manyheads_{config['model_type']}", "manyheads": record}
+
+
+def cached(config):
+    return {layer.name: layer.cached_values for layer in describe_attention(config).layers}
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({}, "lacks hidden_size"),
+        (without(GPT2, "n_head"), "lacks num_attention_heads"),
+        (without(LLAMA, "num_key_value_heads") | {"model_type": "qwen2"}, "lacks num_key_value_heads"),
+        (GPT2 | {"num_attention_heads": 6}, "num_attention_heads (6) and n_head (12) disagree"),
+        (T5 | {"num_attention_heads": 2}, "num_heads (4) and num_attention_heads (2) disagree"),
+        (GPT2 | {"n_head": "12"}, "n_head is '12'"),
+        (GPT2 | {"n_head": True}, "n_head is True"),
+        (GPT2 | {"n_embd": float("inf")}, "n_embd is inf"),
+        (GPT2 | {"n_layer": 10_001}, "the limit is 10,000"),
+        (GPT2 | {"n_head": 10}, "use 8 or 12 heads"),
+        (LLAMA | {"num_key_value_heads": 3}, "num_key_value_heads cannot work"),
+        (LLAMA | {"sliding_window": -1}, "sliding_window is -1"),
+        (LLAMA | {"layer_types": ["full_attention"]}, "a list of 2 entries"),
+        (LLAMA | {"layer_types": ["full_attention", "psychic"]}, "layer_types is 'psychic'"),
+        (LLAMA | {"layer_types": ["sliding_attention"] * 2}, "lacks sliding_window"),
+        (LLAMA | {"per_layer_config": {"1": {"head_dim": 8}}}, "per_layer_config"),
+        (LLAMA | {"kv_lora_rank": 64}, "kv_lora_rank is 64"),
+        ({"model_type": "llava", "text_config": LLAMA | {"head_dim": 0}}, "text_config.head_dim is 0"),
+        (without(NEW, "num_key_value_heads"), "lacks num_key_value_heads"),
+        (NEW | {"kv_compression": 4}, "kv_compression is 4"),
+        (NEW | {"sliding_window": 128}, "sliding_window is 128"),
+        (NEW | {"architectures": ["BrandNewForMaskedLM"]}, "model_type is 'brand_new'"),
+        (pruned(GPT2, 64, {}, version=2), "manyheads.format_version is 2"),
+        (pruned(GPT2, 64, {"L0": [0]}), "lacks manyheads.layers.L1"),
+        (pruned(GPT2, 64, {"L0": [0], "L1": [0], "L2": [0]}), "lists 'L2'"),
+        (pruned(GPT2, 64, {"L0": [0], "L1": [0, 2]}), "manyheads.layers.L1.kv_of_head"),
+    ],
+)
+def test_what_cannot_be_read_with_certainty_is_refused_by_its_field(config, words):
+    with pytest.raises(ManyheadsError, match=re.escape(words)):
+        describe_attention(config)
+
+
+def test_a_new_family_with_only_the_usual_fields_is_read_and_says_so():
+    shape = describe_attention(NEW | {"sliding_window": 128, "use_sliding_window": False, "rope_theta": 1e4})
+    assert shape.layers == describe_attention(LLAMA).layers
+    assert "checked against" in shape.notes[0]
+
+
+def test_a_nested_config_may_leave_out_its_familys_defaults():
+    text = {"hidden_size": 2560, "num_hidden_layers": 34, "sliding_window": 1024}
+    layers = describe_attention({"model_type": "gemma3", "text_config": text}).layers
+    assert {(layer.heads, layer.kv_heads, layer.d_head) for layer in layers} == {(8, 4, 256)}
+    assert [layer.index for layer in layers if not layer.window] == [5, 11, 17, 23, 29]
+
+
+def test_half_of_an_encoder_decoder():
+    assert cached(T5) == {"enc.L0": 0, "dec.L0": 64, "cross.L0": 64}
+    assert cached(T5 | {"architectures": ["T5EncoderModel"]}) == {"L0": 0}
+
+
+def test_a_pruned_checkpoint_has_the_heads_of_its_record():
+    config = pruned(GPT2, 64, {"L0": [0, 0, 1], "L1": []})
+    assert cached(config) == {"L0": 2 * 2 * 64, "L1": 2}
+    result = calc(config)
+    assert (result.d_head, result.cache_bytes_per_token) == (64, 2 * 258)
+    assert result.attention_parameters == 2 * 768 * 64 * (3 + 2)
+    assert result.attention_parameters_per_layer is None
+    assert [design["name"] for design in result.to_dict()["designs"]] == [
+        "mixed",
+        "one wide head",
+        "MHA",
+        "MQA",
+    ]
+
+
+def test_only_a_decoder_layer_without_heads_keeps_a_placeholder():
+    config = pruned(T5, 8, {"enc.L0": [], "dec.L0": [], "cross.L0": []})
+    assert cached(config) == {"enc.L0": 0, "dec.L0": 2, "cross.L0": 0}
+    assert "Cache" in calc(config)._repr_html_()
+
+
+FIELDS = """
+    hidden_size num_attention_heads num_key_value_heads num_hidden_layers head_dim sliding_window layer_types
+    use_sliding_window per_layer_config text_config manyheads attn_config block_types layers_block_type
+    hybrid_override_pattern no_rope_layers indexer_types architectures model_type is_decoder q_lora_rank
+    add_cross_attention use_bidirectional_attention local_attention num_kv_shared_layers
+"""
+NEEDED = """
+    head_dim q_lora_rank kv_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim index_topk index_n_heads
+    index_head_dim local_attention num_kv_shared_layers global_head_dim attention_window_size num_layers
+"""
+ENOUGH_FOR_MOST = PLAIN | dict.fromkeys(NEEDED.split(), 2)
+JSON = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-1, 8)
+    | st.floats()
+    | st.sampled_from(["", "*", "full_attention"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["0", "x"]), inner),
+    max_leaves=3,
+)
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(sorted(FAMILIES)), st.dictionaries(st.sampled_from(FIELDS.split()), JSON, max_size=2))
+def test_any_damage_ends_in_an_answer_or_a_refusal(family, damage):
+    config = ENOUGH_FOR_MOST | {"model_type": family} | damage
+    if FAMILIES[family].kind != "latent":
+        del config["kv_lora_rank"]
+    try:
+        result = calc(config, memory="1GiB")
+    except ManyheadsError:
+        return
+    assert isinstance(result.to_dict()["cache_bytes"], int)
+    assert "<table>" in result._repr_html_()

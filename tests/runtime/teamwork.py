@@ -1,0 +1,45 @@
+"""Rank, prune, share and heal tiny models in the working folder; run alone, and under `accelerate launch`."""
+
+import json
+import sys
+from pathlib import Path
+
+import manyheads
+from manyheads.cli.app import main
+from manyheads.edit.fit import fitter as fitting
+from manyheads.launch import is_main_process
+from manyheads.models.model import HookedModel
+
+out = Path(sys.argv[1])
+fitting._LAYER_STEPS = 6
+text = {"data": Path("text.txt"), "tokens": 1536, "context": 32, "device": "cpu"}
+rows, call = [], HookedModel._call
+HookedModel._call = lambda hooked, batch: rows.append(len(batch.examples)) or call(hooked, batch)
+
+results = {
+    method: {head.id: head.importance for head in manyheads.rank("llama", method=method, **text).heads}
+    for method in ("fisher", "ablation", "michel", "lrp")
+}
+# So little text that one process has no batch at all.
+results["scant"] = {
+    head.id: head.importance for head in manyheads.rank("llama", **text | {"tokens": 32}).heads
+}
+manyheads.prune("bert", remove=0.5, resume=out / "work", **text).save(out / "pruned")
+shared = manyheads.share("llama", kv_heads=1, **text)
+shared.save(out / "shared")
+manyheads.heal(shared.model, teacher="llama", steps=6, **text).save(out / "healed")
+if is_main_process():
+    (out / "results.json").write_text(json.dumps({"scores": results, "rows": sum(rows)}))
+
+sys.argv[1:] = [
+    "share",
+    "llama",
+    "--kv-heads=1",
+    "--fit=quick",
+    "--tokens=256",
+    "--context=32",
+    "--device=cpu",
+    "--json",
+]
+sys.argv += ["-o", str(out / "command")]
+main()
