@@ -111,10 +111,10 @@ def test_prompts_of_different_lengths_give_the_mean_of_each_alone(family):
     if family == "bert":
         rows = [row | {key: f"{row[key]}<mask> end" for key in ("prompt", "corrupt")} for row in rows]
     model = tiny_model(family)
-    process_group, alone = trace(model, rows), [effects(trace(model, [row])) for row in rows]
+    together, alone = trace(model, rows), [effects(trace(model, [row])) for row in rows]
     expected = [None if None in each else sum(each) / len(rows) for each in zip(*alone, strict=True)]
-    assert effects(process_group) == pytest.approx(expected, abs=1e-5)
-    assert "another length" in process_group.notes[0]
+    assert effects(together) == pytest.approx(expected, abs=1e-5)
+    assert "another length" in together.notes[0]
 
 
 def test_the_hand_built_circuit_is_traced():

@@ -23,7 +23,8 @@ def sweep(
     replay = None
     for batch, layer, head in track(steps, description):
         if replay is None or replay.batch is not batch:
-            replay, trial = Replay(hooked, batch), prepare(batch)
+            replay = Replay(hooked, batch)
+            trial = prepare(batch)
         while replay.depth < blocks.index(layer.block):
             replay = replay.advanced()
         with replay.resumed():

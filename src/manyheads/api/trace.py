@@ -32,20 +32,21 @@ class Trace(Result):
     """Each head's effect on the right answer's logit less the wrong one's. `trace["L9H9"]` is one head."""
 
     def __init__(
-        self, model: str, heads: list[HeadId], prompts: int, effects: Effects, notes: list[str]
+        self, model: str, ids: list[HeadId], prompts: int, effects: Effects, notes: list[str]
     ) -> None:
-        self.model, self.prompts, self._order = model, prompts, heads
-        self.logit_difference, self.accuracy = effects.logit_difference, effects.accuracy
+        self.model = model
+        self.prompts = prompts
+        self.accuracy = effects.accuracy
+        self.logit_difference = effects.logit_difference
         self.corrupt_logit_difference = effects.corrupt_logit_difference
-        self.heads = [
-            TracedHead(str(head), effects.direct.get(head), effects.patched.get(head)) for head in heads
-        ]
+        self._heads = {id: TracedHead(str(id), effects.direct.get(id), effects.patched.get(id)) for id in ids}
+        self.heads = list(self._heads.values())
         self.notes = notes + effects.notes
 
     def __getitem__(self, head: str) -> TracedHead:
         wanted = parse_head(head)
-        require_known([wanted], self._order)
-        return self.heads[self._order.index(wanted)]
+        require_known([wanted], list(self._heads))
+        return self._heads[wanted]
 
     def __repr__(self) -> str:
         return f"<Trace of {len(self.heads)} heads of {self.model} on {self.prompts} prompts>"
@@ -69,7 +70,7 @@ def summary(traced: Trace) -> tuple[list[str], list[list[str]], list[str]]:
     """The header, rows and notes of a table of the heads with the largest effects, of either sign."""
     effects = {head.id: (head.direct_effect, head.patch_effect) for head in traced.heads}
     largest = sorted(effects, key=lambda head: -max(abs(effect or 0) for effect in effects[head]))[:_SHOWN]
-    rows = [[head, *("" if each is None else f"{each:+.3f}" for each in effects[head])] for head in largest]
+    rows = [[head, *("" if size is None else f"{size:+.3f}" for size in effects[head])] for head in largest]
     overall = (
         f"The right answer leads by {traced.logit_difference:.2f} logits, and wins on {traced.accuracy:.0%} of the "
         "prompts. "
@@ -101,5 +102,5 @@ def trace(
     """
     rows = given_prompts(prompts)
     with open_model(model, tokenizer, LoadOptions(device, dtype, trust_remote_code)) as hooked:
-        questions, notes = tokenize_prompts(Tokenizing(hooked, bos), rows)
-        return Trace(hooked.name, hooked.heads, len(rows), trace_effects(hooked, questions), notes)
+        tokenized, notes = tokenize_prompts(Tokenizing(hooked, bos), rows)
+        return Trace(hooked.name, hooked.heads, len(rows), trace_effects(hooked, tokenized), notes)

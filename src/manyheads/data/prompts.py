@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from manyheads.data.corpus import label_number
 from manyheads.data.tokenizing import Tokenizing
@@ -31,7 +31,7 @@ class TokenizedPrompt:
 def tokenize_prompts(
     tokenizing: Tokenizing, prompts: Sequence[Prompt]
 ) -> tuple[list[TokenizedPrompt], list[str]]:
-    """The questions, and notes on how they were read."""
+    """The tokenized prompts, and notes on how they were read."""
     hooked = tokenizing.hooked
     if hooked.kind not in (*LANGUAGE_MODELS, Kind.CLASSIFIER):
         raise ManyheadsError(
@@ -40,36 +40,36 @@ def tokenize_prompts(
         )
     if hooked.untrained:
         raise ManyheadsError(f"tracing needs the model's predictions, but {hooked.untrained}")
-    questions, remarks = [], defaultdict(list)
-    any_corrupt = any(prompt.corrupt for prompt in prompts)
+    tokenized = []
+    noted_rows = defaultdict(list)
     for prompt in prompts:
-        answer, wrong = _answer(tokenizing, prompt, "answer"), _answer(tokenizing, prompt, "wrong")
+        answer = _answer_tokens(tokenizing, prompt, "answer")
+        wrong = _answer_tokens(tokenizing, prompt, "wrong")
         shared = answer[: agreement(answer, wrong)]
         if shared in (answer, wrong):
             raise ManyheadsError(
                 f"{prompt.where}: the tokens of {prompt.answer!r} and {prompt.wrong!r} never differ, since they are "
                 "equal or one begins the other; change one"
             )
-        logits = answer[len(shared)], wrong[len(shared)]
-        clean = _asked(tokenizing, prompt, "prompt", shared)
-        corrupt = (
-            TokenizedPrompt(*_asked(tokenizing, prompt, "corrupt", shared), *logits)
-            if prompt.corrupt
-            else None
-        )
-        questions.append(TokenizedPrompt(*clean, *logits, corrupt))
-        applies = {
-            _SEVERAL_TOKENS: max(len(answer), len(wrong)) > 1,
-            _NO_SPACE: hooked.kind == Kind.CAUSAL and _lacks_space(tokenizing, prompt),
-            _UNEQUAL: corrupt is not None and len(corrupt.example) != len(clean[0]),
-            _NO_CORRUPT: any_corrupt and corrupt is None,
-        }
-        for remark in filter(applies.__getitem__, applies):
-            remarks[remark].append(prompt.where)
-    return questions, [
-        f"{remark} ({indices[0]}{f' and {len(indices) - 1} more' if indices[1:] else ''})."
-        for remark, indices in remarks.items()
-    ]
+        compared = answer[len(shared)], wrong[len(shared)]
+        example, position = _model_input(tokenizing, prompt, "prompt", shared)
+        corrupt = None
+        if prompt.corrupt:
+            corrupt = TokenizedPrompt(*_model_input(tokenizing, prompt, "corrupt", shared), *compared)
+        tokenized.append(TokenizedPrompt(example, position, *compared, corrupt))
+        if max(len(answer), len(wrong)) > 1:
+            noted_rows[_SEVERAL_TOKENS].append(prompt.where)
+        if hooked.kind == Kind.CAUSAL and _lacks_space(tokenizing, prompt):
+            noted_rows[_NO_SPACE].append(prompt.where)
+        if corrupt is not None and len(corrupt.example) != len(example):
+            noted_rows[_UNEQUAL].append(prompt.where)
+        if corrupt is None and any(other.corrupt for other in prompts):
+            noted_rows[_NO_CORRUPT].append(prompt.where)
+    return tokenized, [_note(remark, *rows) for remark, rows in noted_rows.items()]
+
+
+def _note(remark: str, first: str, *others: str) -> str:
+    return f"{remark} ({first} and {len(others)} more)." if others else f"{remark} ({first})."
 
 
 def agreement(first: Sequence[int], second: Sequence[int]) -> int:
@@ -78,7 +78,7 @@ def agreement(first: Sequence[int], second: Sequence[int]) -> int:
     return next(differing, min(len(first), len(second)))
 
 
-def _answer(tokenizing: Tokenizing, prompt: Prompt, field: str) -> list[int]:
+def _answer_tokens(tokenizing: Tokenizing, prompt: Prompt, field: str) -> list[int]:
     hooked, text = tokenizing.hooked, getattr(prompt, field)
     if hooked.kind == Kind.CLASSIFIER:
         return [label_number(hooked, text, prompt.where)]
@@ -100,15 +100,17 @@ def _answer(tokenizing: Tokenizing, prompt: Prompt, field: str) -> list[int]:
     return tokens
 
 
-def _asked(tokenizing: Tokenizing, prompt: Prompt, field: str, begun: list[int]) -> tuple[Example, int]:
+def _model_input(tokenizing: Tokenizing, prompt: Prompt, field: str, begun: list[int]) -> tuple[Example, int]:
     hooked, tokenizer = tokenizing.hooked, tokenizing.tokenizer
     ids = tokenizing.encode(getattr(prompt, field)).ids
     example, position = Example(ids), 0
     if hooked.kind == Kind.CAUSAL:
-        example, position = Example(ids + begun), len(ids) + len(begun) - 1
+        example = Example(ids + begun)
+        position = len(example) - 1
     elif hooked.kind == Kind.SEQ2SEQ:
         written = [hooked.decoder_start_id, *tokenizing.probe_specials[0], *begun]
-        example, position = replace(example, decoder_ids=written), len(written) - 1
+        example = Example(ids, decoder_ids=written)
+        position = len(written) - 1
     elif hooked.kind == Kind.MASKED:
         if ids.count(tokenizer.mask_token_id) != 1:
             raise ManyheadsError(
@@ -126,8 +128,5 @@ def _asked(tokenizing: Tokenizing, prompt: Prompt, field: str, begun: list[int])
 
 def _lacks_space(tokenizing: Tokenizing, prompt: Prompt) -> bool:
     seam = prompt.prompt[-1] + prompt.answer[0]
-    return (
-        seam.isascii()
-        and seam.isalpha()
-        and tokenizing.token_ids(prompt.answer) != tokenizing.token_ids(f" {prompt.answer}")
-    )
+    space_matters = tokenizing.token_ids(prompt.answer) != tokenizing.token_ids(f" {prompt.answer}")
+    return seam.isascii() and seam.isalpha() and space_matters

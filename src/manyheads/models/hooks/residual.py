@@ -30,11 +30,8 @@ def watching_output_scale(layers: Sequence[Layer], look: Callable[[Layer, Tensor
     """Where a norm follows the attention, show `look` the factor, [batch, query], by which it scales each token."""
 
     def hook(layer: Layer, _: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
-        look(
-            layer,
-            output.detach().float().norm(dim=-1)
-            / arguments[0].detach().float().norm(dim=-1).clamp(min=1e-30),
-        )
+        size_before = arguments[0].detach().float().norm(dim=-1).clamp(min=1e-30)
+        look(layer, output.detach().float().norm(dim=-1) / size_before)
 
     with ExitStack() as hooks:
         for layer in layers:
