@@ -8,6 +8,10 @@ from hypothesis import settings
 
 from manyheads.cli.app import run
 
+from support.shapes import check_shapes
+
+check_shapes()
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
