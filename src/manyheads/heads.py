@@ -13,7 +13,7 @@ _ID = re.compile(rf"{_STACK}(?:l([0-9]{{1,9}})h|([0-9]{{1,9}})\.)([0-9]{{1,9}})"
 
 @dataclass(frozen=True, order=True)
 class HeadId:
-    """A head's place in the original model. `stack` is empty unless the model is an encoder-decoder."""
+    """A head's position in the original model. `stack` is empty unless the model is an encoder-decoder."""
 
     stack: str
     layer: int

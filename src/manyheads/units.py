@@ -29,10 +29,11 @@ def parse_count(value: str | int, name: str) -> int:
 
 def parse_share(value: str | float, name: str) -> float:
     """A share strictly between 0 and 1, from `25%` or `0.25`."""
+    match = _SHARE.fullmatch(value.strip().lower()) if isinstance(value, str) else None
     share: float | None = None
     if isinstance(value, Real) and 0 < value < 1:
         share = float(value)
-    elif isinstance(value, str) and (match := _SHARE.fullmatch(value.strip().lower())):
+    elif match:
         share = float(Fraction(match[1].replace(",", ".")) / (100 if match[2] else 1))
     if share is None or not 0 < share < 1:
         raise ManyheadsError(f"{name} takes a share above 0 and below 1, such as 25% or 0.25, not {value!r}")

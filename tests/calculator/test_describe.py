@@ -58,7 +58,7 @@ def cached(config):
         (NEW | {"kv_compression": 4}, "kv_compression is 4"),
         (NEW | {"sliding_window": 128}, "sliding_window is 128"),
         (NEW | {"architectures": ["BrandNewForMaskedLM"]}, "model_type is 'brand_new'"),
-        (pruned(GPT2, 64, {}, version=2), "manyheads.format_version is 2"),
+        (pruned(GPT2, 64, {}, version=99), "manyheads.format_version is 99"),
         (pruned(GPT2, 64, {"L0": [0]}), "lacks manyheads.layers.L1"),
         (pruned(GPT2, 64, {"L0": [0], "L1": [0], "L2": [0]}), "lists 'L2'"),
         (pruned(GPT2, 64, {"L0": [0], "L1": [0, 2]}), "manyheads.layers.L1.kv_of_head"),

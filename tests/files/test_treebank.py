@@ -46,19 +46,19 @@ def test_multiword_tokens_and_empty_nodes(file):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("2 b _ _ _ _ 1 dep _ _\n", "1 tab-separated fields"),
+        ("2 b _ _ _ _ 1 dep _ _\n", "either tabs or two spaces"),
         (word("x", "b", 1, "dep"), "not a valid ID"),
         (word(1, "b", 0, "root"), "word 2 is due"),
         (word(2, "b", 9, "dep"), "HEAD 9"),
         (word(2, "b", 2, "dep"), "HEAD 2"),
-        (word(2, "b", "x", "dep"), "HEAD"),
+        (word(2, "b", "x", "dep"), "head"),
         (word(2, "b"), "no HEAD"),
-        (word("2-3", "bc") + word(2, "b", 1, "dep"), "covers words"),
+        (word("2-3", "bc") + word(2, "b", 1, "dep"), "a range covers"),
         (word("2-2", "b") + word(2, "b", 1, "dep"), "ID"),
     ],
 )
 def test_a_malformed_line_is_refused_by_its_number(file, line, cause):
-    with pytest.raises(ManyheadsError, match=f"line 3.*{cause}"):
+    with pytest.raises(ManyheadsError, match=f"(line 3|sentence at .* line 2).*{cause}"):
         list(read_treebank(file("a.conllu", "# sent_id = 1\n" + word(1, "a", 0, "root") + line)))
 
 

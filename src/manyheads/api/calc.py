@@ -11,7 +11,7 @@ from manyheads.calculator.configs.describe import describe_attention
 from manyheads.calculator.costs import Costs, Workload, count_alike, parse_dtype
 from manyheads.calculator.designs import Design, compare_designs
 from manyheads.calculator.layers import AttentionLayer, ModelShape
-from manyheads.calculator.numbers import Numbers
+from manyheads.calculator.overrides import ShapeOverrides
 from manyheads.calculator.summary import Section, find_notes, find_warnings, summarise
 from manyheads.errors import ManyheadsError
 from manyheads.files.config import read_config
@@ -26,7 +26,8 @@ class Calculation(Result):
     """What `calc` found. `to_dict()` holds the rest: each layer, the other designs, what fits in `memory`."""
 
     def __init__(self, shape: ModelShape, workload: Workload, memory: int | None) -> None:
-        self._shape, self._memory = shape, memory
+        self._shape = shape
+        self._memory = memory
         self._costs = Costs(count_alike(shape.layers), workload)
         self._designs = compare_designs(self._costs)
         self.d_head = _head_shape(self._costs)["d_head"]
@@ -58,19 +59,20 @@ class Calculation(Result):
         return "".join([*tables, *(f"<p>{escape(remark)}</p>" for remark in self._remarks())])
 
     def _fields(self) -> dict[str, Any]:
-        costs, load = self._costs, self._costs.workload
+        costs = self._costs
+        workload = costs.workload
         return {
-            "context": load.context,
-            "source_context": load.source_context or None,
-            "batch": load.batch,
-            "dtype": load.dtype,
+            "context": workload.context,
+            "source_context": workload.source_context or None,
+            "batch": workload.batch,
+            "dtype": workload.dtype,
             "memory_bytes": self._memory,
             **self._cost_fields(costs),
             "cache_bytes_uncapped": costs.uncapped_cache_bytes,
             "cache_bytes_per_token_past_window": costs.bytes_per_token_past_window,
             "cross_cache_bytes_per_token": costs.cross_bytes_per_token,
             "cross_cache_bytes": costs.cross_cache_bytes,
-            "layers": [_layer_fields(layer, load) for layer in self._shape.layers],
+            "layers": [_layer_fields(layer, workload) for layer in self._shape.layers],
             "designs": [self._design_fields(design) for design in self._designs],
             "notes": self.notes,
             "warnings": self.warnings,
@@ -118,19 +120,21 @@ def calc(
     Without it, give `d_model` and `heads`; with it, the numbers replace the model's own.
     `context` defaults to the model's longest. `memory`, such as "24GiB", asks what fits in such a cache.
     """
-    numbers = Numbers.parse(d_model=d_model, heads=heads, kv_heads=kv_heads, d_head=d_head, layers=layers)
-    load = Workload(_DEFAULT_CONTEXT, _limited(batch, "batch"), parse_dtype(dtype))
+    overrides = ShapeOverrides.parse(
+        d_model=d_model, heads=heads, kv_heads=kv_heads, d_head=d_head, layers=layers
+    )
+    workload = Workload(_DEFAULT_CONTEXT, _limited(batch, "batch"), parse_dtype(dtype))
     tokens = None if context is None else _limited(context, "context")
     source_tokens = None if source_context is None else _limited(source_context, "source_context")
     size = None if memory is None else parse_bytes(memory, "memory")
 
-    shape = numbers.build() if model is None else numbers.apply(describe_attention(_config_of(model)))
-    load = replace(load, context=tokens or shape.max_context or load.context)
+    shape = overrides.build() if model is None else overrides.apply(describe_attention(_config_of(model)))
+    workload = replace(workload, context=tokens or shape.max_context or workload.context)
     if any(layer.cross for layer in shape.layers):
-        load = replace(load, source_context=source_tokens or shape.source_context or load.context)
+        workload = replace(workload, source_context=source_tokens or shape.source_context or workload.context)
     elif source_tokens:
         raise ManyheadsError("source_context is for cross-attention, and this model has none; leave it out")
-    return Calculation(shape, load, size)
+    return Calculation(shape, workload, size)
 
 
 def _config_of(model: object) -> Mapping[str, Any]:
@@ -167,7 +171,7 @@ def _head_shape(costs: Costs) -> dict[str, int | None]:
     }
 
 
-def _layer_fields(layer: AttentionLayer, load: Workload) -> dict[str, Any]:
+def _layer_fields(layer: AttentionLayer, workload: Workload) -> dict[str, Any]:
     return {
         "name": layer.name,
         "heads": layer.heads,
@@ -175,7 +179,7 @@ def _layer_fields(layer: AttentionLayer, load: Workload) -> dict[str, Any]:
         "d_head": layer.d_head,
         "window": layer.window,
         "parameters": layer.parameters,
-        "cache_bytes_per_token": load.bytes_of(layer.cached_values),
+        "cache_bytes_per_token": workload.bytes_of(layer.cached_values),
         "projections": {
             part.name: {
                 "per_head": None if part.heads is None else [part.inputs, part.outputs],

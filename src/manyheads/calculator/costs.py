@@ -59,9 +59,9 @@ class Costs:
     @property
     def flops_per_token(self) -> int:
         """For the last token of the context. An encoder that feeds a decoder has run before that."""
-        load = self.workload
+        workload = self.workload
         return sum(
-            n * layer.flops(load.source_context if layer.cross else load.context)
+            n * layer.flops(workload.source_context if layer.cross else workload.context)
             for layer, n in self.layers.items()
             if layer.stack != "enc"
         )
@@ -82,9 +82,11 @@ class Costs:
 
     @property
     def cache_bytes(self) -> int:
-        load = self.workload
-        held = (rate * min(load.context, window or load.context) for window, rate in self._rates().items())
-        return load.batch * sum(held)
+        workload = self.workload
+        held = (
+            rate * min(workload.context, window or workload.context) for window, rate in self._rates().items()
+        )
+        return workload.batch * sum(held)
 
     @property
     def uncapped_cache_bytes(self) -> int:

@@ -89,7 +89,8 @@ class AttentionLayer:
     @property
     def fused_qkv(self) -> tuple[int, int] | None:
         """The shape of Q, K and V as one matrix, where all three read the same input."""
-        if self.latent or self.cross or len(parts := self._qkv_projections()) < 3:
+        parts = self._qkv_projections()
+        if self.latent or self.cross or len(parts) < 3:
             return None
         return self.d_model, sum(part.fused[1] for part in parts)
 

@@ -21,7 +21,8 @@ class Section:
 
 
 def find_notes(shape: ModelShape) -> list[str]:
-    layers, notes = shape.layers, list(shape.notes)
+    layers = shape.layers
+    notes = list(shape.notes)
     if not layers:
         notes.append("This model has no attention layers, so it has no cache that grows.")
     elif not any(layer.keeps_cache for layer in layers):
@@ -87,7 +88,8 @@ def _layers(shape: ModelShape, costs: Costs) -> Section:
 
 
 def _span(layers: Sequence[AttentionLayer]) -> str:
-    first, last = layers[0], layers[-1]
+    first = layers[0]
+    last = layers[-1]
     if first is last:
         return first.name
     if last.index - first.index == len(layers) - 1:
@@ -117,7 +119,7 @@ def _projections(shape: ModelShape) -> Section:
 
 
 def _totals(costs: Costs) -> Section:
-    load = costs.workload
+    workload = costs.workload
     rows = [
         ["Parameters", _short(costs.parameters), f"{costs.parameters:,}"],
         ["FLOPs per token", _short(costs.flops_per_token), f"{costs.flops_per_token:,}"],
@@ -131,9 +133,9 @@ def _totals(costs: Costs) -> Section:
         sizes["Cache"] = costs.cache_bytes
     if costs.cross_bytes_per_token:
         sizes["Cross cache per source token"] = costs.cross_bytes_per_token
-        sizes[f"Cross cache, {load.source_context:,} source tokens"] = costs.cross_cache_bytes
+        sizes[f"Cross cache, {workload.source_context:,} source tokens"] = costs.cross_cache_bytes
     rows += [[name, format_bytes(size), f"{size:,}"] for name, size in sizes.items()]
-    title = f"All attention, at context {load.context:,}, batch {load.batch:,}, {load.dtype}"
+    title = f"All attention, at context {workload.context:,}, batch {workload.batch:,}, {workload.dtype}"
     return Section(title, ["Total", "About", "Exactly"], rows)
 
 
@@ -156,10 +158,10 @@ def _designs(designs: Sequence[Design], actual: Costs) -> Section:
 
 
 def _fits(designs: Sequence[Design], actual: Costs, memory: int) -> Section:
-    load = actual.workload
+    workload = actual.workload
     return Section(
         f"What fits in a cache of {format_bytes(memory)}",
-        ["Design", f"Context, at batch {load.batch:,}", f"Batch, at context {load.context:,}"],
+        ["Design", f"Context, at batch {workload.batch:,}", f"Batch, at context {workload.context:,}"],
         [
             [
                 _label(design),

@@ -1,7 +1,7 @@
 """The user's records, or the built-in prose, as examples that fit a model and a token budget."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from importlib.resources import files
 from itertools import groupby
@@ -94,23 +94,21 @@ def read_corpus(
     if windowed:
         pool = _windows(tokenizing, sample, context, joined=stride == 1, wanted=tokens + held_out)
     else:
-        pool = [example for record in sample if (example := _example(tokenizing, record, context))]
+        pool = list(filter(None, (_example(tokenizing, record, context) for record in sample)))
     if not pool:
         raise ManyheadsError("the data holds no text of two tokens or more; give more text")
 
     held_out = min(held_out, sum(map(len, pool)) // 5) if len(pool) > 1 else 0
-    aside = (
-        [pool[index] for index in spread_evenly([len(example) for example in pool], held_out)]
-        if held_out
-        else []
-    )
+    aside = _spread(pool, held_out) if held_out else []
     seen = {tuple(example.ids) for example in aside}
     rest = [example for example in pool if tuple(example.ids) not in seen]
     if not rest:
-        rest, aside = pool, []
-    return Corpus(
-        [rest[index] for index in spread_evenly([len(example) for example in rest], tokens)], aside, context
-    )
+        return Corpus(_spread(pool, tokens), [], context)
+    return Corpus(_spread(rest, tokens), aside, context)
+
+
+def _spread(examples: list[Example], tokens: int) -> list[Example]:
+    return [examples[index] for index in spread_evenly([len(example) for example in examples], tokens)]
 
 
 def window_length(hooked: HookedModel, data_options: DataOptions, default: int) -> int:
@@ -122,10 +120,10 @@ def window_length(hooked: HookedModel, data_options: DataOptions, default: int) 
     if context > hooked.context:
         raise ManyheadsError(f"--context {context} is past this model's limit of {hooked.context} tokens")
     # Scores, their softmax and the reductions of one layer's maps are alive together.
-    for_a_pair = 6 * 4 * max(1, *(len(layer.head_ids) for layer in hooked.layers))
-    fitting = 2 ** (math.isqrt(free_memory(hooked.device) // for_a_pair // 2) or 1).bit_length() // 2
+    bytes_per_score = 6 * 4 * max(1, *(len(layer.head_ids) for layer in hooked.layers))
+    fitting = 2 ** (math.isqrt(free_memory(hooked.device) // bytes_per_score // 2) or 1).bit_length() // 2
     what = f"attention over {context} tokens"
-    require_memory(for_a_pair * context**2, hooked.device, what, f"try --context {fitting}")
+    require_memory(bytes_per_score * context**2, hooked.device, what, f"try --context {fitting}")
     return context
 
 
@@ -151,29 +149,27 @@ def _windows(
 ) -> list[Example]:
     room = context - sum(map(len, tokenizing.default_specials))
 
-    def texts() -> Iterator[tuple[str, bool]]:
-        for running, group in groupby(sample, lambda record: record.running):
-            parts = [
-                " ".join(filter(None, (_text(tokenizing, each), each.pair, each.target))) for each in group
-            ]
-            yield from ((part, running) for part in (["".join(parts)] if running and joined else parts))
-
-    windows = [
-        (
-            Example(tokenizing.with_default_specials(ids[start : start + room])),
-            running and start + room > len(ids),
-        )
-        for text, running in texts()
-        for ids in [tokenizing.token_ids(text)]
-        for start in range(0, len(ids) - 1, room)
-    ]
-    # The stub at the end of a passage serves only where whole windows are too few.
-    whole = [example for example, stub in windows if not stub]
-    return whole if sum(map(len, whole)) >= wanted else [example for example, _ in windows]
+    windows = []
+    whole_windows = []
+    for running, group in groupby(sample, lambda record: record.running):
+        texts = [
+            " ".join(filter(None, (_text(tokenizing, record), record.pair, record.target)))
+            for record in group
+        ]
+        if running and joined:
+            texts = ["".join(texts)]
+        for ids in map(tokenizing.token_ids, texts):
+            for start in range(0, len(ids) - 1, room):
+                windows.append(Example(tokenizing.with_default_specials(ids[start : start + room])))
+                if not running or start + room <= len(ids):
+                    whole_windows.append(windows[-1])
+    # The short window at the end of a passage serves only where whole ones are too few.
+    return whole_windows if sum(map(len, whole_windows)) >= wanted else windows
 
 
 def _example(tokenizing: Tokenizing, record: Record, context: int) -> Example | None:
-    hooked, tokenizer = tokenizing.hooked, tokenizing.tokenizer
+    hooked = tokenizing.hooked
+    tokenizer = tokenizing.tokenizer
     text = _text(tokenizing, record)
     encoding = tokenizer(
         text.strip() if record.running else text, record.pair, truncation=True, max_length=context
@@ -193,9 +189,8 @@ def _example(tokenizing: Tokenizing, record: Record, context: int) -> Example | 
 def label_number(hooked: HookedModel, label: str, where: str) -> int:
     """A label given as the model's name for it, in any case, or as its number."""
     numbers = {str(number): number for number in hooked.labels}
-    number = (numbers | {name.casefold(): number for number, name in hooked.labels.items()}).get(
-        label.strip().casefold()
-    )
+    numbers |= {name.casefold(): number for number, name in hooked.labels.items()}
+    number = numbers.get(label.strip().casefold())
     if number is None:
         known = ", ".join(f"{number} or {name}" for number, name in hooked.labels.items())
         raise ManyheadsError(f"{where}: the label {label!r} is not one of the model's: {known}")

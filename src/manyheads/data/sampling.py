@@ -13,24 +13,26 @@ Item = TypeVar("Item")
 def subsample(items: Iterable[Item], size: Callable[[Item], int], budget: int) -> tuple[list[Item], int]:
     """Every nth item, and n: the smallest power of two at which they fit the budget."""
     kept: list[Item] = []
-    stride, total = 1, 0
+    stride = 1
+    total = 0
     for index, item in enumerate(items):
         if index % stride == 0:
             kept.append(item)
             total += size(item)
             if total > budget and len(kept) > 2:
-                kept, stride = kept[::2], stride * 2
+                kept = kept[::2]
+                stride *= 2
                 total = sum(map(size, kept))
     return kept, stride
 
 
 def spread_evenly(sizes: Sequence[int], budget: int) -> list[int]:
-    """The places of evenly spread items whose sizes sum to no more than the budget; at least one."""
+    """The indices of evenly spread items whose sizes sum to no more than the budget; at least one."""
     count = min(len(sizes), max(1, budget * len(sizes) // max(1, sum(sizes))))
     while True:
-        places = [(2 * step + 1) * len(sizes) // (2 * count) for step in range(count)]
-        if count <= 1 or sum(sizes[place] for place in places) <= budget:
-            return places
+        indices = [(2 * step + 1) * len(sizes) // (2 * count) for step in range(count)]
+        if count <= 1 or sum(sizes[index] for index in indices) <= budget:
+            return indices
         count -= 1 + count // 200
 
 
@@ -42,14 +44,16 @@ def passages(records: Iterable[Record], characters: int) -> Iterator[Record]:
         if not record.running:
             yield from _cut(Record("".join(pending), running=True), characters)
             yield from _cut(record, characters) if record.text and record.pair is None else [record]
-            pending, length = [], 0
+            pending = []
+            length = 0
             continue
         pending.append(record.text)
         length += len(record.text)
         if length >= characters:
             *whole, rest = _cut(Record("".join(pending), running=True), characters)
             yield from whole
-            pending, length = [rest.text], len(rest.text)
+            pending = [rest.text]
+            length = len(rest.text)
     yield from _cut(Record("".join(pending), running=True), characters)
 
 
@@ -59,7 +63,7 @@ def clipped(record: Record, characters: int) -> Record:
         ends = accumulate(len(message["content"]) for message in record.messages)
         kept = record.messages[: sum(end < characters for end in ends) + 1]
         return replace(
-            record, messages=tuple({**each, "content": each["content"][:characters]} for each in kept)
+            record, messages=tuple({**turn, "content": turn["content"][:characters]} for turn in kept)
         )
     if max(len(text or "") for text in (record.text, record.pair, record.target)) <= characters:
         return record
@@ -68,7 +72,8 @@ def clipped(record: Record, characters: int) -> Record:
 
 
 def _cut(record: Record, characters: int) -> Iterator[Record]:
-    text, start = record.text, 0
+    text = record.text
+    start = 0
     while start < len(text):
         # Before a space, where there is one near, so that no word is split.
         space = text.find(" ", start + characters, start + characters + 100)

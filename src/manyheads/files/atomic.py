@@ -112,7 +112,7 @@ def _check_replaceable(folder: Path, overwrite: bool, sources: Sequence[Path]) -
 
 def _holds(folder: Path, path: Path) -> bool:
     real = _real(path)
-    return any(folder.samefile(index) for index in (real, *real.parents))
+    return any(folder.samefile(ancestor) for ancestor in (real, *real.parents))
 
 
 def _is_ours(folder: Path) -> bool:
@@ -140,7 +140,8 @@ def _exchange(first: Path, second: Path) -> bool:
     if sys.platform != "linux":
         return False
     renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
-    at_fdcwd, rename_exchange = -100, 2
+    at_fdcwd = -100
+    rename_exchange = 2
     arguments = (at_fdcwd, os.fsencode(first), at_fdcwd, os.fsencode(second), rename_exchange)
     return renameat2 is not None and renameat2(*arguments) == 0
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.headers import cell_text, plain_name
+from manyheads.files.rows import cell_text, plain_name
 
 _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names, which come as `from` and `value`.
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.headers import find_column, is_blank, list_names, plain_name
+from manyheads.files.rows import find_column, is_blank, list_names, plain_name
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,8 @@ class Columns:
     label: str | None = None
 
 
-def _couples(names: str) -> list[list[str]]:
-    return [couple.split("+") for couple in names.split()]
+def _name_pairs(names: str) -> list[list[str]]:
+    return [pair.split("+") for pair in names.split()]
 
 
 _FLAGS = ("--column", "--pair-column", "--target-column", "--label-column")
@@ -29,11 +29,11 @@ _TEXTS = (
     *("paragraph", "article", "abstract", "utterance", "prompt", "question", "input", "instruction"),
     *("texts", "sentences", "reviewtext", "commenttext", "tweettext", "fulltext", "inputtext"),
 )
-_PAIRS = _couples(
+_PAIRS = _name_pairs(
     "text+textpair text+pair text1+text2 texta+textb sentence1+sentence2 sentencea+sentenceb "
     "premise+hypothesis question1+question2 question+sentence question+passage query+passage"
 )
-_TARGETS = _couples(
+_TARGETS = _name_pairs(
     "source+target src+tgt sourcetext+targettext inputtext+targettext input+target input+output text+target "
     "text+summary document+summary article+summary article+highlights dialogue+summary prompt+completion "
     "prompt+response instruction+response instruction+output question+answer"
@@ -45,7 +45,7 @@ _NAME = re.compile(r"[^\W\d]([\w.-]{0,30}\w)?|Unnamed: \d+")
 _CUSTOMARY = {*_CHATS, *_TEXTS, *_LABELS, *_OTHER_LABELS, *(n for both in _PAIRS + _TARGETS for n in both)}
 
 
-def expected_names(given: Columns) -> set[str]:
+def known_names(given: Columns) -> set[str]:
     return _CUSTOMARY | {plain_name(name) for name in astuple(given) if name}
 
 
@@ -80,8 +80,8 @@ def choose_columns(cells: Mapping[str, object], given: Columns, where: str, *, g
         text = candidates[0]
         free.remove(text)
 
-    def partner(couples: Sequence[Sequence[str]]) -> str | None:
-        found = among(*(second for first, second in couples if first == plain_name(text)))
+    def partner(name_pairs: Sequence[Sequence[str]]) -> str | None:
+        found = among(*(second for first, second in name_pairs if first == plain_name(text)))
         return found[0] if found else None
 
     # In many labelled tables "target" is the class, not a text to produce.

@@ -2,11 +2,12 @@
 
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.decoding import STANDARD_INPUT, file_name, read_text
+from manyheads.files.decoding import STANDARD_INPUT, decode, file_name, read_bytes
 
 CONFIG_NAME = "config.json"
 SIZE_LIMIT = 16 * 1024**2
@@ -17,7 +18,7 @@ def read_config(source: str | os.PathLike[str]) -> dict[str, Any]:
     path = _locate(source)
     name = file_name(path)
     too_deep = f"{name} is nested more than {DEPTH_LIMIT} deep, the limit; check that it is the right file"
-    text = read_text(path, limit=SIZE_LIMIT)
+    text = "".join(decode(_within_limit(read_bytes(path), name), name))
     try:
         # Like transformers, this takes the bare Infinity and NaN that strict JSON forbids.
         config = json.loads(text)
@@ -35,6 +36,17 @@ def read_config(source: str | os.PathLike[str]) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise ManyheadsError(f"{name} does not hold a JSON object; give the model's {CONFIG_NAME}")
     return config
+
+
+def _within_limit(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
+    size = 0
+    for chunk in chunks:
+        size += len(chunk)
+        if size > SIZE_LIMIT:
+            raise ManyheadsError(
+                f"{name} is larger than the limit of {SIZE_LIMIT >> 20} MiB; check that it is the right file"
+            )
+        yield chunk
 
 
 def _locate(source: str | os.PathLike[str]) -> Path:
@@ -74,13 +86,11 @@ def _download(name: str) -> Path:
     raise ManyheadsError(f"{name} {problem}")
 
 
-def _depth(value: object) -> int:
-    depth, level = 0, [value]
-    while level := [item for item in level if isinstance(item, dict | list)]:
+def _depth(config: object) -> int:
+    depth = 0
+    level = [config]
+    while any(isinstance(item, dict | list) for item in level):
         depth += 1
-        level = [child for item in level for child in _children(item)]
+        values = [value for item in level if isinstance(item, dict) for value in item.values()]
+        level = values + [value for item in level if isinstance(item, list) for value in item]
     return depth
-
-
-def _children(container: Any) -> Any:
-    return container.values() if isinstance(container, dict) else container

@@ -7,7 +7,7 @@ from pathlib import Path
 from manyheads.errors import ManyheadsError
 from manyheads.files.decoding import file_name
 from manyheads.files.formats import DataFile
-from manyheads.files.headers import named_texts, plain_name, whole_number
+from manyheads.files.rows import named_texts, plain_name, whole_number
 
 _COLUMNS = ("Text", "Pronoun", "Pronoun-offset", "A", "A-offset", "A-coref", "B", "B-offset", "B-coref")
 _TRUTHS = dict.fromkeys(("true", "1", "yes"), True) | dict.fromkeys(("false", "0", "no"), False)
@@ -32,9 +32,8 @@ def read_coref(path: Path) -> Iterator[CorefExample]:
         first_is_right = _truth(cells, "A-coref", row.where)
         if first_is_right != _truth(cells, "B-coref", row.where):
             found = True
-            yield CorefExample(
-                cells["Text"], pronoun, *((first, second) if first_is_right else (second, first))
-            )
+            right, wrong = (first, second) if first_is_right else (second, first)
+            yield CorefExample(cells["Text"], pronoun, right, wrong)
     if not found:
         raise ManyheadsError(
             f"{file_name(path)} has no row where just one of A-coref and B-coref is TRUE; add some"
@@ -42,7 +41,8 @@ def read_coref(path: Path) -> Iterator[CorefExample]:
 
 
 def _span(cells: dict[str, str], column: str, where: str) -> tuple[int, int]:
-    mention, offset = cells[column].strip(), cells[f"{column}-offset"].strip()
+    mention = cells[column].strip()
+    offset = cells[f"{column}-offset"].strip()
     start = whole_number(offset)
     if start is None or start < 0:
         raise ManyheadsError(f"{where}: {column}-offset is {offset!r}; write a whole number, counting from 0")

@@ -1,5 +1,6 @@
 """Users' files as text: gzipped or not, in any common encoding, with any line endings."""
 
+import codecs
 import gzip
 import io
 import re
@@ -7,17 +8,20 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import BinaryIO
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.charsets import Decoder, UndecodableError
 
 STANDARD_INPUT = Path("-")
 RECORD_LIMIT = 64 * 1024**2
-_PIECE = 64 * 1024
+_CHUNK_BYTES = 64 * 1024
 
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp1250", "cp1251", "cp1252", "cp932", "gb18030", "cp949"),
+)
 _GZIP = b"\x1f\x8b"
 _NOT_TEXT = {
     rb"%PDF-": "a PDF",
@@ -27,7 +31,7 @@ _NOT_TEXT = {
     rb"BZh[1-9]1AY|\xfd7zXZ|\x28\xb5\x2f\xfd": "compressed with something other than gzip",
     rb"version https://git-lfs\.": "a Git LFS pointer to a file that was not downloaded",
 }
-_CONTROLS = re.compile(r"[\x01-\x08\x0e-\x19]")
+_GIVE_TEXT = "give plain text, CSV, JSON Lines, xlsx or Parquet"
 
 
 def file_name(path: Path) -> str:
@@ -35,74 +39,69 @@ def file_name(path: Path) -> str:
     return "standard input" if path == STANDARD_INPUT else str(path)
 
 
-def read_text(path: Path, *, limit: int) -> str:
-    """The whole of a small file, which may hold `limit` bytes once unzipped. Line endings become `\\n`."""
-
-    def capped(pieces: Iterable[bytes]) -> Iterator[bytes]:
-        size = 0
-        for piece in pieces:
-            size += len(piece)
-            if size > limit:
-                amount = f"{limit >> 20} MiB" if limit % 2**20 == 0 else f"{limit:,} bytes"
-                raise ManyheadsError(
-                    f"{file_name(path)} is larger than the limit of {amount}; check that it is the right file"
-                )
-            yield piece
-
-    return "".join(decode(capped(read_bytes(path)), file_name(path)))
-
-
-def read_lines(path: Path) -> Iterator[str]:
-    """Stream a file's lines. Each ends in `\\n`, but the last may not."""
-    name = file_name(path)
-    return split_lines(decode(read_bytes(path), name), name)
-
-
 def read_bytes(path: Path) -> Iterator[bytes]:
-    """Stream a file, or standard input, in pieces. Gzip is known by its content, and unzipped."""
+    """Stream a file, or standard input, in chunks. Gzip is known by its content, and unzipped."""
     with reporting_read_errors(file_name(path)), ExitStack() as stack:
         stream = sys.stdin.buffer if path == STANDARD_INPUT else stack.enter_context(path.open("rb"))
-        piece = stream.read(_PIECE)
+        chunk = stream.read(_CHUNK_BYTES)
         source: io.BufferedIOBase | BinaryIO = stream
-        if piece.startswith(_GZIP):
-            source = stack.enter_context(gzip.GzipFile(fileobj=_Rewound(piece, stream)))
-            piece = source.read(_PIECE)
-        while piece:
-            yield piece
-            piece = source.read(_PIECE)
+        if chunk.startswith(_GZIP):
+            source = stack.enter_context(gzip.GzipFile(fileobj=_Rewound(chunk, stream)))
+            chunk = source.read(_CHUNK_BYTES)
+        while chunk:
+            yield chunk
+            chunk = source.read(_CHUNK_BYTES)
 
 
-def decode(pieces: Iterator[bytes], name: str) -> Iterator[str]:
-    """Pieces of bytes to pieces of text, with no byte-order mark and every line ending as `\\n`."""
-    start = next(pieces, b"")
+def decode(chunks: Iterator[bytes], name: str) -> Iterator[str]:
+    """Chunks of bytes to chunks of text, with no byte-order mark and every line ending as `\\n`."""
+    start = next(chunks, b"")
     for signature, kind in _NOT_TEXT.items():
         if re.match(signature, start):
-            raise ManyheadsError(f"{name} is {kind}; give plain text, CSV, JSON Lines, xlsx or Parquet")
-    decoder = Decoder(start)
+            raise ManyheadsError(f"{name} is {kind}; {_GIVE_TEXT}")
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     line = 1
-    for piece in chain([start] if start else [], pieces, [b""]):
-        try:
-            text = newlines.decode(decoder.decode(piece), final=not piece)
-        except UndecodableError as error:
-            if b"\0" in start and not start.startswith((b"\xff\xfe", b"\xfe\xff")):
-                raise _binary(name, line) from None
-            raise ManyheadsError(f"{name} line {line + error.lines} {error}; save it as UTF-8") from None
-        if "\0" in text:
-            raise _binary(name, line + text.count("\n", 0, text.index("\0")))
-        if piece is start and len(_CONTROLS.findall(text)) > 1 + len(text) // 20:
-            raise _binary(name, line)
-        line += text.count("\n")
-        # Files that were joined with `cat` have a mark at each seam.
-        if text := text.replace("\ufeff", ""):
+    try:
+        for decoded in _decode_chunks(chain([start], chunks), name):
+            # Files that were joined with `cat` have a byte-order mark at each seam.
+            text = newlines.decode(decoded).replace("\ufeff", "")
+            if "\0" in text:
+                line += text.count("\n", 0, text.index("\0"))
+                raise ManyheadsError(f"{name} holds binary data at line {line}; {_GIVE_TEXT}")
+            line += text.count("\n")
             yield text
+    except UnicodeDecodeError as error:
+        line += error.object.count(b"\n", 0, error.start)
+        raise ManyheadsError(f"{name} line {line} cannot be decoded ({error}); save it as UTF-8") from None
+    yield newlines.decode("", final=True)
 
 
-def split_lines(pieces: Iterable[str], name: str) -> Iterator[str]:
+def _decode_chunks(chunks: Iterator[bytes], name: str) -> Iterator[str]:
+    for chunk in chunks:
+        # ASCII says nothing of the encoding, so detection waits for the first chunk that holds more.
+        if chunk.isascii() and b"\0" not in chunk:
+            yield chunk.decode("ascii")
+            continue
+        sample = b"".join([chunk, *islice(chunks, 3)])
+        yield from codecs.iterdecode(chain([sample], chunks), _detect_encoding(sample, name))
+
+
+def _detect_encoding(sample: bytes, name: str) -> str:
+    import chardet
+
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False, no_match_encoding=None)
+    if found["encoding"] is None:
+        raise ManyheadsError(f"{name} holds binary data, or text in an unknown encoding; {_GIVE_TEXT}")
+    return found["encoding"]
+
+
+def split_lines(chunks: Iterable[str], name: str) -> Iterator[str]:
+    """Each line ends in `\\n`, but the last may not."""
     unfinished: list[str] = []
-    size, number = 0, 1
-    for piece in pieces:
-        first, *rest = piece.split("\n")
+    size = 0
+    number = 1
+    for chunk in chunks:
+        first, *rest = chunk.split("\n")
         unfinished.append(first)
         size += len(first.encode())
         check_record_size(size, f"{name} line {number}")
@@ -124,17 +123,12 @@ def check_record_size(size: int, where: str) -> None:
         )
 
 
-def _binary(name: str, line: int) -> ManyheadsError:
-    return ManyheadsError(
-        f"{name} holds binary data at line {line}; give plain text, CSV, JSON Lines, xlsx or Parquet"
-    )
-
-
 class _Rewound(io.RawIOBase):
     """A stream with its first bytes put back, since a pipe cannot seek."""
 
     def __init__(self, start: bytes, rest: BinaryIO) -> None:
-        self._start, self._rest = io.BytesIO(start), rest
+        self._start = io.BytesIO(start)
+        self._rest = rest
 
     def read(self, size: int = -1) -> bytes:
         return self._start.read(size) or self._rest.read(size)

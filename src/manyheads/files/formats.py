@@ -1,4 +1,4 @@
-"""Telling a file's format, from its content where that is certain and otherwise from its name."""
+"""A file's format, which its name gives. Only a file without a known ending is judged by its content."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -8,11 +8,17 @@ from pathlib import Path
 from typing import Literal, Self
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.binary_tables import PARQUET_START, XLSX_START, read_parquet, read_workbook
 from manyheads.files.decoding import decode, file_name, read_bytes, split_lines
-from manyheads.files.delimited import SEPARATORS, read_delimited
-from manyheads.files.headers import Row, plain_name
 from manyheads.files.json_rows import read_json
+from manyheads.files.rows import Row, plain_name
+from manyheads.files.tables import (
+    PARQUET_START,
+    SEPARATORS,
+    XLSX_START,
+    read_delimited,
+    read_parquet,
+    read_workbook,
+)
 
 Format = Literal["text", "delimited", "json", "conllu", "xlsx", "parquet"]
 
@@ -28,7 +34,6 @@ SUFFIXES: dict[str, Format] = {
     ".xlsx": "xlsx",
     ".parquet": "parquet",
 }
-_TITLE_LINES = 10
 _JSON_START = re.compile(
     r"""\s* (?: (?:\[\s*){0,2} \{\s* "[^"\n]*" \s*:              # an object, perhaps in a list
               | \[\s* "(?:[^"\\\n]|\\.)*" \s* (?:,\s*"|\]\s*$) )  # a list of texts
@@ -48,58 +53,58 @@ class DataFile:
 
     path: Path
     format: Format
-    expected: Collection[str]
+    known: Collection[str]
     _bytes: Iterator[bytes]
     _text: Iterator[str]
+    _opening: str = ""
 
     @classmethod
-    def open(cls, path: Path, expected: Collection[str]) -> Self:
-        """`expected` holds the plain names of the columns that the caller looks for."""
-        pieces = read_bytes(path)
-        start = next(pieces, b"")
-        pieces = chain([start], pieces)
+    def open(cls, path: Path, known: Collection[str]) -> Self:
+        """`known` holds the plain names of the columns that the caller looks for."""
+        chunks = read_bytes(path)
+        start = next(chunks, b"")
+        chunks = chain([start], chunks)
         if start.startswith(XLSX_START) and (suffix(path) == ".xlsx" or re.search(rb"xl/[a-z_]", start)):
-            return cls(path, "xlsx", expected, pieces, iter(()))
+            return cls(path, "xlsx", known, chunks, iter(()))
         if start.startswith(PARQUET_START + b"\x15") or (
             start and suffix(path) == ".parquet" and b"\0" in start
         ):
-            return cls(path, "parquet", expected, pieces, iter(()))
-        text = decode(pieces, file_name(path))
+            return cls(path, "parquet", known, chunks, iter(()))
+        text = filter(None, decode(chunks, file_name(path)))
         opening = next(text, "")
         kind = SUFFIXES.get(suffix(path), "text")
         if kind in ("xlsx", "parquet"):
             problem = f"is text, not {kind}" if opening else "is empty"
             raise ManyheadsError(f"{path} {problem}; export it again, or correct its name")
-        if kind == "text" and suffix(path) != ".md":
-            kind = _sniff(opening, expected)
-        return cls(path, kind, expected, iter(()), chain([opening], text))
+        if suffix(path) not in SUFFIXES:
+            kind = _sniff(opening, known)
+        return cls(path, kind, known, iter(()), chain([opening], text), opening)
 
     def lines(self) -> Iterator[str]:
         return split_lines(self._text, file_name(self.path))
 
     def rows(self) -> Iterator[Row]:
         if self.format == "xlsx":
-            return read_workbook(self.path, self._bytes, self.expected)
+            return read_workbook(self.path, self._bytes, self.known)
         if self.format == "parquet":
             return read_parquet(self.path, self._bytes)
-        if self.format == "json":
-            return read_json(self._text, file_name(self.path), self.expected)
-        return read_delimited(self.lines(), file_name(self.path), self.expected)
+        if self.format == "json" or (self.format == "text" and _JSON_START.match(self._opening)):
+            return read_json(self._text, file_name(self.path), self.known)
+        return read_delimited(self.lines(), file_name(self.path), self.known)
 
 
-def _sniff(opening: str, expected: Collection[str]) -> Format:
-    """Standard input has no name, and spreadsheets save tables as .txt. Prose must never match here."""
+def _sniff(opening: str, known: Collection[str]) -> Format:
+    """The format of standard input, say. Prose must never be taken for anything else."""
     if _CONLLU_START.match(opening):
         return "conllu"
     if _JSON_START.match(opening):
         return "json"
-    for index, line in enumerate(opening.lstrip().split("\n")[:_TITLE_LINES]):
-        for separator in SEPARATORS:
-            cells = line.split(separator)
-            known = sum(plain_name(cell) in expected for cell in cells)
-            # Prose has a space after its commas, and a header seldom does.
-            bare = all(re.fullmatch(r'"?(?:\w[\w .:-]{0,40}\w|\w)?"?', cell) for cell in cells)
-            convincing = known and (bare or known == len(cells)) if index == 0 else bare and known > 1
-            if len(cells) > 1 and convincing:
-                return "delimited"
+    first_line = opening.lstrip().partition("\n")[0]
+    for separator in SEPARATORS:
+        cells = first_line.split(separator)
+        names = sum(plain_name(cell) in known for cell in cells)
+        # Prose has a space after its commas, and a header seldom does.
+        bare = all(re.fullmatch(r'"?(?:\w[\w .:-]{0,40}\w|\w)?"?', cell) for cell in cells)
+        if len(cells) > 1 and names and (bare or names == len(cells)):
+            return "delimited"
     return "text"

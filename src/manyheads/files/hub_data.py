@@ -7,7 +7,7 @@ from typing import Any
 
 from manyheads.errors import ManyheadsError
 from manyheads.files.extras import import_extra
-from manyheads.files.headers import Row, list_names
+from manyheads.files.rows import Row, list_names
 
 _PREFIX = "hf:"
 _SPELLING = "hf:owner/name[:config][:split]"

@@ -7,22 +7,22 @@ from itertools import chain
 
 from manyheads.errors import ManyheadsError
 from manyheads.files.decoding import RECORD_LIMIT, check_record_size
-from manyheads.files.headers import Row, plain_name
+from manyheads.files.rows import Row, plain_name
 
 _DECODER = json.JSONDecoder()
 _CONTENT = re.compile(r"\S")
 
 
-def read_json(pieces: Iterator[str], name: str, expected: Collection[str]) -> Iterator[Row]:
+def read_json(chunks: Iterator[str], name: str, known: Collection[str]) -> Iterator[Row]:
     """Rows from an array, from values that follow one another, or from one object that wraps a table."""
-    scanner = _Scanner(pieces, name)
+    scanner = _Scanner(chunks, name)
     first = True
-    while start := scanner.peek():
-        if start == "[":
+    while scanner.peek():
+        if scanner.peek() == "[":
             yield from _array_rows(scanner)
         else:
             row = scanner.value()
-            yield from _unwrap(row, expected) if first and not scanner.peek() else [row]
+            yield from _unwrap(row, known) if first and not scanner.peek() else [row]
         first = False
 
 
@@ -37,15 +37,16 @@ def _array_rows(scanner: "_Scanner") -> Iterator[Row]:
         yield from chain([first], items)
 
 
-def _unwrap(row: Row, expected: Collection[str]) -> Iterator[Row]:
+def _unwrap(row: Row, known: Collection[str]) -> Iterator[Row]:
     """A file's only object may be `{"data": [rows]}`, `{"text": [...], "label": [...]}` or simply a row."""
     whole = row.cells
     items: list[object] | None = None
     if isinstance(whole, dict) and whole:
-        named = [value for key, value in whole.items() if plain_name(key) in expected]
+        named = [value for key, value in whole.items() if plain_name(key) in known]
         lists = [value for value in whole.values() if isinstance(value, list) and value]
         tables = [value for value in lists if isinstance(value[0], dict) and not _is_turn(value[0])]
-        if named and (columns := _columns(whole)):
+        columns = _columns(whole)
+        if named and columns:
             items = [dict(zip(whole, cells, strict=True)) for cells in zip(*columns, strict=True)]
         elif isinstance(whole.get("columns"), list) and _is_grid(whole.get("data"), len(whole["columns"])):
             items = [dict(zip(map(str, whole["columns"]), cells, strict=True)) for cells in whole["data"]]
@@ -82,18 +83,23 @@ def _is_turn(item: dict[str, object]) -> bool:
 class _Scanner:
     """Holds only as much of the text as the value being read needs."""
 
-    def __init__(self, pieces: Iterator[str], name: str) -> None:
-        self._pieces, self._name = pieces, name
-        self._text, self._position, self._line = "", 0, 1
+    def __init__(self, chunks: Iterator[str], name: str) -> None:
+        self._chunks = chunks
+        self._name = name
+        self._text = ""
+        self._position = 0
+        self._line = 1
 
     def peek(self) -> str:
         """Skip white space, and give the next character, or "" at the end."""
-        while not (found := _CONTENT.search(self._text, self._position)):
+        while True:
+            found = _CONTENT.search(self._text, self._position)
+            if found:
+                self._advance(found.start())
+                return found[0]
             self._advance(len(self._text))
             if not self._read_more():
                 return ""
-        self._advance(found.start())
-        return found[0]
 
     def value(self) -> Row:
         self.peek()
@@ -135,14 +141,16 @@ class _Scanner:
     def _read_more(self) -> bool:
         """Double the unread text, so that parsing a long value again and again stays linear."""
         unread = self._text[self._position :]
-        added, size = [], 0
-        for piece in self._pieces:
-            added.append(piece)
-            size += len(piece)
+        added = []
+        size = 0
+        for chunk in self._chunks:
+            added.append(chunk)
+            size += len(chunk)
             if size > min(len(unread), RECORD_LIMIT - len(unread)):
                 break
         if added:
-            self._text, self._position = "".join([unread, *added]), 0
+            self._text = "".join([unread, *added])
+            self._position = 0
         return bool(added)
 
     def _malformed(self, reason: str, position: int) -> ManyheadsError:

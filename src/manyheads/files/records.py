@@ -9,11 +9,11 @@ from stat import S_ISDIR
 
 from manyheads.errors import ManyheadsError
 from manyheads.files.chats import read_messages
-from manyheads.files.columns import Columns, choose_columns, expected_names, holds_chat
+from manyheads.files.columns import Columns, choose_columns, holds_chat, known_names
 from manyheads.files.decoding import STANDARD_INPUT, file_name, reporting_read_errors
 from manyheads.files.formats import SUFFIXES, DataFile, suffix
-from manyheads.files.headers import Row, cell_text, whole_number
 from manyheads.files.hub_data import is_dataset, names_dataset, read_dataset, read_named_dataset
+from manyheads.files.rows import Row, cell_text, whole_number
 from manyheads.files.treebank import sentence_texts
 
 __all__ = ["Columns", "Record", "read_records"]
@@ -91,7 +91,7 @@ def _files_in(folder: Path) -> list[Path]:
 
 def _from_file(path: Path, columns: Columns, *, alone: bool) -> Iterator[Record]:
     name = file_name(path)
-    file = DataFile.open(path, expected_names(columns))
+    file = DataFile.open(path, known_names(columns))
     if file.format == "conllu":
         yield from (Record(text, where=where) for where, text in sentence_texts(file.lines(), name))
     elif file.format != "text":

@@ -1,15 +1,18 @@
 """CoNLL-U treebanks, as words with their governors and their places in the surface sentence."""
 
+import io
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, TextIO, cast
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.decoding import check_record_size, file_name, read_lines
+from manyheads.files.decoding import check_record_size, decode, file_name, read_bytes, split_lines
 
-_FIELDS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
+_FIELDS = 10
+Token = dict[str, Any]
+"""A line as `conllu` parses it. Its id is a word's number, or `(first, "-", last)` for a multiword token."""
 
 
 @dataclass(frozen=True)
@@ -23,109 +26,129 @@ class Sentence:
     spans: tuple[tuple[int, int], ...]
 
 
-class _Token(NamedTuple):
-    """A word, or a multiword token that stands for the words `first` to `last`."""
-
-    where: str
-    first: int
-    last: int
-    form: str
-    head: int | None
-    relation: str
-    space_after: bool
-
-
 def read_treebank(path: Path) -> Iterator[Sentence]:
+    name = file_name(path)
     found = False
-    for tokens in _sentences(read_lines(path), file_name(path)):
-        words = [token for token in tokens if token.first == token.last]
-        governors = tuple(_governor(word, len(words)) for word in words)
-        text, spans = _surface(tokens)
+    for tokens in _parse(split_lines(decode(read_bytes(path), name), name), name):
         found = True
-        yield Sentence(tuple(w.form for w in words), governors, tuple(w.relation for w in words), text, spans)
+        words = _words(tokens)
+        text, spans = _surface(tokens)
+        yield Sentence(
+            words=tuple(word["form"] for word in words),
+            governors=tuple(_governor(word, len(words)) for word in words),
+            relations=tuple(word["deprel"] for word in words),
+            text=text,
+            spans=spans,
+        )
     if not found:
-        raise ManyheadsError(f"{file_name(path)} holds no sentences; give a CoNLL-U treebank")
+        raise ManyheadsError(f"{name} holds no sentences; give a CoNLL-U treebank")
 
 
 def sentence_texts(lines: Iterable[str], name: str) -> Iterator[tuple[str, str]]:
-    """Each sentence's place in the file and its text. These need no parse."""
-    for tokens in _sentences(lines, name):
-        yield tokens[0].where, _surface(tokens)[0]
+    """Each sentence's place in the file and its text. These need no dependencies."""
+    for tokens in _parse(lines, name):
+        text, _ = _surface(tokens)
+        yield tokens[0]["where"], text
 
 
-def _sentences(lines: Iterable[str], name: str) -> Iterator[list[_Token]]:
-    tokens: list[_Token] = []
-    words = size = 0
-    for number, line in enumerate(chain(lines, [""]), start=1):
-        where = f"{name} line {number}"
-        if not line.strip():
-            for token in tokens:
-                if token.last > words:
-                    raise ManyheadsError(f"{token.where} covers words that its sentence lacks; add them")
+class _NumberedLines(io.IOBase):
+    """Lines as the open file that `conllu` wants. `places` says where the current sentence's tokens stand."""
+
+    read = None  # conllu checks for this attribute, and only iterates.
+
+    def __init__(self, lines: Iterable[str], name: str) -> None:
+        self._lines = enumerate(lines, start=1)
+        self._name = name
+        self._size = 0
+        self.places: list[str] = []
+
+    def __next__(self) -> Any:
+        number, line = next(self._lines)
+        self._size = self._size + len(line) if line.strip() else 0
+        check_record_size(self._size, f"the sentence at {self._name} line {number}")
+        if line.strip() and not line.lstrip().startswith("#"):
+            self.places.append(f"{self._name} line {number}")
+        return line
+
+
+def _parse(lines: Iterable[str], name: str) -> Iterator[list[Token]]:
+    import conllu
+    from conllu.exceptions import ParseException
+
+    file = _NumberedLines(lines, name)
+    try:
+        for sentence in conllu.parse_incr(cast(TextIO, file)):
+            tokens = [{**token, "where": where} for token, where in zip(sentence, file.places, strict=True)]
+            file.places = []
+            # An empty node, such as 8.1, is no part of the text.
+            tokens = [token for token in tokens if not isinstance(token["id"], tuple) or "-" in token["id"]]
+            _check_numbering(tokens)
             if tokens:
                 yield tokens
-            tokens, words, size = [], 0, 0
-        elif not line.lstrip().startswith("#") and (parsed := _token(line, where)):
-            if parsed.first != words + 1:
-                raise ManyheadsError(
-                    f"{where} has word {parsed.first} where word {words + 1} is due; "
-                    "number each sentence from 1, and leave an empty line between sentences"
-                )
-            size += len(line)
-            check_record_size(size, f"the sentence at {where}")
-            tokens.append(parsed)
-            words += parsed.first == parsed.last
-
-
-def _token(line: str, where: str) -> _Token | None:
-    """None for an empty node, which is no part of the text."""
-    from conllu.exceptions import ParseException
-    from conllu.parser import parse_dict_value, parse_id_value, parse_int_value
-
-    # The library's own line parser lets missing fields pass, and splits at double spaces too.
-    cells = [cell.strip(" ") for cell in line.strip().split("\t")]
-    if len(cells) != len(_FIELDS):
+    except ParseException as error:
         raise ManyheadsError(
-            f"{where} has {len(cells)} tab-separated fields; a CoNLL-U word has {len(_FIELDS)}, with _ for "
-            "those that are empty"
-        )
-    fields = dict(zip(_FIELDS, cells, strict=True))
-    try:
-        index, head = parse_id_value(fields["id"]), parse_int_value(fields["head"])
-    except (ParseException, ValueError) as error:
-        raise ManyheadsError(f"{where}: {error} Correct its ID or HEAD field") from None
-    if index is None or not fields["form"]:
-        raise ManyheadsError(f"{where} lacks its ID or FORM field; fill it in")
-    first, kind, last = (index, "", index) if isinstance(index, int) else index
-    if kind == "-" and last <= first:
-        raise ManyheadsError(f"{where} has the ID {fields['id']}; a range must cover two words or more")
-    if kind == ".":
-        return None
-    space_after = (parse_dict_value(fields["misc"]) or {}).get("SpaceAfter") != "No"
-    return _Token(where, first, last, fields["form"], head, fields["deprel"], space_after)
+            f"the sentence at {file.places[0]} is not CoNLL-U ({error}); give {_FIELDS} tab-separated fields a word"
+        ) from None
 
 
-def _governor(word: _Token, length: int) -> int:
-    if word.head is None or word.relation in ("", "_"):
-        raise ManyheadsError(f"{word.where} has no HEAD or no DEPREL; give a treebank with dependencies")
-    if not 0 <= word.head <= length or word.head == word.first:
+def _check_numbering(tokens: list[Token]) -> None:
+    length = len(_words(tokens))
+    due = 1
+    for token in tokens:
+        where = token["where"]
+        if "misc" not in token or not token["form"]:
+            raise ManyheadsError(
+                f"{where} lacks some of CoNLL-U's {_FIELDS} fields; write _ for an empty one"
+            )
+        first, last = _word_range(token)
+        if first != due:
+            raise ManyheadsError(
+                f"{where} has word {first} where word {due} is due; "
+                "number each sentence from 1, and leave an empty line between sentences"
+            )
+        if isinstance(token["id"], int):
+            due += 1
+        elif not first < last <= length:
+            raise ManyheadsError(
+                f"{where} has the ID {first}-{last}; a range covers two or more of the words"
+            )
+
+
+def _words(tokens: list[Token]) -> list[Token]:
+    return [token for token in tokens if isinstance(token["id"], int)]
+
+
+def _word_range(token: Token) -> tuple[int, int]:
+    if isinstance(token["id"], tuple):
+        return token["id"][0], token["id"][2]
+    return token["id"], token["id"]
+
+
+def _governor(word: Token, length: int) -> int:
+    head = word["head"]
+    if head is None or word["deprel"] in ("", "_"):
+        raise ManyheadsError(f"{word['where']} has no HEAD or no DEPREL; give a treebank with dependencies")
+    if not 0 <= head <= length or head == word["id"]:
         raise ManyheadsError(
-            f"{word.where} has HEAD {word.head}; it must be 0 or another of the sentence's {length} words"
+            f"{word['where']} has HEAD {head}; it must be 0 or another of the sentence's {length} words"
         )
-    return word.head - 1
+    return head - 1
 
 
-def _surface(tokens: list[_Token]) -> tuple[str, tuple[tuple[int, int], ...]]:
-    words = [token.form for token in tokens if token.first == token.last]
+def _surface(tokens: list[Token]) -> tuple[str, tuple[tuple[int, int], ...]]:
+    forms = [word["form"] for word in _words(tokens)]
     text = ""
     spans: list[tuple[int, int]] = []
     for token in tokens:
-        if token.first <= len(spans):
+        first, last = _word_range(token)
+        if first <= len(spans):
             continue  # A word of the multiword token before it.
-        parts = words[token.first - 1 : token.last]
-        if "".join(parts) == token.form:
+        parts = forms[first - 1 : last]
+        if "".join(parts) == token["form"]:
             spans += pairwise(accumulate(map(len, parts), initial=len(text)))
         else:
-            spans += [(len(text), len(text) + len(token.form))] * len(parts)
-        text += token.form + " " * token.space_after
-    return text[: spans[-1][1]], tuple(spans)
+            spans += [(len(text), len(text) + len(token["form"]))] * len(parts)
+        text += token["form"]
+        if (token["misc"] or {}).get("SpaceAfter") != "No":
+            text += " "
+    return text.removesuffix(" "), tuple(spans)

@@ -6,19 +6,19 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from manyheads.calculator.configs import edited as pruned
 from manyheads.calculator.configs.dialects import CHUNKED, FULL, LINEAR, SLIDING
 from manyheads.calculator.configs.families import (
-    BOTH_WAYS,
-    DIM,
+    BIDIRECTIONAL,
     FAMILIES,
+    HEAD_DIM,
     IRREGULAR,
-    KV,
-    TYPES,
+    KV_HEADS,
+    LAYER_TYPES,
     WINDOW,
     Family,
 )
 from manyheads.calculator.configs.fields import Fields
+from manyheads.calculator.configs.record import RECORD, apply_record, check_format
 from manyheads.calculator.layers import AttentionLayer, Latent, ModelShape
 from manyheads.calculator.widths import head_width
 from manyheads.errors import ManyheadsError
@@ -49,12 +49,13 @@ _HARMLESS = re.compile(
 def describe_attention(config: Mapping[str, Any]) -> ModelShape:
     """The attention layers of a model, from its config.json or `model.config.to_dict()`."""
     whole = Fields(config)
-    record = whole.section(pruned.RECORD) if whole.get(pruned.RECORD) is not None else None
+    record = whole.section(RECORD) if whole.get(RECORD) is not None else None
     if record:
-        pruned.check_format(record)
+        check_format(record)
     fields = _text_model(whole)
     notes = [f"Only the text model ({fields.prefix[:-1]}) is counted."] if fields.prefix else []
-    if (family := FAMILIES.get(_family_name(fields))) is None:
+    family = FAMILIES.get(_family_name(fields))
+    if family is None:
         family, fields = _unlisted(fields)
         notes.append(
             "This family is not one that calc has been checked against. Its config uses only Llama's "
@@ -66,9 +67,9 @@ def describe_attention(config: Mapping[str, Any]) -> ModelShape:
     if family.adjust:
         layers = family.adjust(fields, layers)
     if record:
-        layers = pruned.apply_record(record, layers)
+        layers = apply_record(record, layers)
     if family.kind == "recurrent" or (
-        fields.get(TYPES) and {LINEAR, "mamba", "conv"} & set(fields.words(TYPES))
+        fields.get(LAYER_TYPES) and {LINEAR, "mamba", "conv"} & set(fields.words(LAYER_TYPES))
     ):
         notes.append(
             "Linear-attention and state-space layers keep a state of fixed size, which is not counted."
@@ -86,15 +87,18 @@ def _family_name(fields: Fields) -> str:
     name = fields.get("model_type") or ""
     if not isinstance(name, str):
         raise fields.malformed("model_type", "a string")
-    return name.removeprefix(f"{pruned.RECORD}_")
+    return name.removeprefix(f"{RECORD}_")
 
 
 def _text_model(fields: Fields) -> Fields:
-    while nest := next((name for name in _NESTS if fields.get(name) is not None), None):
-        parent, fields = _family_name(fields), fields.section(nest)
-        if not fields.get("model_type") and f"{parent}_text" in FAMILIES:
-            fields = fields.updated({"model_type": f"{parent}_text"})
-    return fields
+    nest = next((name for name in _NESTS if fields.get(name) is not None), None)
+    if nest is None:
+        return fields
+    inner = fields.section(nest)
+    implied_type = f"{_family_name(fields)}_text"
+    if not inner.get("model_type") and implied_type in FAMILIES:
+        inner = inner.updated({"model_type": implied_type})
+    return _text_model(inner)
 
 
 def _unlisted(fields: Fields) -> tuple[Family, Fields]:
@@ -103,12 +107,12 @@ def _unlisted(fields: Fields) -> tuple[Family, Fields]:
     unknown = f"and calc does not know the family {name[:40]!r}" if name else "and it has no model_type"
     if fields.get("use_sliding_window") is False:
         fields = fields.updated({WINDOW: None})
-    if fields.get(TYPES) is not None and set(fields.words(TYPES)) == {FULL}:
-        fields = fields.updated({TYPES: None, WINDOW: None})
+    if fields.get(LAYER_TYPES) is not None and set(fields.words(LAYER_TYPES)) == {FULL}:
+        fields = fields.updated({LAYER_TYPES: None, WINDOW: None})
     for key, value in fields.values.items():
         if value and _SUSPECT.search(str(key)) and not _HARMLESS.match(str(key)):
             raise fields.unreadable(key, unknown)
-    family = Family(needs=("hidden_size", "num_attention_heads", "num_hidden_layers", KV))
+    family = Family(needs=("hidden_size", "num_attention_heads", "num_hidden_layers", KV_HEADS))
     _standardised(fields, family)
     classes = fields.get("architectures")
     is_decoder = (
@@ -125,10 +129,10 @@ def _standardised(fields: Fields, family: Family) -> Fields:
     """The same config in the fields that Llama and Gemma use."""
     fields = replace(fields, values={**family.defaults, **fields.values})
     for name in family.needs:
-        if name not in fields or (name == TYPES and fields.get(name) is None):
+        if name not in fields or (name == LAYER_TYPES and fields.get(name) is None):
             raise fields.missing(name)
-    if BOTH_WAYS not in family.ignores and fields.get(BOTH_WAYS) not in (None, False, "vision"):
-        raise fields.unreadable(BOTH_WAYS)
+    if BIDIRECTIONAL not in family.ignores and fields.get(BIDIRECTIONAL) not in (None, False, "vision"):
+        raise fields.unreadable(BIDIRECTIONAL)
     if fields.get("kv_lora_rank") and family.kind != "latent":
         raise fields.unreadable("kv_lora_rank", "but its model_type has no latent attention")
     translated = family.dialect(fields) if family.dialect else {}
@@ -161,7 +165,7 @@ def _encoder_decoder(fields: Fields, *, is_t5: bool) -> list[AttentionLayer]:
             "num_hidden_layers": fields.layer_count(
                 depth, depth if "decoder" in depth else "num_hidden_layers"
             ),
-            DIM: fields.count("d_kv") if is_t5 else None,
+            HEAD_DIM: fields.count("d_kv") if is_t5 else None,
         }
         return _stack(Fields(shape, fields.prefix), stack, keeps_cache=name == "decoder")
 
@@ -185,7 +189,9 @@ def _stack(fields: Fields, stack: str, *, keeps_cache: bool, latent: bool = Fals
         if kind in _NOT_ATTENTION:
             continue
         if kind not in (FULL, "attention", *_WINDOW_FIELDS) and not (latent and "index_topk" in fields):
-            raise fields.updated({TYPES: kind}).unreadable(TYPES, "a kind of layer that calc does not cover")
+            raise fields.updated({LAYER_TYPES: kind}).unreadable(
+                LAYER_TYPES, "a kind of layer that calc does not cover"
+            )
         own = fields.updated(overrides[index]) if index in overrides else fields
         window = own.count(_WINDOW_FIELDS[kind]) if kind in _WINDOW_FIELDS else None
         layer = _latent_layer(own) if latent else _plain_layer(own)
@@ -195,8 +201,8 @@ def _stack(fields: Fields, stack: str, *, keeps_cache: bool, latent: bool = Fals
 
 def _layer_types(fields: Fields) -> list[str]:
     depth = fields.layer_count()
-    if fields.get(TYPES) is not None:
-        return fields.words(TYPES, depth)
+    if fields.get(LAYER_TYPES) is not None:
+        return fields.words(LAYER_TYPES, depth)
     windowed = [kind for kind, name in _WINDOW_FIELDS.items() if fields.get(name) is not None]
     return [windowed[0] if windowed and fields.flag("use_sliding_window", default=True) else FULL] * depth
 
@@ -211,18 +217,21 @@ def _overrides(fields: Fields) -> dict[int, Mapping[str, Any]]:
 
 
 def _plain_layer(fields: Fields) -> AttentionLayer:
-    d_model, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
-    kv_heads, d_head = fields.optional_count(KV) or heads, fields.optional_count(DIM)
+    d_model = fields.count("hidden_size")
+    heads = fields.count("num_attention_heads")
+    kv_heads = fields.optional_count(KV_HEADS) or heads
+    d_head = fields.optional_count(HEAD_DIM)
     try:
         d_head = head_width(d_model, heads, kv_heads, d_head)
     except ManyheadsError as error:
-        culprit = "num_attention_heads" if d_head is None and d_model % heads else KV
+        culprit = "num_attention_heads" if d_head is None and d_model % heads else KV_HEADS
         raise ManyheadsError(f"the config's {fields.prefix}{culprit} cannot work: {error}") from None
     return AttentionLayer("", 0, d_model, heads, kv_heads, d_head, d_head)
 
 
 def _latent_layer(fields: Fields) -> AttentionLayer:
-    d_model, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
+    d_model = fields.count("hidden_size")
+    heads = fields.count("num_attention_heads")
     d_rope = fields.count("qk_rope_head_dim", least=0)
     latent = Latent(fields.count("kv_lora_rank"), fields.optional_count("q_lora_rank"), d_rope)
     d_head = fields.count("qk_nope_head_dim") + d_rope

@@ -7,12 +7,10 @@ from typing import Any
 from manyheads.calculator.configs.fields import Fields
 from manyheads.calculator.layers import AttentionLayer
 
-FULL, SLIDING, CHUNKED, LINEAR = (
-    "full_attention",
-    "sliding_attention",
-    "chunked_attention",
-    "linear_attention",
-)
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+CHUNKED = "chunked_attention"
+LINEAR = "linear_attention"
 
 Standard = dict[str, Any]
 Dialect = Callable[[Fields], Standard]
@@ -86,7 +84,8 @@ def attention_at(field: str) -> Dialect:
 
 
 def jamba(fields: Fields) -> Standard:
-    period, offset = fields.count("attn_layer_period"), fields.count("attn_layer_offset", least=0)
+    period = fields.count("attn_layer_period")
+    offset = fields.count("attn_layer_offset", least=0)
     return _pattern(fields, lambda index: FULL if index % period == offset else LINEAR)
 
 
@@ -110,7 +109,8 @@ def nemotron_h(fields: Fields) -> Standard:
     if fields.get(name) is not None:
         kinds = fields.words(name)
     else:
-        name, letters = "hybrid_override_pattern", {"*": FULL, "M": LINEAR, "-": "mlp", "E": "moe"}
+        name = "hybrid_override_pattern"
+        letters = {"*": FULL, "M": LINEAR, "-": "mlp", "E": "moe"}
         pattern = fields.get(name)
         if not isinstance(pattern, str) or set(pattern) - set(letters):
             raise fields.malformed(name, "a string of the letters M, E, * and -")
@@ -170,8 +170,8 @@ def gemma4(fields: Fields) -> Standard:
     if "per_layer_config" in fields:
         return {"layer_types": kinds, "per_layer_config": fields.get("per_layer_config")}
     wide = {"head_dim": fields.count("global_head_dim")}
-    if fields.flag("attention_k_eq_v") and (kv_heads := fields.optional_count("num_global_key_value_heads")):
-        wide["num_key_value_heads"] = kv_heads
+    if fields.flag("attention_k_eq_v") and fields.get("num_global_key_value_heads") is not None:
+        wide["num_key_value_heads"] = fields.count("num_global_key_value_heads")
     per_layer = {str(index): wide for index, kind in enumerate(kinds) if kind == FULL}
     return {"layer_types": kinds, "per_layer_config": per_layer}
 

@@ -7,8 +7,11 @@ from typing import Any, Literal
 from manyheads.calculator.configs import dialects
 from manyheads.calculator.configs.dialects import LINEAR, Adjustment, Dialect, full_every
 
-KV, DIM, TYPES, WINDOW = "num_key_value_heads", "head_dim", "layer_types", "sliding_window"
-BOTH_WAYS = "use_bidirectional_attention"
+KV_HEADS = "num_key_value_heads"
+HEAD_DIM = "head_dim"
+LAYER_TYPES = "layer_types"
+WINDOW = "sliding_window"
+BIDIRECTIONAL = "use_bidirectional_attention"
 
 
 @dataclass(frozen=True)
@@ -24,20 +27,20 @@ class Family:
     adjust: Adjustment | None = None
 
 
-_MHA = Family(ignores=(KV, DIM))
+_MHA = Family(ignores=(KV_HEADS, HEAD_DIM))
 _LLAMA = Family()
-_GQA = Family(needs=(KV,))
-_GQA_DIM = Family(needs=(KV, DIM))
-_TYPED = Family(needs=(KV, DIM, TYPES))
-_LATENT = Family("latent", ignores=(KV, DIM), needs=("q_lora_rank",))
-_ENCODER = Family("encoder", ignores=(KV, DIM))
+_GQA = Family(needs=(KV_HEADS,))
+_GQA_DIM = Family(needs=(KV_HEADS, HEAD_DIM))
+_TYPED = Family(needs=(KV_HEADS, HEAD_DIM, LAYER_TYPES))
+_LATENT = Family("latent", ignores=(KV_HEADS, HEAD_DIM), needs=("q_lora_rank",))
+_ENCODER = Family("encoder", ignores=(KV_HEADS, HEAD_DIM))
 _SEVEN_B = {"hidden_size": 4096, "num_attention_heads": 32, "num_hidden_layers": 32}
 _GEMMA2 = {
     "hidden_size": 2304,
     "num_attention_heads": 8,
     "num_hidden_layers": 26,
-    KV: 4,
-    DIM: 256,
+    KV_HEADS: 4,
+    HEAD_DIM: 256,
     WINDOW: 4096,
 }
 
@@ -48,18 +51,18 @@ _TABLE: dict[str, Family] = {
     "modernbert-decoder": replace(_MHA, dialect=dialects.modernbert),
     # Grouped heads, with one kind of layer.
     "llama": Family(defaults=_SEVEN_B),
-    "mistral": Family(defaults={**_SEVEN_B, KV: 8, WINDOW: 4096}),
-    "gemma": Family(ignores=(BOTH_WAYS,), needs=(KV,), defaults={DIM: 256}),
+    "mistral": Family(defaults={**_SEVEN_B, KV_HEADS: 8, WINDOW: 4096}),
+    "gemma": Family(ignores=(BIDIRECTIONAL,), needs=(KV_HEADS,), defaults={HEAD_DIM: 256}),
     "apertus apertus1p5_text arcee aria_text cohere diffllama flex_olmo granite granitemoe granitemoeshared "
     "hunyuan_v1_dense hunyuan_v1_moe hyperclovax jais2 nanochat nemotron olmo olmo2 phi phi3": _LLAMA,
-    "olmoe": Family(ignores=(DIM,)),
-    "bitnet stablelm": Family(ignores=(DIM,), needs=(KV,)),
+    "olmoe": Family(ignores=(HEAD_DIM,)),
+    "bitnet stablelm": Family(ignores=(HEAD_DIM,), needs=(KV_HEADS,)),
     "emu3_text_model ernie4_5_moe exaone falcon_h1 mixtral phi4_multimodal phimoe starcoder2": _GQA,
     "ernie4_5 glm glm4 helium hy_v3 internlm3 iquestcoder minimax_m2 ministral3 param2moe qwen3_vl_text "
     "sarvam_moe seed_oss solar_open": _GQA_DIM,
     "minicpm5_moe": replace(_GQA_DIM, adjust=dialects.gated),
     "glm4_moe": replace(_GQA, dialect=dialects.rounded_down),
-    "ministral": Family(needs=(KV, WINDOW)),
+    "ministral": Family(needs=(KV_HEADS, WINDOW)),
     # Grouped heads in other words.
     "falcon RefinedWeb RefinedWebModel": replace(
         _MHA, defaults={"multi_query": True}, dialect=dialects.falcon
@@ -68,39 +71,41 @@ _TABLE: dict[str, Family] = {
     "chatglm": replace(_MHA, dialect=dialects.chatglm),
     "dbrx": replace(_MHA, dialect=dialects.dbrx),
     "mpt": replace(_MHA, dialect=dialects.mpt),
-    "openelm": Family(needs=(DIM,), dialect=dialects.openelm),
+    "openelm": Family(needs=(HEAD_DIM,), dialect=dialects.openelm),
     # Some layers have a window.
     "qwen2 qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text": replace(_GQA, dialect=dialects.qwen),
-    "qwen3": Family(needs=(KV,), defaults={DIM: 128}, dialect=dialects.qwen),
+    "qwen3": Family(needs=(KV_HEADS,), defaults={HEAD_DIM: 128}, dialect=dialects.qwen),
     "qwen2_moe": replace(_GQA, dialect=dialects.qwen2_moe),
     "qwen3_moe qwen3_vl_moe_text": replace(_GQA, dialect=dialects.qwen3_moe),
     "smollm3": replace(_GQA, dialect=dialects.smollm3),
-    "gemma2 vaultgemma": Family(ignores=(BOTH_WAYS,), defaults=_GEMMA2, dialect=full_every(2)),
+    "gemma2 vaultgemma": Family(ignores=(BIDIRECTIONAL,), defaults=_GEMMA2, dialect=full_every(2)),
     "gemma3_text": Family(defaults=_GEMMA2, dialect=full_every(6, "sliding_window_pattern")),
     "gemma3n_text": replace(_GQA_DIM, dialect=full_every(5), adjust=dialects.shared_cache),
     "gemma4_text gemma4_unified_text": replace(
         _GQA_DIM, dialect=dialects.gemma4, adjust=dialects.shared_cache
     ),
     "gpt_oss": replace(_GQA_DIM, dialect=full_every(2)),
-    "cohere2": Family(ignores=(DIM,), dialect=full_every(4, "sliding_window_pattern")),
+    "cohere2": Family(ignores=(HEAD_DIM,), dialect=full_every(4, "sliding_window_pattern")),
     "olmo3": Family(dialect=full_every(4)),
-    "afmoe": Family(needs=(DIM,), dialect=full_every(4, "global_attn_every_n_layers"), adjust=dialects.gated),
+    "afmoe": Family(
+        needs=(HEAD_DIM,), dialect=full_every(4, "global_attn_every_n_layers"), adjust=dialects.gated
+    ),
     "llama4_text": replace(_GQA_DIM, defaults={"attention_chunk_size": 8192}, dialect=dialects.llama4),
     "cohere2_moe cwm flint kolibri1 lara_mini mellum minimax_m3_vl_text": _TYPED,
-    "dots1 exaone4 exaone_moe granite_swa granitemoe_swa": Family(needs=(KV, TYPES)),
-    "ergo": Family(ignores=(DIM,), needs=(KV, TYPES)),
+    "dots1 exaone4 exaone_moe granite_swa granitemoe_swa": Family(needs=(KV_HEADS, LAYER_TYPES)),
+    "ergo": Family(ignores=(HEAD_DIM,), needs=(KV_HEADS, LAYER_TYPES)),
     "beam": replace(_TYPED, adjust=dialects.gated),
     "mimo_v2_flash": replace(_TYPED, adjust=dialects.mimo),
     # Hybrids: most layers keep a state of fixed size.
     "qwen3_next qwen3_5_text qwen3_5_moe_text": replace(
         _GQA_DIM, dialect=full_every(4, "full_attention_interval", others=LINEAR), adjust=dialects.gated
     ),
-    "granitemoehybrid lfm2_moe minimax olmo_hybrid": Family(needs=(KV, TYPES)),
+    "granitemoehybrid lfm2_moe minimax olmo_hybrid": Family(needs=(KV_HEADS, LAYER_TYPES)),
     "bamba": replace(_GQA, dialect=dialects.attention_at("attn_layer_indices")),
     "lfm2": replace(_GQA, dialect=dialects.attention_at("full_attn_idxs")),
     "jamba": replace(_GQA, dialect=dialects.jamba),
     "nemotron_h": replace(_GQA, dialect=dialects.nemotron_h),
-    "recurrent_gemma": Family(ignores=(DIM,), dialect=dialects.recurrent_gemma),
+    "recurrent_gemma": Family(ignores=(HEAD_DIM,), dialect=dialects.recurrent_gemma),
     "falcon_mamba mamba mamba2 rwkv xlstm": Family("recurrent"),
     # Latent attention.
     "axk1 deepseek_v2 deepseek_v3 glm4_moe_lite kimi_k2 minicpm3 mistral4 sarvam_mla youtu": _LATENT,
@@ -117,8 +122,8 @@ _TABLE: dict[str, Family] = {
     "modernbert": replace(_ENCODER, dialect=dialects.modernbert),
     # Encoder-decoders.
     "bart bigbird_pegasus blenderbot blenderbot-small fsmt m2m_100 marian mbart mvp nllb-moe pegasus "
-    "pegasus_x plbart speech_to_text whisper": Family("bart", ignores=(KV, DIM)),
-    "longt5 mt5 pop2piano switch_transformers t5 umt5": Family("t5", ignores=(KV, DIM)),
+    "pegasus_x plbart speech_to_text whisper": Family("bart", ignores=(KV_HEADS, HEAD_DIM)),
+    "longt5 mt5 pop2piano switch_transformers t5 umt5": Family("t5", ignores=(KV_HEADS, HEAD_DIM)),
 }
 FAMILIES = {name: family for names, family in _TABLE.items() for name in names.split()}
 

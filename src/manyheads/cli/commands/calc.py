@@ -9,7 +9,8 @@ from typer import Argument, Option
 from manyheads.cli import options
 from manyheads.cli.printing import print_json, print_table, print_text
 
-_SHAPE, _LOAD = "The shape, or changes to MODEL's", "The workload"
+_SHAPE = "The shape, or changes to MODEL's"
+_LOAD = "The workload"
 
 
 def _number(text: str, panel: str) -> object:

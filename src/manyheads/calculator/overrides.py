@@ -13,7 +13,7 @@ from manyheads.units import parse_count
 
 
 @dataclass(frozen=True)
-class Numbers:
+class ShapeOverrides:
     d_model: int | None = None
     heads: int | None = None
     kv_heads: int | None = None
@@ -21,7 +21,7 @@ class Numbers:
     layers: int | None = None
 
     @classmethod
-    def parse(cls, **given: int | str | None) -> "Numbers":
+    def parse(cls, **given: int | str | None) -> "ShapeOverrides":
         numbers = cls(
             **{name: parse_count(value, name) for name, value in given.items() if value is not None}
         )
@@ -41,9 +41,9 @@ class Numbers:
         return ModelShape(_repeated(layer, self.layers or 1), notes=notes)
 
     def apply(self, shape: ModelShape) -> ModelShape:
-        if self == Numbers():
+        if self == ShapeOverrides():
             return shape
-        if self.kv_heads and self == Numbers(kv_heads=self.kv_heads):
+        if self.kv_heads and self == ShapeOverrides(kv_heads=self.kv_heads):
             return _regrouped(shape, self.kv_heads)
         alike = list(count_alike(shape.layers))
         old = alike[0] if len(alike) == 1 else None
@@ -52,7 +52,8 @@ class Numbers:
                 "this model is not a stack of equal, ordinary attention layers, so only --kv-heads can be "
                 "changed; for other shapes leave the model out and give all the numbers"
             )
-        d_model, heads = self.d_model or old.d_model, self.heads or old.heads
+        d_model = self.d_model or old.d_model
+        heads = self.heads or old.heads
         kv_heads = self.kv_heads or (heads if old.kv_heads == old.heads else old.kv_heads)
         # A width that the config sets apart from d_model / heads stays as it is.
         explicit = None if old.d_head * old.heads == old.d_model else old.d_head

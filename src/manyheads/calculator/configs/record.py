@@ -6,24 +6,27 @@ from dataclasses import replace
 from manyheads.calculator.configs.fields import Fields
 from manyheads.calculator.layers import AttentionLayer
 from manyheads.errors import ManyheadsError
+from manyheads.record import RECORD_VERSION
 
 RECORD = "manyheads"
-_NEWEST_FORMAT = 1
 
 
 def check_format(record: Fields) -> None:
-    if (version := record.count("format_version")) > _NEWEST_FORMAT:
+    version = record.count("format_version")
+    if version > RECORD_VERSION:
         raise ManyheadsError(
             f"the config's {record.prefix}format_version is {version}, and this manyheads reads up to "
-            f"{_NEWEST_FORMAT}; upgrade manyheads"
+            f"{RECORD_VERSION}; upgrade manyheads"
         )
 
 
 def apply_record(record: Fields, layers: Sequence[AttentionLayer]) -> list[AttentionLayer]:
-    d_head, listed = record.count("d_head"), record.section("layers")
-    if strangers := listed.values.keys() - {layer.name for layer in layers}:
+    d_head = record.count("d_head")
+    listed = record.section("layers")
+    unknown = listed.values.keys() - {layer.name for layer in layers}
+    if unknown:
         raise ManyheadsError(
-            f"the config's {record.prefix}layers lists {min(strangers)!r}, which is not an attention layer "
+            f"the config's {record.prefix}layers lists {min(unknown)!r}, which is not an attention layer "
             "of this model; restore the checkpoint's own config.json"
         )
 
