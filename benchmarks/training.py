@@ -6,8 +6,9 @@ from pathlib import Path
 
 import torch
 
-from manyheads.api.train import summary, title, train
-from manyheads.training.recipes import lookup_material
+from manyheads.api.train import train
+from manyheads.report.summaries.train import training_table
+from manyheads.training.tasks import lookup_data
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:
@@ -35,13 +36,15 @@ def induction(seeds: int, steps: int | None) -> None:
 def compare(task: str, **settings: object) -> None:
     start = time.process_time()
     training = train(task, **settings)
-    print(f"{title(training)}; {(time.process_time() - start) / len(training.runs):.0f} CPU seconds a run\n")
-    print_table(*summary(training))
+    print(
+        f"{training._title()}; {(time.process_time() - start) / len(training.runs):.0f} CPU seconds a run\n"
+    )
+    print_table(*training_table(task, training.runs))
 
 
 def one_heads_weights(seeds: int, steps: int | None) -> None:
     """How a lone head divides its attention between the two facts that a question asks for."""
-    training_data = lookup_material()
+    training_data = lookup_data()
     ids, rows = training_data.held_out.ids, []
     for run in train("lookup", shapes=1, seeds=seeds, steps=steps).runs:
         run.model.set_attn_implementation("eager")
@@ -49,9 +52,9 @@ def one_heads_weights(seeds: int, steps: int | None) -> None:
         weights = []
         for pattern, row in zip(patterns, ids.tolist(), strict=True):
             words = training_data.tokenizer.convert_ids_to_tokens(row)
-            place_of = {word[0]: place for place, word in enumerate(words) if "=" in word}
-            asked = [(place, word) for place, word in enumerate(words) if word.endswith("?")]
-            weights += [pattern[place, [place_of[key] for key in word[:2]]] for place, word in asked]
+            index_of = {word[0]: index for index, word in enumerate(words) if "=" in word}
+            asked = [(index, word) for index, word in enumerate(words) if word.endswith("?")]
+            weights += [pattern[index, [index_of[key] for key in word[:2]]] for index, word in asked]
         lighter, heavier = torch.stack(weights).sort(1).values.mean(0).tolist()
         rows.append([str(run.seed), f"{heavier:.2f}", f"{lighter:.2f}"])
     print_table(["Seed", "Weight on the heavier fact", "On the lighter"], rows)

@@ -8,11 +8,6 @@ from manyheads.errors import ManyheadsError
 from manyheads.nn import KVCache, MultiHeadAttention
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def test_head_outputs_sum_to_the_output():
     layer = MultiHeadAttention(16, 4, 2, d_head=6, bias=True)
     result = layer(torch.randn(2, 5, 16), return_heads=True)
@@ -78,7 +73,7 @@ def test_autocast_with_a_cache_and_a_mask():
     assert_close(found.float(), layer(x, key_mask=real)[:, 4:], atol=0.02, rtol=0)
 
 
-def test_compiled_as_one_graph_it_gives_the_same_outputs_and_gradients():
+def test_compiled_as_one_graph_it_gives_the_same_outputs_and_gradients(unchecked_shapes):
     layer = MultiHeadAttention(16, 4, 2, causal=True, window=4, rope_base=1e4)
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     x = torch.randn(2, 6, 16, requires_grad=True)
@@ -90,7 +85,7 @@ def test_compiled_as_one_graph_it_gives_the_same_outputs_and_gradients():
 
 
 @torch.no_grad()
-def test_compiled_decoding_does_not_recompile_at_every_step():
+def test_compiled_decoding_does_not_recompile_at_every_step(unchecked_shapes):
     torch.compiler.reset()
     graphs = []
     layer, x = MultiHeadAttention(16, 4, 2, causal=True, rope_base=1e4), torch.randn(1, 24, 16)
@@ -135,7 +130,7 @@ def test_impossible_layers_are_refused_with_what_would_work(shape, options, mess
         ({"x": torch.zeros(1, 3, 16)}, "one KVCache for each layer and batch"),
     ],
 )
-def test_a_refused_call_leaves_the_cache_as_it_was(arguments, message):
+def test_a_refused_call_leaves_the_cache_as_it_was(arguments, message, unchecked_shapes):
     layer, cache = MultiHeadAttention(16, 4, 2, rope_base=1e4), KVCache()
     layer(torch.zeros(2, 2, 16), cache=cache)
     with pytest.raises(ManyheadsError, match=message):

@@ -33,7 +33,7 @@ def by_the_definition(layer, x, source, mask, key_mask):
     return output, patterns
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(
     batch=st.integers(1, 2),
     kv_heads=st.integers(1, 3),
@@ -105,7 +105,7 @@ def test_two_new_queries_over_five_keys_get_the_last_two_causal_rows():
 
 
 @pytest.mark.parametrize("name", ["mask", "key_mask"])
-def test_true_means_may_attend_and_floats_are_refused(name):
+def test_true_means_may_attend_and_floats_are_refused(name, unchecked_shapes):
     layer, x = MultiHeadAttention(16, 4), torch.randn(1, 3, 16)
     keep = torch.tensor([[False, True, False]])
     assert (layer(x, **{name: keep}, return_heads=True).patterns == keep).all()

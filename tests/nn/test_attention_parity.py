@@ -13,11 +13,6 @@ from manyheads.nn import MultiHeadAttention
 both_paths = pytest.mark.parametrize("return_heads", [False, True])
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def torch_layer(**options):
     module = nn.MultiheadAttention(24, 4, batch_first=True, dtype=torch.float64, **options)
     for parameter in module.parameters():

@@ -8,11 +8,6 @@ from manyheads.errors import ManyheadsError
 from manyheads.nn import KVCache, MultiHeadAttention
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def decoder(kv_heads=2, **options):
     return MultiHeadAttention(16, 4, kv_heads, causal=True, rope_base=100.0, **options).requires_grad_(False)
 

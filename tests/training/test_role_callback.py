@@ -58,7 +58,8 @@ def test_attached_it_reaches_reporters_that_came_first(tmp_path):
 
     class Reporter(TrainerCallback):
         def on_log(self, args, state, control, logs, **_):
-            reported.extend([state.global_step] * ("induction" in logs))
+            if "induction" in logs:
+                reported.append(state.global_step)
 
     trainer = trainer_for(tmp_path, callbacks=[Reporter()], tokenizer=False, logging_steps=1, max_steps=6)
     RoleCallback(tokenizer=tiny_tokenizer(), every=3).attach(trainer)

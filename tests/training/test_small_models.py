@@ -8,10 +8,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from manyheads.files.records import Record, read_records
 from manyheads.models.batch import UNSCORED
-from manyheads.nn.transformer import Architecture, SmallTransformer
 from manyheads.training.llama import byte_tokenizer, copy_into_llama, empty_llama, save_checkpoint
-from manyheads.training.recipes import induction_material, lookup_material, text_material
-from manyheads.training.text import byte_windows
+from manyheads.training.recipes import RECIPES
+from manyheads.training.tasks import induction_data, lookup_data
+from manyheads.training.text import byte_windows, text_data
+from manyheads.training.transformer import Architecture, SmallTransformer
 
 
 @pytest.mark.parametrize(
@@ -36,7 +37,7 @@ def test_the_saved_llama_gives_the_same_logits(heads, kv_heads, d_mlp, rope_base
 
 
 def test_induction_sequences_repeat_distinct_tokens_at_varying_lengths():
-    batch = next(induction_material().batches(400, seed=0))
+    batch = next(induction_data().batches(400, seed=0))
     assert torch.equal(batch.ids[:, 1:], batch.targets[:, :-1])
     lengths = [len(set(row)) for row in batch.targets.tolist()]
     assert set(lengths) == set(range(8, 32))
@@ -46,7 +47,7 @@ def test_induction_sequences_repeat_distinct_tokens_at_varying_lengths():
 
 
 def test_lookup_answers_follow_from_the_facts():
-    training_data = lookup_material()
+    training_data = lookup_data()
     words = training_data.tokenizer.convert_ids_to_tokens
     for ids, targets in zip(
         training_data.held_out.ids.tolist(), training_data.held_out.targets.tolist(), strict=True
@@ -60,7 +61,7 @@ def test_lookup_answers_follow_from_the_facts():
 
 @pytest.mark.parametrize("seed", [0, 1, 2**31, 2**32 - 1])
 def test_no_seed_trains_on_the_scored_sequences(seed):
-    training_data = induction_material()
+    training_data = induction_data()
     assert not (next(training_data.batches(64, seed)).ids == training_data.held_out.ids)[:, :8].all(1).any()
 
 
@@ -83,8 +84,8 @@ def test_a_small_budget_is_spread_over_the_whole_text():
 
 def test_rows_and_chats_become_lines_of_bytes_that_the_tokenizer_reads_back():
     chat = {"messages": [{"role": "user", "content": "Wo ist"}, {"role": "assistant", "content": "東京?"}]}
-    training_data = text_material(
-        *byte_windows(read_records(["A first record.", "And the second.", chat]), 15, 100)
+    training_data = text_data(
+        read_records(["A first record.", "And the second.", chat]), RECIPES["text"], 15, 100
     )
     targets = torch.cat([training_data.held_out.targets, next(training_data.batches(20, seed=0)).targets])
     found = {training_data.tokenizer.decode(row) for row in targets}

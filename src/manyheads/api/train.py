@@ -1,11 +1,10 @@
 """`manyheads.train` and its result."""
 
 import json
-from dataclasses import dataclass, field, replace
-from itertools import groupby, product
+from dataclasses import dataclass, field
+from itertools import product
 from os import PathLike
 from pathlib import Path
-from statistics import fmean, stdev
 from typing import Any
 
 import torch
@@ -14,20 +13,24 @@ from manyheads.api.result import Result
 from manyheads.errors import ManyheadsError
 from manyheads.files.atomic import writing_folder
 from manyheads.files.records import Columns, read_records
+from manyheads.report.summaries.train import shown_metrics, training_table, training_title
 from manyheads.report.tables import html_image, html_table
 from manyheads.report.training_plot import shape_name, training_plot
-from manyheads.training import recipes
 from manyheads.training.llama import save_checkpoint
 from manyheads.training.loop import Run, train_run
-from manyheads.training.plan import Shapes, architecture, parse_shapes, require_room
-from manyheads.training.recipes import RECIPES, Recipe, TrainingData
-from manyheads.training.text import byte_windows
-from manyheads.units import parse_count
+from manyheads.training.recipes import (
+    Shapes,
+    architecture,
+    choose_recipe,
+    parse_seeds,
+    parse_shapes,
+    require_memory_for,
+)
+from manyheads.training.tasks import induction_data, lookup_data
+from manyheads.training.text import text_data
 
-HISTORY_FILE, PLOT_FILE = "history.json", "training.png"
-_SEEDS = 2**32
-_SHORTEST_CONTEXT = 8
-_HEADINGS = {"loss": "Loss", "accuracy": "Accuracy", "induction": "Induction", "in_context": "In-context"}
+HISTORY_FILE = "history.json"
+PLOT_FILE = "training.png"
 
 
 @dataclass(frozen=True)
@@ -60,13 +63,16 @@ class Training(Result):
         return {**settings, "runs": runs}
 
     def _repr_html_(self) -> str:
-        return html_table(*summary(self)) + html_image(self._plot(), "Training curves")
+        return html_table(*training_table(self.task, self.runs)) + html_image(self._plot(), "Training curves")
 
     def _folder_of(self, run: Run) -> str:
         return "." if len(self.runs) == 1 else f"heads{run.heads}-kv{run.kv_heads}-seed{run.seed}"
 
+    def _title(self) -> str:
+        return training_title(self.task, self.layers, self.d_model, self.steps)
+
     def _plot(self) -> bytes:
-        return training_plot(title(self), self._fields()["runs"], _measures(self.task))
+        return training_plot(self._title(), self._fields()["runs"], shown_metrics(self.task))
 
 
 def train(
@@ -88,95 +94,36 @@ def train(
     Each of `shapes` is a number of heads, or `heads:kv_heads`, and is trained `seeds` times, counting up from
     `seed`. `layers`, `d_model` and `steps` default to what suits the task. Only `text` takes `data`.
     """
-    recipe = _recipe(task, layers=layers, d_model=d_model, steps=steps)
-    head_counts, seeds = parse_shapes(shapes, recipe.d_model), parse_count(seeds, "--seeds")
-    if not isinstance(seed, int) or not 0 <= seed < _SEEDS:
-        raise ManyheadsError(f"--seed takes a whole number from 0 to {_SEEDS - 1}, not {seed!r}")
+    recipe = choose_recipe(task, layers=layers, d_model=d_model, steps=steps)
+    head_counts = parse_shapes(shapes, recipe.d_model)
+    run_seeds = parse_seeds(seed, seeds)
+    _check_data_flags(task, data=data, column=column, tokens=tokens, context=context)
+
     # A caller's `no_grad` or `inference_mode` must not stop the training.
     with torch.inference_mode(False), torch.enable_grad():
-        training_data = _material(task, recipe, data=data, column=column, tokens=tokens, context=context)
-        planned = [architecture(recipe, training_data, *counts) for counts in head_counts]
-        require_room(planned, seeds, recipe.batch)
+        if task == "text":
+            dataset = text_data(read_records(data, Columns(column)), recipe, context, tokens)
+        else:
+            dataset = induction_data() if task == "induction" else lookup_data()
+
+        architectures = [architecture(recipe, dataset, *counts) for counts in head_counts]
+        require_memory_for(architectures, len(run_seeds), recipe.batch)
+
+        planned = list(product(architectures, run_seeds))
         runs = []
-        for number, (shape, run_seed) in enumerate(product(planned, range(seed, seed + seeds)), start=1):
-            description = f"Run {number} of {len(planned) * seeds}: {shape_name(shape.heads, shape.kv_heads)}"
-            runs.append(train_run(shape, recipe, training_data, run_seed, description))
+        for number, (shape, run_seed) in enumerate(planned, start=1):
+            description = f"Run {number} of {len(planned)}: {shape_name(shape.heads, shape.kv_heads)}"
+            runs.append(train_run(shape, recipe, dataset, run_seed, description))
     return Training(
-        task,
-        recipe.layers,
-        recipe.d_model,
-        training_data.context,
-        recipe.steps,
-        runs,
-        training_data.tokenizer,
+        task, recipe.layers, recipe.d_model, dataset.context, recipe.steps, runs, dataset.tokenizer
     )
 
 
-def _recipe(task: str, **changes: int | str | None) -> Recipe:
-    if task not in RECIPES:
-        raise ManyheadsError(f"there is no task {task!r}; choose {', '.join(RECIPES)}")
-    given: dict[str, Any] = {
-        name: parse_count(value, f"--{name.replace('_', '-')}")
-        for name, value in changes.items()
-        if value is not None
-    }
-    return replace(RECIPES[task], **given)
-
-
-def _material(task: str, recipe: Recipe, **text: Any) -> TrainingData:
-    if task != "text":
-        if given := [f"--{name}" for name, value in text.items() if value is not None]:
-            raise ManyheadsError(
-                f"the task {task} makes its own data; leave out {' and '.join(given)}, or use --task text"
-            )
-        return recipes.induction_material() if task == "induction" else recipes.lookup_material()
-    if text["data"] is None:
+def _check_data_flags(task: str, **flags: Any) -> None:
+    given = [f"--{name}" for name, value in flags.items() if value is not None]
+    if task == "text" and "--data" not in given:
         raise ManyheadsError("the task text needs your text; give it with --data FILE")
-    context = recipes.TEXT_CONTEXT if text["context"] is None else parse_count(text["context"], "--context")
-    if context < _SHORTEST_CONTEXT:
-        raise ManyheadsError(f"--context must be at least {_SHORTEST_CONTEXT}, not {context}")
-    budget = (
-        recipe.steps * recipe.batch * context
-        if text["tokens"] is None
-        else parse_count(text["tokens"], "--tokens")
-    )
-    if budget < context:
+    if task != "text" and given:
         raise ManyheadsError(
-            f"--tokens {budget} is less than one window of {context}; raise it, or lower --context"
+            f"the task {task} makes its own data; leave out {' and '.join(given)}, or use --task text"
         )
-    records = read_records(text["data"], Columns(text["column"]))
-    return recipes.text_material(*byte_windows(records, context, budget))
-
-
-def title(training: Training) -> str:
-    layers = f"{training.layers} layer{'s' * (training.layers > 1)}"
-    return f"{training.task.capitalize()}: {layers} of width {training.d_model}, {training.steps:,} steps"
-
-
-def summary(training: Training) -> tuple[list[str], list[list[str]]]:
-    """A table of final scores with one row a shape, narrow enough for 80 columns."""
-    measures = _measures(training.task)
-    shows_jump = training.task == "induction" or any(run.jump is not None for run in training.runs)
-    rows = []
-    for (heads, kv_heads), group in groupby(training.runs, lambda run: (run.heads, run.kv_heads)):
-        runs = list(group)
-        row = [f"{heads}:{kv_heads}", str(runs[0].d_head), f"{runs[0].parameters:,}"]
-        for measure in measures:
-            values = [run.history[-1][measure] for run in runs]
-            shows_spread = len(runs) > 1 and measure in ("loss", "accuracy")
-            row.append(f"{fmean(values):.3f}" + (f" ±{stdev(values):.3f}" if shows_spread else ""))
-        rows.append(row + [_jumps(runs)] * shows_jump)
-    scores = [_HEADINGS[measure] for measure in measures]
-    return ["Heads:KV", "d_head", "Params", *scores, *["Jump"] * shows_jump], rows
-
-
-def _measures(task: str) -> tuple[str, ...]:
-    return ("loss", "accuracy") if task == "lookup" else ("loss", "induction", "in_context")
-
-
-def _jumps(runs: list[Run]) -> str:
-    steps = sorted(run.jump for run in runs if run.jump is not None)
-    if not steps:
-        return "none"
-    span = str(steps[0]) if steps[0] == steps[-1] else f"{steps[0]}-{steps[-1]}"
-    return span if len(steps) == len(runs) else f"{span} in {len(steps)} of {len(runs)}"

@@ -11,7 +11,7 @@ from manyheads.calculator.widths import head_width
 from manyheads.errors import ManyheadsError
 from manyheads.nn.cache import KVCache
 from manyheads.nn.kernels import attend_explicitly, attend_fused
-from manyheads.nn.masks import Visibility, read_bias, read_masks
+from manyheads.nn.masks import AttentionMask, read_bias, read_masks
 from manyheads.nn.rotary import rotate
 
 
@@ -55,10 +55,14 @@ class MultiHeadAttention(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.d_model, self.n_heads = d_model, n_heads
+        self.d_model = d_model
+        self.n_heads = n_heads
         self.n_kv_heads = n_heads if n_kv_heads is None else n_kv_heads
         self.d_head = head_width(d_model, n_heads, self.n_kv_heads, d_head)
-        self.causal, self.window, self.rope_base, self.dropout = causal, window, rope_base, dropout
+        self.causal = causal
+        self.window = window
+        self.rope_base = rope_base
+        self.dropout = dropout
         d_source = d_model if d_source is None else d_source
         d_key, d_value = d_source if isinstance(d_source, tuple) else (d_source, d_source)
         self._check_options(d_key, d_value)
@@ -75,9 +79,9 @@ class MultiHeadAttention(nn.Module):
         source: Float[Tensor, "batch key d_source"] | None = None,
         value_source: Float[Tensor, "batch key d_value_source"] | None = None,
         *,
-        mask: Bool[Tensor, "... query key"] | None = None,
+        mask: Bool[Tensor, "... #query key"] | None = None,
         key_mask: Tensor | None = None,
-        score_bias: Float[Tensor, "... query key"] | None = None,
+        score_bias: Float[Tensor, "... #query key"] | None = None,
         cache: KVCache | None = None,
         positions: Int[Tensor, "... query"] | None = None,
         gates: Float[Tensor, "... heads"] | None = None,
@@ -104,15 +108,17 @@ class MultiHeadAttention(nn.Module):
         self._check_inputs(x, source, value_source, positions, gates)
         if cross:
             self._check_cross(source, cache)
-        shape = (x.shape[0], self.n_heads, x.shape[1], source.shape[1] + (0 if cross else past))
-        allowed, bias = read_masks(mask, key_mask, shape), read_bias(score_bias, shape)
-        visibility = Visibility(self.causal, self.window, allowed, bias)
+        keys = source.shape[1] if cross else past + x.shape[1]
+        shape = (x.shape[0], self.n_heads, x.shape[1], keys)
+        allowed = read_masks(mask, key_mask, shape)
+        masks = AttentionMask(self.causal, self.window, allowed, read_bias(score_bias, shape))
 
-        q = self._split(self.q_proj(x))
+        q = self._split_heads(self.q_proj(x))
         if cross and cache is not None and past:
             k, v = cache.keys, cache.values
         else:
-            k, v = self._split(self.k_proj(source)), self._split(self.v_proj(value_source))
+            k = self._split_heads(self.k_proj(source))
+            v = self._split_heads(self.v_proj(value_source))
             if self.rope_base is not None:
                 if positions is None:
                     positions = torch.arange(past, past + x.shape[1], device=x.device)
@@ -122,9 +128,9 @@ class MultiHeadAttention(nn.Module):
 
         dropout = self.dropout if self.training else 0.0
         if return_heads:
-            z, patterns = attend_explicitly(q, k, v, visibility, dropout)
+            z, patterns = attend_explicitly(q, k, v, masks, dropout)
         else:
-            z = attend_fused(q, k, v, visibility, dropout)
+            z = attend_fused(q, k, v, masks, dropout)
         if gates is not None:
             z = z * gates[..., None, None].to(z.dtype)
         z = z.transpose(1, 2)
@@ -133,7 +139,7 @@ class MultiHeadAttention(nn.Module):
             return output
         return AttentionOutput(output, patterns, z, torch.einsum("bqhd,hdm->bqhm", z, self.W_O))
 
-    def _split(self, projected: Tensor) -> Float[Tensor, "batch heads tokens d_head"]:
+    def _split_heads(self, projected: Tensor) -> Float[Tensor, "batch heads position d_head"]:
         return projected.unflatten(-1, (-1, self.d_head)).transpose(1, 2)
 
     # These four are views: writing to one changes the layer.

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from manyheads.errors import ManyheadsError
 
-Entries = Float[Tensor, "batch kv_heads key d_head"]
+Entries = Float[Tensor, "batch kv_heads _key d_head"]
 
 
 class KVCache:
@@ -52,7 +52,8 @@ class KVCache:
                 "keys and values must both be (batch, kv_heads, key, d_head), "
                 f"not {tuple(keys.shape)} and {tuple(values.shape)}"
             )
-        start, end = self._length, self._length + keys.shape[2]
+        start = self._length
+        end = start + keys.shape[2]
         fits = _layout(keys) == _layout(self._keys)
         if start and not fits:
             raise ManyheadsError(
@@ -61,7 +62,8 @@ class KVCache:
             )
         if end > self.capacity or not fits:
             capacity = max(end, 2 * self.capacity) if end > self.capacity else self.capacity
-            self._keys, self._values = _moved(self.keys, keys, capacity), _moved(self.values, keys, capacity)
+            self._keys = _reallocated(self.keys, keys, capacity)
+            self._values = _reallocated(self.values, keys, capacity)
         self._keys[:, :, start:end] = keys
         self._values[:, :, start:end] = values
         self._length = end
@@ -85,9 +87,9 @@ def _layout(entries: Entries) -> tuple[int, int, int, torch.dtype, torch.device]
     return batch, kv_heads, d_head, entries.dtype, entries.device
 
 
-def _moved(held: Entries, like: Entries, capacity: int) -> Entries:
+def _reallocated(held: Tensor, like: Entries, capacity: int) -> Entries:
     batch, kv_heads, _, d_head = like.shape
-    room = like.new_empty(batch, kv_heads, capacity, d_head)
+    buffer = like.new_empty(batch, kv_heads, capacity, d_head)
     if held.shape[2]:
-        room[:, :, : held.shape[2]] = held
-    return room
+        buffer[:, :, : held.shape[2]] = held
+    return buffer

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-from manyheads.nn.masks import Visibility
+from manyheads.nn.masks import AttentionMask
 
 Queries = Float[Tensor, "batch heads query d_head"]
 Keys = Float[Tensor, "batch kv_heads key d_head"]
@@ -19,46 +19,47 @@ MOST_FOLDED_QUERIES = 64
 
 
 def attend_explicitly(
-    q: Queries, k: Keys, v: Keys, visibility: Visibility, dropout: float
+    q: Queries, k: Keys, v: Keys, masks: AttentionMask, dropout: float
 ) -> tuple[Queries, Float[Tensor, "batch heads query key"]]:
     """Each head's context `z`, and its patterns before dropout."""
     batch, heads, queries, d_head = q.shape
     _, kv_heads, keys, _ = k.shape
-    exact = torch.promote_types(q.dtype, torch.float32)  # half-precision scores can overflow
-    scores = _fold(q.to(exact) * d_head**-0.5, kv_heads) @ k.to(exact).mT
+    wide = torch.promote_types(q.dtype, torch.float32)  # half-precision scores can overflow
+    scores = _fold(q.to(wide) * d_head**-0.5, kv_heads) @ k.to(wide).mT
     scores = scores.view(batch, heads, queries, keys)
-    additive = visibility.additive(q, keys)
+    additive = masks.additive(q, keys)
     if additive is None:
         patterns = scores.softmax(-1)
     else:
-        additive, blind = _open_blind_rows(additive)
-        patterns = (scores + additive).softmax(-1).masked_fill(blind, 0)
+        additive, empty = _unmask_empty_rows(additive)
+        patterns = (scores + additive).softmax(-1).masked_fill(empty, 0)
     patterns = patterns.to(v.dtype)
     z = _fold(functional.dropout(patterns, dropout), kv_heads) @ v
     return z.view(q.shape), patterns
 
 
-def attend_fused(q: Queries, k: Keys, v: Keys, visibility: Visibility, dropout: float) -> Queries:
+def attend_fused(q: Queries, k: Keys, v: Keys, masks: AttentionMask, dropout: float) -> Queries:
     """Each head's context `z`, through torch's fused kernel."""
     _, heads, queries, _ = q.shape
     _, kv_heads, keys, _ = k.shape
     grouped = heads != kv_heads
     sdpa = functional.scaled_dot_product_attention
     # is_causal lines the first query up with the first key, which is right only without earlier keys.
-    if visibility.causal and visibility.by_position_only and queries == keys <= (visibility.window or keys):
+    if masks.causal and masks.by_position_only and queries == keys <= (masks.window or keys):
         return sdpa(q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=grouped)
 
-    first = visibility.first_key(queries, keys)
+    first = masks.first_key(queries, keys)
     k, v = k[:, :, first:], v[:, :, first:]
-    additive, blind = visibility.additive(q, keys, first), None
+    additive = masks.additive(q, keys, first)
+    empty = None
     if additive is not None:
-        additive, blind = _open_blind_rows(additive)
+        additive, empty = _unmask_empty_rows(additive)
     if grouped and queries <= MOST_FOLDED_QUERIES:
         folded = None if additive is None else _fold_mask(additive, heads, kv_heads, queries)
         z = sdpa(_fold(q, kv_heads), k, v, folded, dropout).reshape(q.shape)
     else:
         z = sdpa(q, k, v, additive, dropout, enable_gqa=grouped)
-    return z if blind is None else z.masked_fill(blind, 0)
+    return z if empty is None else z.masked_fill(empty, 0)
 
 
 def _fold(per_head: Tensor, kv_heads: int) -> Tensor:
@@ -72,7 +73,7 @@ def _fold_mask(additive: Tensor, heads: int, kv_heads: int, queries: int) -> Ten
     return additive.repeat(1, 1, heads // kv_heads, 1) if additive.shape[2] > 1 else additive
 
 
-def _open_blind_rows(additive: Tensor) -> tuple[Tensor, Tensor]:
+def _unmask_empty_rows(additive: Tensor) -> tuple[Tensor, Tensor]:
     """Let a query that may see nothing see everything, since its softmax would be NaN, and say which did."""
-    blind = additive.isneginf().all(-1, keepdim=True)
-    return additive.masked_fill(blind, 0), blind
+    empty = additive.isneginf().all(-1, keepdim=True)
+    return additive.masked_fill(empty, 0), empty

@@ -11,7 +11,7 @@ ScoreShape = tuple[int, int, int, int]  # batch, heads, query, key
 
 
 @dataclass(frozen=True)
-class Visibility:
+class AttentionMask:
     """Every limit on one call's attention. `allowed` and `bias` broadcast to (batch, heads, query, key)."""
 
     causal: bool
@@ -92,7 +92,9 @@ def _require_boolean(mask: Tensor, name: str) -> None:
 
 
 def _four_axes(tensor: Tensor, name: str, shape: ScoreShape) -> Tensor:
-    full = tensor[None, None] if tensor.ndim == 2 else tensor[:, None] if tensor.ndim == 3 else tensor
+    full = tensor[None] if tensor.ndim == 2 else tensor
+    if full.ndim == 3:
+        full = full[:, None]
     if (
         full.ndim != 4
         or full.shape[3] != shape[3]

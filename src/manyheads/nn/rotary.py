@@ -14,9 +14,9 @@ def rotate(
     """Turn each pair of dimensions by an angle proportional to the token's position."""
     d_head = q.shape[-1]
     # bfloat16 cannot tell position 256 from 257.
-    exact = torch.promote_types(q.dtype, torch.float32)
-    frequencies = 1.0 / base ** (torch.arange(0, d_head, 2, device=q.device, dtype=exact) / d_head)
-    angles = positions[..., None, :, None].to(exact) * frequencies
+    wide = torch.promote_types(q.dtype, torch.float32)
+    frequencies = 1.0 / base ** (torch.arange(0, d_head, 2, device=q.device, dtype=wide) / d_head)
+    angles = positions[..., None, :, None].to(wide) * frequencies
     cos, sin = angles.cos().to(q.dtype), angles.sin().to(q.dtype)
     cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
     return (

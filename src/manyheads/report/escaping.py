@@ -39,7 +39,7 @@ def displayable(value: Any) -> Any:
     if isinstance(value, float):
         return float(f"{value:.{_DIGITS}g}") if math.isfinite(value) else None
     if isinstance(value, Mapping):
-        return {visible(key): displayable(each) for key, each in value.items()}
+        return {visible(key): displayable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [displayable(each) for each in value]
+        return [displayable(item) for item in value]
     return value

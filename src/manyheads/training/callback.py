@@ -25,7 +25,9 @@ class RoleCallback(TrainerCallback):
         if not isinstance(every, int) or every < 1:
             raise ManyheadsError(f"every is a number of steps, 1 or more, not {every!r}")
         self.history: list[dict[str, Any]] = []
-        self._tokenizer, self._every, self._seed = tokenizer, every, seed
+        self._tokenizer = tokenizer
+        self._every = every
+        self._seed = seed
         self._watcher: RoleWatcher | None = None
 
     def attach(self, trainer: Any) -> Self:

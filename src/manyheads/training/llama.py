@@ -9,10 +9,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from manyheads.models.loading import quietly
-from manyheads.nn.transformer import NORM_EPSILON, Architecture, Block, SmallTransformer
+from manyheads.training.transformer import NORM_EPSILON, Architecture, Block, SmallTransformer
 
-BOS, FIRST_ORDINARY = 0, 2
-_BOS_TOKEN, _UNKNOWN_TOKEN = "<s>", "<unk>"
+BOS = 0
+FIRST_ORDINARY = 2  # the id after `<s>` and `<unk>`
+_BOS_TOKEN = "<s>"
+_UNKNOWN_TOKEN = "<unk>"
 # A Llama always has RoPE, but positions divided by this much turn nothing.
 _NO_ROTATION = {"rope_type": "linear", "rope_theta": 10_000.0, "factor": 1e12}
 
@@ -50,7 +52,8 @@ def copy_into_llama(model: SmallTransformer, llama: Any) -> None:
     ]
     for block, layer in zip(cast(Sequence[Block], model.blocks), body.layers, strict=True):
         pairs += [(block.norm, layer.input_layernorm), (block.attention, layer.self_attn)]
-        if (mlp := block.mlp) is not None:
+        mlp = block.mlp
+        if mlp is not None:
             pairs += [
                 (mlp.norm, layer.post_attention_layernorm),
                 (mlp.gate, layer.mlp.gate_proj),
@@ -69,31 +72,31 @@ def save_checkpoint(llama: Any, tokenizer: Any, folder: Path) -> None:
 
 def character_tokenizer(characters: str) -> Any:
     """One token a character; any other character is `<unk>`."""
-    tokenizer = Tokenizer(models.BPE(_numbered(characters), [], unk_token=_UNKNOWN_TOKEN))
+    tokenizer = Tokenizer(models.BPE(_vocabulary(characters), [], unk_token=_UNKNOWN_TOKEN))
     tokenizer.decoder = decoders.Fuse()
-    return _finished(tokenizer)
+    return _with_bos(tokenizer)
 
 
 def word_tokenizer(words: Sequence[str]) -> Any:
     """One token a word; any other word is `<unk>`."""
-    tokenizer = Tokenizer(models.WordLevel(_numbered(words), unk_token=_UNKNOWN_TOKEN))
+    tokenizer = Tokenizer(models.WordLevel(_vocabulary(words), unk_token=_UNKNOWN_TOKEN))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return _finished(tokenizer)
+    return _with_bos(tokenizer)
 
 
 def byte_tokenizer() -> Any:
     """One token a UTF-8 byte, whose id is `FIRST_ORDINARY` plus its value."""
-    vocabulary = _numbered([f"<0x{byte:02X}>" for byte in range(256)])
+    vocabulary = _vocabulary([f"<0x{byte:02X}>" for byte in range(256)])
     tokenizer = Tokenizer(models.BPE(vocabulary, [], unk_token=_UNKNOWN_TOKEN, byte_fallback=True))
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
-    return _finished(tokenizer)
+    return _with_bos(tokenizer)
 
 
-def _numbered(tokens: Sequence[str]) -> dict[str, int]:
+def _vocabulary(tokens: Sequence[str]) -> dict[str, int]:
     return {token: number for number, token in enumerate([_BOS_TOKEN, _UNKNOWN_TOKEN, *tokens])}
 
 
-def _finished(tokenizer: Tokenizer) -> Any:
+def _with_bos(tokenizer: Tokenizer) -> Any:
     tokenizer.post_processor = processors.TemplateProcessing(
         single=f"{_BOS_TOKEN} $A", pair=f"{_BOS_TOKEN} $A $B", special_tokens=[(_BOS_TOKEN, BOS)]
     )

@@ -5,21 +5,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn import functional
 
 from manyheads.models.batch import UNSCORED
-from manyheads.nn.transformer import Architecture, SmallTransformer
 from manyheads.progress import track
 from manyheads.training.llama import copy_into_llama, empty_llama
-from manyheads.training.recipes import Recipe, TrainingData
-from manyheads.training.synthetic import Sequences
+from manyheads.training.recipes import Recipe
+from manyheads.training.tasks import Sequences, TrainingData
+from manyheads.training.transformer import Architecture, SmallTransformer
 from manyheads.training.watching import RoleWatcher, best_scores
 
 Row = dict[str, Any]
 
 _MEASUREMENTS = 30
-_COOLING_SHARE = 0.2  # of the steps, over which the learning rate falls to 0
+_DECAY_SHARE = 0.2  # of the steps, over which the learning rate falls to 0
 _END_SHARE = 8  # "early" and "late" are the first and the last eighth of a sequence
 _FORMED = 0.5  # the induction score that marks the jump
 
@@ -55,26 +54,22 @@ def train_run(
 
     def measure(step: int) -> Row:
         copy_into_llama(model, llama)
-        return {
-            "step": step,
-            **_quality(model, training_data.held_out, recipe.batch),
-            **best_scores(watcher.scores()),
-        }
+        quality = _quality(model, training_data.held_out, recipe.batch)
+        return {"step": step, **quality, **best_scores(watcher.scores())}
 
-    optimiser = torch.optim.AdamW(model.parameters(), recipe.learning_rate, betas=(0.9, 0.98), fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), recipe.learning_rate, betas=(0.9, 0.98), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimiser, lambda done: min(1, (1 - done / recipe.steps) / _COOLING_SHARE)
+        optimizer, lambda done: min(1, (1 - done / recipe.steps) / _DECAY_SHARE)
     )
     measured = {recipe.steps * part // _MEASUREMENTS for part in range(1, _MEASUREMENTS + 1)}
     batches = training_data.batches(recipe.batch, seed)
     history = [measure(0)]
     for step in track(range(1, recipe.steps + 1), description):
         batch = next(batches)
-        optimiser.zero_grad()
-        functional.cross_entropy(
-            model(batch.ids).flatten(0, 1), batch.targets.flatten(), ignore_index=UNSCORED
-        ).backward()
-        optimiser.step()
+        optimizer.zero_grad()
+        logits = model(batch.ids).flatten(0, 1)
+        functional.cross_entropy(logits, batch.targets.flatten(), ignore_index=UNSCORED).backward()
+        optimizer.step()
         schedule.step()
         if step in measured:
             history.append(measure(step))
@@ -93,16 +88,11 @@ def find_jumps(history: Sequence[Row]) -> tuple[int | None, int | None]:
 
 @torch.no_grad()
 def _quality(model: SmallTransformer, held_out: Sequences, batch: int) -> Row:
-    def losses_and_hits(ids: Tensor, targets: Tensor) -> Tensor:
-        logits = model(ids)
-        losses = functional.cross_entropy(
-            logits.flatten(0, 1), targets.flatten(), ignore_index=UNSCORED, reduction="none"
-        )
-        return torch.stack([losses.view_as(targets), logits.argmax(-1) == targets])
-
-    losses, hits = torch.cat(
-        list(map(losses_and_hits, held_out.ids.split(batch), held_out.targets.split(batch))), 1
-    )
+    logits = torch.cat([model(ids) for ids in held_out.ids.split(batch)])
+    losses = functional.cross_entropy(
+        logits.flatten(0, 1), held_out.targets.flatten(), ignore_index=UNSCORED, reduction="none"
+    ).view_as(held_out.targets)
+    hits = (logits.argmax(-1) == held_out.targets).float()
     scored = held_out.targets != UNSCORED
     end = losses.shape[1] // _END_SHARE
     return {

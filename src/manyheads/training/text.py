@@ -9,12 +9,41 @@ from torch import Tensor
 from manyheads.data.sampling import passages, spread_evenly, subsample
 from manyheads.errors import ManyheadsError
 from manyheads.files.records import Record
+from manyheads.training.llama import FIRST_ORDINARY, byte_tokenizer
+from manyheads.training.recipes import Recipe
+from manyheads.training.tasks import Sequences, TrainingData
+from manyheads.units import parse_count
 
-Windows = UInt8[Tensor, "windows context"]
+Windows = UInt8[Tensor, "_windows context"]
 
+_DEFAULT_CONTEXT = 128
+_SHORTEST_CONTEXT = 8
 HELD_OUT_BYTES = 16_384
 _HELD_OUT_SHARE = 10  # of a short text, one window in this many
 _WINDOWS_PER_PASSAGE = 8
+
+
+def text_data(
+    records: Iterable[Record], recipe: Recipe, context: int | str | None, tokens: int | str | None
+) -> TrainingData:
+    """Next-byte prediction on up to `tokens` bytes, by default as many as the recipe's steps read."""
+    context = parse_count(_DEFAULT_CONTEXT if context is None else context, "--context")
+    if context < _SHORTEST_CONTEXT:
+        raise ManyheadsError(f"--context must be at least {_SHORTEST_CONTEXT}, not {context}")
+    budget = recipe.steps * recipe.batch * context if tokens is None else parse_count(tokens, "--tokens")
+    if budget < context:
+        raise ManyheadsError(
+            f"--tokens {budget} is less than one window of {context}; raise it, or lower --context"
+        )
+    training, held_out = byte_windows(records, context, budget)
+
+    def as_sequences(windows: Windows) -> Sequences:
+        return Sequences.predicting(FIRST_ORDINARY + windows.long())
+
+    def draw(count: int, generator: torch.Generator) -> Sequences:
+        return as_sequences(training[torch.randint(len(training), (count,), generator=generator)])
+
+    return TrainingData(byte_tokenizer(), draw, as_sequences(held_out))
 
 
 def byte_windows(records: Iterable[Record], context: int, budget: int) -> tuple[Windows, Windows]:
@@ -34,10 +63,10 @@ def byte_windows(records: Iterable[Record], context: int, budget: int) -> tuple[
             f"the data has {len(windows)}; give more text or a smaller --context"
         )
     held_out_bytes = min(HELD_OUT_BYTES, context * len(windows) // _HELD_OUT_SHARE)
-    aside = set(spread_evenly([context] * len(windows), held_out_bytes))
-    rest = [window for index, window in enumerate(windows) if index not in aside]
+    held_out = set(spread_evenly([context] * len(windows), held_out_bytes))
+    rest = [window for index, window in enumerate(windows) if index not in held_out]
     training = [rest[index] for index in spread_evenly([context] * len(rest), budget)]
-    return _stacked(training), _stacked([windows[index] for index in sorted(aside)])
+    return _stacked(training), _stacked([windows[index] for index in sorted(held_out)])
 
 
 def _as_running_text(records: Iterable[Record]) -> Iterator[Record]:
@@ -45,12 +74,8 @@ def _as_running_text(records: Iterable[Record]) -> Iterator[Record]:
         if record.running:
             yield record
         else:
-            parts = [
-                record.text,
-                record.pair,
-                record.target,
-                *(turn["content"] for turn in record.messages or ()),
-            ]
+            turns = [turn["content"] for turn in record.messages or ()]
+            parts = [record.text, record.pair, record.target, *turns]
             yield Record("".join(f"{part}\n" for part in parts if part), running=True)
 
 

@@ -1,4 +1,4 @@
-"""The census's probe scores, for a model that is in the middle of training."""
+"""The probe scores of `inspect`, for a model that is in the middle of training."""
 
 from typing import Any
 

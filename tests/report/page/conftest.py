@@ -33,7 +33,7 @@ def shared_tab(browser):
 
 @pytest.fixture
 def visit(shared_tab, tmp_path):
-    """Open a survey's page, or any HTML, from a file. An error, a dialog or a request fails the test."""
+    """Open an inspection's page, or any HTML, from a file. An error, a dialog or a request fails the test."""
     tab, faults, files, numbers = shared_tab, [], set(), count()
 
     def requested(request):
@@ -72,6 +72,6 @@ def visit(shared_tab, tmp_path):
 
 @pytest.fixture(scope="session")
 def known():
-    """The survey of a model whose heads are written by hand: L0H0 looks one token back, and L1H0 is induction."""
+    """The inspection of a model whose heads are written by hand: L0H0 looks one token back, and L1H0 is induction."""
     texts = ["the cat and the dog", "q z x j k q z x j k"]
     return manyheads.inspect(hand_built(), tokenizer=tiny_tokenizer(), text=texts, tokens=256)._inspection

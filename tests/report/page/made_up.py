@@ -1,4 +1,4 @@
-"""Surveys of any shape, filled with seeded random numbers, for pages that no tiny model would give."""
+"""Inspections of any shape, filled with seeded random numbers, for pages that no tiny model would give."""
 
 from dataclasses import replace
 

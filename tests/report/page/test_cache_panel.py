@@ -61,6 +61,6 @@ def test_a_pruned_model_is_counted_layer_by_layer_and_a_bad_number_changes_nothi
 )
 def test_without_a_cache_the_page_says_why(visit, extra, reason):
     _, tab = cache_page(visit, "bert", extra)
-    expect(tab.locator("#colophon")).to_contain_text(reason)
+    expect(tab.locator("#footer")).to_contain_text(reason)
     expect(tab.get_by_role("button", name="Cache")).to_have_count(0)
     expect(tab.locator("#map")).to_be_visible()

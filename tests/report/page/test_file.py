@@ -42,7 +42,7 @@ def test_hostile_strings_show_literally_wherever_they_come_from(visit):
     )
     tab = visit(inspection, width=400)
     assert tab.title() == f"{LITERAL} · manyheads"
-    for place in ("h1", "#text option", ".token", ".lines bdi", ".pairs >> nth=1 >> bdi", "#colophon p"):
+    for place in ("h1", "#text option", ".token", ".lines bdi", ".pairs >> nth=1 >> bdi", "#footer p"):
         assert tab.locator(place).first.text_content() == LITERAL, place
     assert tab.evaluate("document.documentElement.scrollWidth") <= 400
     tab.get_by_role("button", name="Language").click()

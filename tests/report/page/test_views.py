@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 from report.page.made_up import PRUNED, even, made_up, with_measured
 
-SURVEY = made_up(even(3, 4))
+INSPECTION = made_up(even(3, 4))
 
 
 def test_a_hand_built_induction_circuit_is_drawn_and_leads_to_its_heads(visit, known):
@@ -20,8 +20,8 @@ def test_a_hand_built_induction_circuit_is_drawn_and_leads_to_its_heads(visit, k
 
 
 def test_a_heads_panel_has_its_circuits_and_links_to_its_partners(visit):
-    wiring, head = SURVEY.measured.wiring, SURVEY.heads[-1]
-    tab = visit(SURVEY, f"#{head}")
+    wiring, head = INSPECTION.measured.wiring, INSPECTION.heads[-1]
+    tab = visit(INSPECTION, f"#{head}")
     expect(tab.locator(".spectrum rect")).to_have_count(2 * 64)
     expect(tab.locator(".pairs")).to_contain_text(["salt → pepper", "one → two"])
     cosines = wiring.likeness["L2"].output[-1][:-1]
@@ -35,29 +35,29 @@ def test_a_heads_panel_has_its_circuits_and_links_to_its_partners(visit):
 
 
 def test_the_plot_places_heads_by_writing_and_importance_and_gives_a_verdict(visit):
-    tab = visit(SURVEY, "#view=importance")
+    tab = visit(INSPECTION, "#view=importance")
     expect(tab.locator(".claim")).to_contain_text("does not hold")
     tab.get_by_role("button", name="OV norm").click()
     expect(tab.locator(".claim")).to_contain_text("can go” holds")
     places = tab.locator(".point").evaluate_all(
         "points => Object.fromEntries(points.map(point => [point.dataset.head, point.getBoundingClientRect()]))"
     )
-    measured = SURVEY.measured
-    rightwards = sorted(SURVEY.heads, key=lambda head: places[str(head)]["x"])
-    upwards = sorted(SURVEY.heads, key=lambda head: -places[str(head)]["y"])
-    assert rightwards == sorted(SURVEY.heads, key=measured.statistics["ov_norm"].get)
-    assert upwards == sorted(SURVEY.heads, key=measured.importance.get)
+    measured = INSPECTION.measured
+    rightwards = sorted(INSPECTION.heads, key=lambda head: places[str(head)]["x"])
+    upwards = sorted(INSPECTION.heads, key=lambda head: -places[str(head)]["y"])
+    assert rightwards == sorted(INSPECTION.heads, key=measured.statistics["ov_norm"].get)
+    assert upwards == sorted(INSPECTION.heads, key=measured.importance.get)
 
 
 def test_language_scores_stand_beside_their_baselines(visit):
-    tab = visit(SURVEY, "#view=language")
+    tab = visit(INSPECTION, "#view=language")
     expect(tab.locator("#syntax td")).to_contain_text(["det", "L0H0", "93.9%", "51.7% at +1", "1,800"])
     expect(tab.locator("#coreference td")).to_contain_text(["L2H3", "86.0%", "50.0%", "400"])
 
 
 def test_parts_that_were_not_measured_are_absent_with_the_reason(visit):
     bare = {"importance": {}, "wiring": None, "syntax": {}, "coreference": None}
-    tab = visit(with_measured(SURVEY, **bare, notes=["It has no task head."]))
+    tab = visit(with_measured(INSPECTION, **bare, notes=["It has no task head."]))
     expect(tab.locator("#tabs button")).to_have_text(["Heads", "Cache"])
     expect(tab.locator("#colour")).to_have_value("entropy")
     expect(tab.locator("body")).to_contain_text("It has no task head.")
@@ -65,13 +65,13 @@ def test_parts_that_were_not_measured_are_absent_with_the_reason(visit):
 
 
 @pytest.mark.parametrize(
-    ("survey", "width"),
+    ("inspection", "width"),
     [
         pytest.param(lambda: made_up(even(1, 1), tokens=1), 1024, id="one head and one token"),
         pytest.param(lambda: made_up(PRUNED), 1024, id="pruned"),
         pytest.param(lambda: made_up(even(6, 32, 8)), 360, id="wide, on a phone"),
         pytest.param(
-            lambda: with_measured(SURVEY, importance=dict.fromkeys(SURVEY.heads, 0.0)),
+            lambda: with_measured(INSPECTION, importance=dict.fromkeys(INSPECTION.heads, 0.0)),
             768,
             id="nothing matters",
         ),

@@ -33,7 +33,8 @@ def command(
     """Train small transformers on the CPU, and watch their heads form."""
     if output is not None:
         check_output_folder(output, overwrite=overwrite, sources=data or ())
-    from manyheads.api.train import HISTORY_FILE, PLOT_FILE, summary, title, train
+    from manyheads.api.train import HISTORY_FILE, PLOT_FILE, train
+    from manyheads.report.summaries.train import training_table
 
     training = train(
         task,
@@ -54,8 +55,8 @@ def command(
     if json:
         print_json(result)
         return
-    print_text(f"{title(training)}\n", bold=True)
-    print_table(*summary(training))
+    print_text(f"{training._title()}\n", bold=True)
+    print_table(*training_table(task, training.runs))
     if seeds > 1:
         print_text(f"\nMean ± standard deviation over {seeds} seeds.")
     if output is None:

@@ -1,4 +1,4 @@
-"""A survey as the plain data from which the page draws itself."""
+"""An inspection as the plain data from which the page draws itself."""
 
 from typing import Any
 
@@ -25,7 +25,8 @@ def notebook_html(inspection: Inspection) -> str:
 
 
 def _page_data(inspection: Inspection) -> dict[str, Any]:
-    measured, first = inspection.measured, opening_head(inspection)
+    measured = inspection.measured
+    first = opening_head(inspection)
     return {
         "model": inspection.model,
         "kind": str(inspection.kind),
@@ -57,8 +58,8 @@ def _page_data(inspection: Inspection) -> dict[str, Any]:
             for layer in inspection.layers
         ],
         "texts": [
-            {"text": showing.text, "tokens": showing.tokens, "decoder_tokens": showing.decoder_tokens}
-            for showing, _ in inspection.texts
+            {"text": shown.text, "tokens": shown.tokens, "decoder_tokens": shown.decoder_tokens}
+            for shown, _ in inspection.texts
         ],
         "wiring": measured.wiring and wiring_data(measured.wiring),
         "syntax": measured.syntax,
@@ -99,7 +100,7 @@ def wiring_data(wiring: Wiring) -> dict[str, Any]:
 
 def _circuit_data(circuit: HeadCircuit) -> dict[str, Any]:
     def pairs(ports: dict[str, list[Partner]]) -> dict[str, Any]:
-        return {port: [(each.head, each.score) for each in partners] for port, partners in ports.items()}
+        return {port: [(other.head, other.score) for other in others] for port, others in ports.items()}
 
     return {**vars(circuit), "composes_with": pairs(circuit.composes_with), "feeds": pairs(circuit.feeds)}
 

@@ -27,7 +27,8 @@ def findings(inspection: Inspection) -> list[Finding]:
 def opening_head(inspection: Inspection) -> HeadId:
     """The clearest induction head, else the clearest of another speciality, else the most important head."""
     for role in ("induction", *ROLES):
-        if role not in RESTING and (holders := _holders(inspection, role)):
+        holders = _holders(inspection, role)
+        if holders and role not in RESTING:
             return holders[0]
     return max(inspection.heads, key=lambda head: inspection.measured.importance.get(head, 0.0))
 
@@ -40,16 +41,17 @@ def opening_text(inspection: Inspection, head: HeadId) -> int:
 
 
 def _specialists(inspection: Inspection) -> Iterator[Finding]:
-    jobs = {
-        role: holders for role in ROLES if role not in RESTING and (holders := _holders(inspection, role))
-    }
+    by_role = {role: _holders(inspection, role) for role in ROLES if role not in RESTING}
+    jobs = {role: holders for role, holders in by_role.items() if holders}
     if not jobs:
         yield Finding("No head has a speciality", "None passed the test of any role that was measured.")
         return
     count = len({head for holders in jobs.values() for head in holders})
     commonest = sorted(jobs, key=lambda role: -len(jobs[role]))[:_NAMED]
     listed = _listing([f"{ROLES[role].title.lower()} ({len(jobs[role])})" for role in commonest])
-    lead = "The commonest are" if len(jobs) > _NAMED else "They are" if len(jobs) > 1 else "It is"
+    lead = "They are" if len(jobs) > 1 else "It is"
+    if len(jobs) > _NAMED:
+        lead = "The commonest are"
     yield Finding(
         f"{count:,} of {len(inspection.heads):,} heads {'has' if count == 1 else 'have'} a speciality",
         f"{lead} {listed}.",
@@ -60,11 +62,13 @@ def _induction(inspection: Inspection) -> Iterator[Finding]:
     holders = _holders(inspection, "induction")
     if not holders:
         return
-    best, wiring = holders[0], inspection.measured.wiring
+    best = holders[0]
+    wiring = inspection.measured.wiring
     score = inspection.measured.findings["induction"][best].score
     text = f"In repeated text, {best} gives {score:.0%} of its attention to what came next the last time."
-    circuits = [each for each in wiring.induction_circuits if each.confirmed] if wiring else []
-    if circuit := next((each for each in circuits if each.downstream == best), None):
+    circuits = wiring.induction_circuits if wiring else []
+    circuit = next((found for found in circuits if found.confirmed and found.downstream == best), None)
+    if circuit:
         fall = 1 - circuit.ablated / circuit.induction
         text = f"The clearest is {best}, fed by {circuit.upstream}: without that head its score falls by {fall:.0%}."
     yield Finding(_counted(len(holders), "induction head"), text)
@@ -97,7 +101,8 @@ def _importance(inspection: Inspection) -> Iterator[Finding]:
     text = (
         f"{_listing([str(head) for head in ranked[:_NAMED]])} {'matter' if ranked[1:] else 'matters'} most."
     )
-    if half := len(ranked) // 2:
+    half = len(ranked) // 2
+    if half:
         text += f" The lesser half of the heads holds {max(0.0, 1 - running[-half - 1]):.0%}."
     share = "half" if running[count - 1] < 0.55 else f"{running[count - 1]:.0%} of"
     yield Finding(
@@ -106,7 +111,8 @@ def _importance(inspection: Inspection) -> Iterator[Finding]:
 
 
 def _resting(inspection: Inspection) -> Iterator[Finding]:
-    sinks, idle = _holders(inspection, "sink"), _holders(inspection, "idle")
+    sinks = _holders(inspection, "sink")
+    idle = _holders(inspection, "idle")
     if sinks:
         text = "A sink parks much of its attention on the first token or on separators."
         and_idle = f", {len(idle)} idle" if idle else ""
@@ -123,7 +129,7 @@ def _holders(inspection: Inspection, role: str) -> list[HeadId]:
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def _listing(items: Sequence[str]) -> str:

@@ -4,7 +4,7 @@ const LARGEST_COUNT = 1e9;
 
 function cacheBytes(design, { context, batch, dtype }, counts = () => true) {
   const ofLayer = ({ count, bytes, window, cross }) => {
-    const tokens = cross ? (survey.cache.source_context ?? context) : Math.min(context, window ?? context);
+    const tokens = cross ? (report.cache.source_context ?? context) : Math.min(context, window ?? context);
     return BigInt(count * bytes[dtype]) * BigInt(tokens) * BigInt(batch);
   };
   return design.layers.filter(counts).reduce((total, layer) => total + ofLayer(layer), 0n);
@@ -48,7 +48,7 @@ function sharingDiagram(design) {
   const { heads: count, kv_heads: kvCount } = design.layers.toSorted((a, b) => b.heads - a.heads)[0];
   if (!count || count % kvCount) return null;
   const width = 300;
-  const at = (place, of) => ((place + 0.5) * width) / of;
+  const at = (index, of) => ((index + 0.5) * width) / of;
   const size = Math.min(14, width / count - 2);
   const box = (name, x, y) => svg(`rect.${name}`, { x: x - size / 2, y, width: size, height: 14, rx: 2.5 });
   const wire = (head) => {
@@ -69,12 +69,12 @@ function sharingDiagram(design) {
 }
 
 function cacheRemarks(design, load) {
-  const { max_context, source_context, notes } = survey.cache;
+  const { max_context, source_context, notes } = report.cache;
   const windowed = design.layers.filter((layer) => layer.window && layer.window < load.context);
   const stop = ({ count, window }) =>
     `The window of ${whole(window)} tokens caps ${counted(count, "layer")}.`;
   const source = counted(source_context ?? load.context, "token");
-  return present([
+  return compact([
     max_context &&
       load.context > max_context &&
       `The model itself stops at ${counted(max_context, "token")}.`,
@@ -89,12 +89,12 @@ function cacheAnswer(design, load) {
   const own = cacheBytes(design, load, isSelfAttention);
   const perToken = cacheBytes(design, { ...load, context: 1, batch: 1 }, isSelfAttention);
   const size = (name, bytes) => el("output", { name, "data-bytes": bytes }, formatBytes(bytes));
-  const largest = Math.max(...survey.cache.designs.map((each) => Number(cacheBytes(each, load))));
-  const row = (each) => [
-    [el(each === design ? "strong" : "span", each.name), each.current && el("span.tag", "this model")],
-    kvLabel(each),
-    gauge(Number(cacheBytes(each, load)), { most: largest, strong: each === design }),
-    formatBytes(cacheBytes(each, load)),
+  const largest = Math.max(...report.cache.designs.map((other) => Number(cacheBytes(other, load))));
+  const row = (other) => [
+    [el(other === design ? "strong" : "span", other.name), other.current && el("span.tag", "this model")],
+    kvLabel(other),
+    gauge(Number(cacheBytes(other, load)), { most: largest, strong: other === design }),
+    formatBytes(cacheBytes(other, load)),
   ];
   return [
     el("p.headline", size("total", total)),
@@ -109,13 +109,13 @@ function cacheAnswer(design, load) {
       figureOf(size("weights", BigInt(design.weight_bytes[load.dtype])), "Attention weights"),
       figureOf(`${brief(Number(total) / design.weight_bytes[load.dtype])}×`, "Cache against weights"),
     ),
-    table(["Design", "KV heads", "", "Cache"], survey.cache.designs.map(row)),
+    table(["Design", "KV heads", "", "Cache"], report.cache.designs.map(row)),
     cacheRemarks(design, load),
   ];
 }
 
 function cacheView() {
-  const { designs, dtypes, dtype, context } = survey.cache;
+  const { designs, dtypes, dtype, context } = report.cache;
   const chosen = { context, batch: 1, dtype, design: designs.find((design) => design.current) };
   const [answer, diagram] = [el("div.answer", { "aria-live": "polite" }), el("div")];
   const choose = (field) => (value) => {
@@ -140,12 +140,12 @@ function cacheView() {
         choice(
           "Precision",
           "dtype",
-          dtypes.map((each) => [each, each]),
+          dtypes.map((dtype) => [dtype, dtype]),
         ),
         choice(
           "KV heads",
           "design",
-          designs.map((each) => [each, kvLabel(each)]),
+          designs.map((other) => [other, kvLabel(other)]),
         ),
         diagram,
       ),

@@ -11,8 +11,8 @@ function inductionTable() {
     `${fixed(induction)} → ${fixed(ablated)}`,
   ];
   const listing = (circuits) => table(["Heads", "Composition", "Induction score"], circuits.map(row));
-  const confirmed = inductionCircuits.filter((each) => each.confirmed);
-  const others = inductionCircuits.filter((each) => !each.confirmed);
+  const confirmed = inductionCircuits.filter((circuit) => circuit.confirmed);
+  const others = inductionCircuits.filter((circuit) => !circuit.confirmed);
   const explanation = confirmed.length
     ? "A previous-token head feeds an induction head's keys. Each is confirmed by the fall in the second head's score when the first one's output is replaced by its mean, on a few of the probes."
     : "No previous-token head was confirmed to feed an induction head's keys.";
@@ -22,17 +22,12 @@ function inductionTable() {
     el("h3", "Induction circuits"),
     el("p.note", explanation),
     confirmed.length > 0 && listing(confirmed),
-    others.length > 0 &&
-      el(
-        "details",
-        el("summary.note", `${counted(others.length, "candidate")} not confirmed`),
-        listing(others),
-      ),
+    others.length > 0 && details(`${counted(others.length, "candidate")} not confirmed`, listing(others)),
   );
 }
 
 function linkTable(port) {
-  const { chance } = survey.wiring;
+  const { chance } = report.wiring;
   const strongest = links.filter((link) => link.port === port).slice(0, LISTED_LINKS);
   const row = ({ from, to, score }) => [
     route(from.id, to.id),

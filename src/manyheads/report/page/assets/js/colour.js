@@ -18,10 +18,10 @@ const themeColour = (name) => getComputedStyle(document.documentElement).getProp
 /** The colour of a level from -1 to 1, as [red, green, blue]. */
 function shade(level) {
   const stops = RAMPS[state.theme][level < 0 ? "negative" : "positive"];
-  const place = Math.min(Math.abs(level), 1) * (stops.length - 1);
-  const below = Math.min(Math.floor(place), stops.length - 2);
+  const index = Math.min(Math.abs(level), 1) * (stops.length - 1);
+  const below = Math.min(Math.floor(index), stops.length - 2);
   const [from, to] = [channels(stops[below]), channels(stops[below + 1])];
-  return from.map((value, channel) => Math.round(value + (to[channel] - value) * (place - below)));
+  return from.map((value, channel) => Math.round(value + (to[channel] - value) * (index - below)));
 }
 
 /** A level's background, with an ink that can be read on it. */
@@ -34,12 +34,7 @@ function shadedStyle(level) {
 /** A key to the levels from `least` to 1, with its labels spread evenly beneath. */
 function colourKey(labels, least = 0) {
   const stops = range(11).map((step) => cssColour(shade(least + ((1 - least) * step) / 10)));
-  return el(
-    "div.colour-key",
-    el("div", { style: { background: `linear-gradient(to right, ${stops.join(",")})` } }),
-    el(
-      "p",
-      labels.map((label) => el("span", label)),
-    ),
-  );
+  const bar = el("div", { style: { background: `linear-gradient(to right, ${stops.join(",")})` } });
+  const captions = labels.map((label) => el("span", label));
+  return el("div.colour-key", bar, el("p", captions));
 }

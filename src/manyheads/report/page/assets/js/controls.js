@@ -46,31 +46,16 @@ function segmented(label, options, chosen, choose) {
 const section = (title, note, ...body) =>
   el("section.block", el("header", el("h3", title), note && el("p.note", note)), body);
 
+const details = (summary, ...body) => el("details", el("summary.note", summary), body);
+
 const intro = (title, ...text) => el("header.intro", el("h2", title), el("p", text));
 
 function table(header, rows) {
-  return el(
-    "div.table",
-    el(
-      "table",
-      el(
-        "thead",
-        el(
-          "tr",
-          header.map((title) => el("th", { scope: "col" }, title)),
-        ),
-      ),
-      el(
-        "tbody",
-        rows.map((cells) =>
-          el(
-            "tr",
-            cells.map((cell) => el("td", cell)),
-          ),
-        ),
-      ),
-    ),
-  );
+  const headerCell = (title) => el("th", { scope: "col" }, title);
+  const cell = (content) => el("td", content);
+  const row = (cells) => el("tr", cells.map(cell));
+  const head = el("thead", el("tr", header.map(headerCell)));
+  return el("div.table", el("table", head, el("tbody", rows.map(row))));
 }
 
 /** A bar from zero to `value`, on a scale from `least` to `most`, crossed by a tick for each entry of `ticks`. */

@@ -3,8 +3,8 @@
 const byId = (id) => document.getElementById(id);
 const clamp = (value, least, most) => Math.max(least, Math.min(most, value));
 const sum = (values) => values.reduce((total, value) => total + value, 0);
-const range = (count) => Array.from({ length: count }, (_, place) => place);
-const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
+const range = (count) => Array.from({ length: count }, (_, index) => index);
+const compact = (children) => children.flat(Infinity).filter((child) => child || child === 0);
 
 function groupBy(items, keyOf) {
   const groups = new Map();
@@ -16,33 +16,33 @@ function groupBy(items, keyOf) {
   return groups;
 }
 
-function furnish(node, classes, rest) {
+function configure(node, classes, rest) {
   const attributes = rest[0]?.constructor === Object ? rest.shift() : {};
   node.classList.add(...classes);
   for (const [name, value] of Object.entries(attributes)) {
     if (value === null || value === undefined) continue;
     if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
-    else if (name === "class") node.classList.add(...present([value]));
+    else if (name === "class") node.classList.add(...compact([value]));
     else if (name === "style") Object.entries(value).forEach((entry) => node.style.setProperty(...entry));
     else node.setAttribute(name, value);
   }
-  node.append(...present(rest));
+  node.append(...compact(rest));
   return node;
 }
 
 /** `el("p.note", {title: "…"}, child, [children])`. The attributes are optional; empty children are dropped. */
 function el(selector, ...rest) {
   const [tag, ...classes] = selector.split(".");
-  return furnish(document.createElement(tag), classes, rest);
+  return configure(document.createElement(tag), classes, rest);
 }
 
 function svg(selector, ...rest) {
   const [tag, ...classes] = selector.split(".");
-  return furnish(document.createElementNS("http://www.w3.org/2000/svg", tag), classes, rest);
+  return configure(document.createElementNS("http://www.w3.org/2000/svg", tag), classes, rest);
 }
 
 function fill(node, ...children) {
-  node.replaceChildren(...present(children));
+  node.replaceChildren(...compact(children));
   return node;
 }
 

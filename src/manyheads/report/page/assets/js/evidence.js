@@ -5,7 +5,7 @@ function evidenceGauge(role, { score, chance, threshold, earned }) {
   return gauge(score, { least: least * most, most, strong: earned, ticks: { chance, threshold } });
 }
 
-const benchmarks = ({ chance, threshold }) => [
+const referenceKeys = ({ chance, threshold }) => [
   chance !== null && tickKey("chance", `chance ${fixed(chance)}`),
   tickKey("threshold", `threshold ${brief(threshold)}`),
 ];
@@ -14,7 +14,7 @@ const benchmarks = ({ chance, threshold }) => [
 function earnedRoles(head) {
   const specialities = specialitiesOf(head);
   const rows = (specialities.length ? specialities : head.roles).map((role) => {
-    const { title, meaning } = survey.roles[role];
+    const { title, meaning } = report.roles[role];
     const evidence = head.evidence[role];
     return el(
       "div.earned",
@@ -24,7 +24,7 @@ function earnedRoles(head) {
         "div.verdict",
         el("b", brief(evidence.score)),
         evidenceGauge(role, evidence),
-        el("p", benchmarks(evidence)),
+        el("p", referenceKeys(evidence)),
       ),
     );
   });
@@ -32,13 +32,13 @@ function earnedRoles(head) {
 }
 
 function allScores(head) {
-  const rows = Object.entries(survey.roles).map(([role, { title, meaning }]) => {
+  const rows = Object.entries(report.roles).map(([role, { title, meaning }]) => {
     const evidence = head.evidence[role];
     if (!evidence) return null;
     const hint = () => [
       el("strong", title),
       el("p", `${meaning} ${evidence.detail}`),
-      el("p.note", benchmarks(evidence)),
+      el("p.note", referenceKeys(evidence)),
     ];
     return el(
       "div.score",
@@ -48,7 +48,7 @@ function allScores(head) {
       el("span.number", fixed(evidence.score)),
     );
   });
-  const statistics = Object.entries(survey.statistics)
+  const statistics = Object.entries(report.statistics)
     .filter(([name]) => name in head.statistics)
     .map(([name, { title, meaning }]) => figureOf(brief(head.statistics[name]), title, meaning));
   return section(

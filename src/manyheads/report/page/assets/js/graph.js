@@ -18,11 +18,11 @@ const links = (() => {
 })();
 
 const circuitLinks = inductionCircuits
-  .filter((each) => each.confirmed)
-  .map((each) => ({
-    from: headsById.get(each.upstream),
-    to: headsById.get(each.downstream),
-    score: each.composition,
+  .filter((circuit) => circuit.confirmed)
+  .map((circuit) => ({
+    from: headsById.get(circuit.upstream),
+    to: headsById.get(circuit.downstream),
+    score: circuit.composition,
   }));
 
 /** Layers that hold none of the `joined` heads shrink, which leaves room for the lines. */
@@ -55,7 +55,11 @@ function nodeFace(head, across) {
   return [
     svg("rect", { x: -width / 2, y: -height / 2, width, height, rx: height / 2 }),
     mark &&
-      furnish(mark, [], [{ x: label ? 6 - width / 2 : -size / 2, y: -size / 2, width: size, height: size }]),
+      configure(
+        mark,
+        [],
+        [{ x: label ? 6 - width / 2 : -size / 2, y: -size / 2, width: size, height: size }],
+      ),
     label && svg("text.middle", { x: mark ? 6 : 0, y: 3.8 }, label),
     !label && !mark && width >= 16 && svg("text.middle", { y: 3.8 }, head.number),
   ];
@@ -67,7 +71,7 @@ function compositionGraph(width, port, count) {
   const endsOf = (some) => new Set(some.flatMap(({ from, to }) => [from, to]));
   const joined = endsOf([...ofPort.slice(0, count), ...circuits]);
   const { rows, busy, across, height, x, y } = graphLayout(width, joined);
-  const { chance } = survey.wiring;
+  const { chance } = report.wiring;
   const strength = (score) => clamp((score - chance) / (ofPort[0].score - chance) || 0, 0, 1);
 
   function wire({ from, to, score }, kind) {
@@ -95,7 +99,7 @@ function compositionGraph(width, port, count) {
       special.map((link) => wire(link, "circuit")),
     );
     const ends = endsOf([...plain, ...special]);
-    nodes.forEach((node, each) => node.classList.toggle("linked", ends.has(each)));
+    nodes.forEach((node, other) => node.classList.toggle("linked", ends.has(other)));
   }
 
   for (const head of heads) {

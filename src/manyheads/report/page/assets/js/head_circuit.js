@@ -2,7 +2,7 @@
 
 const PORT_TITLES = { q: "Queries", k: "Keys", v: "Values" };
 const LISTED_PARTNERS = 3;
-const inductionCircuits = survey.wiring?.induction_circuits ?? [];
+const inductionCircuits = report.wiring?.induction_circuits ?? [];
 
 /** The head's part in a confirmed induction circuit, to follow the evidence for that role. */
 function circuitRemark(head, role) {
@@ -11,25 +11,26 @@ function circuitRemark(head, role) {
       role
     ] ?? [];
   const partners = inductionCircuits
-    .filter((each) => each.confirmed && each[own] === head.id)
-    .map((each) => each[other]);
+    .filter((circuit) => circuit.confirmed && circuit[own] === head.id)
+    .map((circuit) => circuit[other]);
   const more = partners.length > LISTED_PARTNERS ? ` and ${partners.length - LISTED_PARTNERS} more` : "";
   return partners.length > 0 && linked(` ${verb} ${partners.slice(0, LISTED_PARTNERS).join(", ")}${more}.`);
 }
 
 function spectrum(values) {
+  if (!values.length) return null;
   const height = 44;
-  const bar = (value, place) => {
+  const bar = (value, index) => {
     const size = (height * value) / (values[0] || 1);
     const hint = () => [
       el("strong", brief(value)),
-      el("p", `Singular value ${place + 1} of ${values.length}`),
+      el("p", `Singular value ${index + 1} of ${values.length}`),
     ];
-    return svg("rect", { x: place, y: height - size, width: 0.75, height: size, ...hinted(hint) });
+    return svg("rect", { x: index, y: height - size, width: 0.75, height: size, ...hinted(hint) });
   };
   const energy = values.map((value) => value ** 2);
   let rest = 0.9 * sum(energy);
-  const needed = energy.findIndex((each) => (rest -= each) <= 0) + 1;
+  const needed = energy.findIndex((value) => (rest -= value) <= 0) + 1;
   return el(
     "figure.spectrum",
     svg("svg", { viewBox: `0 0 ${values.length} ${height}`, preserveAspectRatio: "none" }, values.map(bar)),
@@ -58,37 +59,40 @@ function partnerTable(title, ports) {
     );
   const rows = Object.entries(PORT_TITLES).map(([port, name]) => {
     const listed = (ports[port] ?? [])
-      .filter(([, score]) => score > survey.wiring.chance)
+      .filter(([, score]) => score > report.wiring.chance)
       .slice(0, LISTED_PARTNERS);
     return listed.length > 0 && el("div", el("span.note", name), listed.map(partner));
   });
   return el(
     "div",
     el("h4", title),
-    present(rows).length ? el("div.partners", rows) : el("p.note", "None above chance."),
+    compact(rows).length ? el("div.partners", rows) : el("p.note", "None above chance."),
   );
 }
 
 function approximations() {
-  const { notes } = survey.wiring;
-  return (
-    notes.length > 0 &&
-    el(
-      "details.note",
-      el("summary", "What is approximate"),
-      notes.map((note) => el("p", linked(note))),
-    )
-  );
+  const paragraphs = report.wiring.notes.map((note) => el("p.note", linked(note)));
+  return paragraphs.length > 0 && details("What is approximate", paragraphs);
 }
 
 function headCircuit({ circuit }) {
   if (!circuit) return null;
-  const half = (title, values, pairs, caption) =>
-    el("div", el("h4", title), values.length > 0 && spectrum(values), tokenPairs(pairs, caption));
+  const qk = el(
+    "div",
+    el("h4", "QK: what it looks for"),
+    spectrum(circuit.qk_spectrum),
+    tokenPairs(circuit.looks_for, "A token, and the one that it scores highest"),
+  );
+  const ov = el(
+    "div",
+    el("h4", "OV: what it writes"),
+    spectrum(circuit.ov_spectrum),
+    tokenPairs(circuit.writes, "A token looked at, and the one that this raises most"),
+  );
   return [
     section(
       "Partners",
-      `Composition scores; chance is ${fixed(survey.wiring.chance, 3)}`,
+      `Composition scores; chance is ${fixed(report.wiring.chance, 3)}`,
       el(
         "div.halves",
         partnerTable("Earlier heads that it reads, through its own", circuit.composes_with),
@@ -98,21 +102,7 @@ function headCircuit({ circuit }) {
     section(
       "Circuits",
       "From the weights alone, without context",
-      el(
-        "div.halves",
-        half(
-          "QK: what it looks for",
-          circuit.qk_spectrum,
-          circuit.looks_for,
-          "A token, and the one that it scores highest",
-        ),
-        half(
-          "OV: what it writes",
-          circuit.ov_spectrum,
-          circuit.writes,
-          "A token looked at, and the one that this raises most",
-        ),
-      ),
+      el("div.halves", qk, ov),
       approximations(),
     ),
   ];

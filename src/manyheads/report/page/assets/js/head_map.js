@@ -5,18 +5,10 @@ const MAP_MARGINS = 31; // the layers' names and the padding, as in map.css
 const widest = Math.max(...heads.map((head) => head.number)) + 1;
 
 function colourPicker() {
-  const groups = groupBy(measures, ([, each]) => each.group);
-  const select = el(
-    "select",
-    { id: "colour", onchange: () => update({ colour: select.value }) },
-    [...groups].map(([label, members]) =>
-      el(
-        "optgroup",
-        { label },
-        members.map(([value, each]) => el("option", { value }, each.title)),
-      ),
-    ),
-  );
+  const groups = groupBy(measures, ([, measure]) => measure.group);
+  const option = ([value, { title }]) => el("option", { value }, title);
+  const optgroups = [...groups].map(([label, members]) => el("optgroup", { label }, members.map(option)));
+  const select = el("select", { id: "colour", onchange: () => update({ colour: select.value }) }, optgroups);
   const key = el("div");
   const meaning = el("p.note.meaning");
   watch(["colour", "theme"], () => {
@@ -86,7 +78,7 @@ function headMap() {
       const applies = Number.isFinite(valueOf(head));
       cell.classList.toggle("absent", !applies);
       cell.style.cssText = "";
-      if (applies) furnish(cell, [], [{ style: shadedStyle(level(valueOf(head))) }]);
+      if (applies) configure(cell, [], [{ style: shadedStyle(level(valueOf(head))) }]);
     }
   });
 
@@ -115,7 +107,7 @@ function headMap() {
 /** Select the next head along a row or a column, passing over gaps and empty layers. */
 function moveInMap(across, down) {
   const { layer, slot, number } = state.head;
-  const filled = layers.filter((each) => each.heads.length);
+  const filled = layers.filter((other) => other.heads.length);
   const distance = (head) => Math.abs(head.number - number);
   const head = across
     ? layer.heads[slot + across]
@@ -124,7 +116,7 @@ function moveInMap(across, down) {
 }
 
 function roleFilter() {
-  const roles = Object.keys(survey.roles);
+  const roles = Object.keys(report.roles);
   const held = roles.filter((role) => holdersOf(role).length);
   const missing = roles.filter((role) => !held.includes(role));
   const buttons = held.map((role) => {
@@ -134,16 +126,16 @@ function roleFilter() {
     };
     return el(
       "button.chip",
-      { "data-role": role, title: survey.roles[role].meaning, onclick },
+      { "data-role": role, title: report.roles[role].meaning, onclick },
       roleMark(role),
-      survey.roles[role].title,
+      report.roles[role].title,
       el("span.count", holdersOf(role).length),
     );
   });
   watch(["role"], () =>
-    buttons.forEach((each) => each.setAttribute("aria-pressed", each.dataset.role === state.role)),
+    buttons.forEach((button) => button.setAttribute("aria-pressed", button.dataset.role === state.role)),
   );
-  const titles = missing.map((role) => survey.roles[role].title.toLowerCase());
+  const titles = missing.map((role) => report.roles[role].title.toLowerCase());
   return [
     el("div.chips", { role: "group", "aria-label": "Filter by role" }, buttons),
     missing.length > 0 && el("p.note", `Looked for and not found: ${titles.join(", ")}.`),

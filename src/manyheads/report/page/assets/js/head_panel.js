@@ -9,7 +9,7 @@ function panelHeader(head) {
     "header.panel-header",
     el("h2", el("a", { ...linkTo(head), title: "A link to this head" }, head.id)),
     el("div.badges", [...new Set([...specialitiesOf(head), ...head.roles])].map(roleBadge)),
-    el("p.note", present(facts).join(" · ")),
+    el("p.note", compact(facts).join(" · ")),
   );
 }
 
@@ -38,7 +38,7 @@ function headPanel() {
 function headsView() {
   const finding = ({ headline, text }) => el("li", el("h2", headline), el("p", linked(text)));
   return [
-    el("ul.findings", { "aria-label": "What was found" }, survey.findings.map(finding)),
+    el("ul.findings", { "aria-label": "What was found" }, report.findings.map(finding)),
     el("div.explorer", mapColumn(), headPanel()),
   ];
 }

@@ -6,13 +6,13 @@ const LARGEST_CELL = 34;
 /** Every token where there is room, and otherwise some round positions. */
 function axisLabels(tokens, cell, side) {
   const labelled = cell >= SMALLEST_LABELLED_CELL;
-  const step = labelled ? 1 : [5, 10, 20, 50, 100, 200, 500].find((each) => each * cell >= 40);
+  const step = labelled ? 1 : [5, 10, 20, 50, 100, 200, 500].find((step) => step * cell >= 40);
   return el(
     `div.${side}`,
     { class: !labelled && "positions" },
-    tokens.map((token, place) => {
-      const attributes = { "data-place": place, style: { "--at": `${(place + 0.5) * cell}px` } };
-      return place % step === 0 && el("span", attributes, el("bdi", labelled ? tokenLabel(token) : place));
+    tokens.map((token, index) => {
+      const attributes = { "data-index": index, style: { "--at": `${(index + 0.5) * cell}px` } };
+      return index % step === 0 && el("span", attributes, el("bdi", labelled ? tokenLabel(token) : index));
     }),
   );
 }
@@ -33,9 +33,9 @@ function heatmapView(pattern, pointing, width, tallest) {
   };
   const onpointermove = (event) => {
     const [query, key] = cellAt(event);
-    const named = (tokens, place) => [
-      el("bdi.quoted", tokenLabel(tokens[place])),
-      el("span.note", ` ${place} `),
+    const named = (tokens, index) => [
+      el("bdi.quoted", tokenLabel(tokens[index])),
+      el("span.note", ` ${index} `),
     ];
     const hidden = pattern.head.layer.causal && key > query;
     pointing.point(query);
@@ -57,7 +57,7 @@ function heatmapView(pattern, pointing, width, tallest) {
   });
   paintPattern(canvas, pattern, Math.max(1, columns * cell), Math.max(1, rows * cell));
 
-  const rowLabels = furnish(axisLabels(pattern.queries, cell, "rows"), [], [pointing.atTokens]);
+  const rowLabels = configure(axisLabels(pattern.queries, cell, "rows"), [], [pointing.atTokens]);
   const band = el("div.band");
   const style = { "--cell": `${cell}px`, "--margin": `${margin}px` };
   const plot = el(
@@ -73,7 +73,7 @@ function heatmapView(pattern, pointing, width, tallest) {
     band.hidden = query === null;
     band.style.top = `${query * cell}px`;
     for (const label of rowLabels.children)
-      label.classList.toggle("focus", Number(label.dataset.place) === query);
+      label.classList.toggle("focus", Number(label.dataset.index) === query);
   }
   return { node: el("figure.heatmap-figure", plot), show };
 }

@@ -9,9 +9,9 @@ function readAddress(views) {
   return {
     head: [...fields.keys()].map(findHead).find(Boolean) ?? OPENING.head,
     view: among("view", views),
-    text: survey.texts[text] ? text : OPENING.text,
+    text: report.texts[text] ? text : OPENING.text,
     colour: among("colour", [...measures.keys()]),
-    role: among("role", Object.keys(survey.roles)),
+    role: among("role", Object.keys(report.roles)),
   };
 }
 

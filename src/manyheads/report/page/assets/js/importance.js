@@ -16,7 +16,7 @@ function claimVerdict(name, { verdict, spearman, quiet, unimportant, exception, 
   ];
   return [
     el("h3", `“Writes little, so can go” ${verdict} here`),
-    el("p", linked(present(sentences).join(" "))),
+    el("p", linked(compact(sentences).join(" "))),
     el(
       "dl.figures",
       figureOf(fixed(spearman), "Rank correlation"),
@@ -43,12 +43,12 @@ function writingPlot() {
   let [name] = writingMeasures;
   const [plot, verdict, meaning] = [el("div"), el("section.claim"), el("p.note")];
   function draw() {
-    const claim = survey.wiring?.writes_little[name];
+    const claim = report.wiring?.writes_little[name];
     fill(plot, writingScatter(plot.clientWidth, name, claim));
     fill(verdict, claim && claimVerdict(name, claim)).hidden = !claim;
     fill(meaning, el("strong", `${measures.get(name).title}. `), measures.get(name).meaning);
   }
-  const options = writingMeasures.map((each) => [each, measures.get(each).title]);
+  const options = writingMeasures.map((option) => [option, measures.get(option).title]);
   const picker = segmented("What a head writes", options, name, (chosen) => {
     name = chosen;
     draw();

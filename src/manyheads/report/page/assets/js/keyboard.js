@@ -2,7 +2,7 @@
 
 const ARROW_MOVES = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
-const stepText = (step) => update({ text: (state.text + step + survey.texts.length) % survey.texts.length });
+const stepText = (step) => update({ text: (state.text + step + report.texts.length) % report.texts.length });
 
 const SHORTCUTS = {
   "/": () => byId("search").focus(),

@@ -1,6 +1,6 @@
 // The Language view: the best head for each dependency relation, and for coreference.
 
-const relations = Object.entries(survey.syntax);
+const relations = Object.entries(report.syntax);
 
 // Universal Dependencies' names. Other relations are shown by their label alone.
 const RELATION_TITLES = {
@@ -36,6 +36,10 @@ const RELATION_TITLES = {
 const DIRECTION_TITLES = { to_governor: "dependent → governor", to_dependent: "governor → dependent" };
 const signed = (value, digits) => `${value > 0 ? "+" : ""}${fixed(value, digits)}`;
 
+const baselineKey = () => tickKey("threshold", "baseline");
+const scoredSection = (id, title, note, body) =>
+  el("section.scored", { id }, el("h3", title), el("p.note", note), body);
+
 function accuracyCells({ accuracy, baseline }) {
   return [
     gauge(accuracy, { strong: accuracy > baseline, ticks: { threshold: baseline } }),
@@ -55,39 +59,19 @@ function syntaxTable() {
     el("span.note", DIRECTION_TITLES[score.direction]),
     whole(score.count),
   ];
-  const header = [
-    "Relation",
-    "Best head",
-    tickKey("threshold", "baseline"),
-    "Accuracy",
-    "Baseline",
-    "Direction",
-    "Arcs",
-  ];
+  const header = ["Relation", "Best head", baselineKey(), "Accuracy", "Baseline", "Direction", "Arcs"];
   const note =
     "How often a word's most attended word is its partner. The baseline always looks the same number of words away.";
-  return el(
-    "section.scored",
-    { id: "syntax" },
-    el("h3", "Syntax"),
-    el("p.note", note),
-    table(header, relations.map(row)),
-  );
+  return scoredSection("syntax", "Syntax", note, table(header, relations.map(row)));
 }
 
 function coreferenceTable() {
-  const score = survey.coreference;
-  const header = ["Best head", tickKey("threshold", "baseline"), "Accuracy", "Baseline", "Pronouns"];
+  const score = report.coreference;
+  const header = ["Best head", baselineKey(), "Accuracy", "Baseline", "Pronouns"];
   const row = [headLink(score.head), ...accuracyCells(score), percent(score.baseline, 1), whole(score.count)];
   const note =
     "How often a pronoun attends more to the right candidate than to the wrong one. The baseline takes the nearer.";
-  return el(
-    "section.scored",
-    { id: "coreference" },
-    el("h3", "Coreference"),
-    el("p.note", note),
-    table(header, [row]),
-  );
+  return scoredSection("coreference", "Coreference", note, table(header, [row]));
 }
 
 function languageView() {
@@ -97,6 +81,6 @@ function languageView() {
       `Each head is tried as a parser, with sub-word pieces merged into words. The best of ${counted(heads.length, "head")} can beat a baseline by luck, so trust wide margins and large counts.`,
     ),
     relations.length > 0 && syntaxTable(),
-    survey.coreference && coreferenceTable(),
+    report.coreference && coreferenceTable(),
   ];
 }

@@ -28,12 +28,12 @@ function likenessMatrix(members, cosines, chosen, size) {
   );
   const band = el("div.band", { style: { top: `${chosen * cell - 0.5}px` } });
   const axis = (side) => {
-    const label = ({ number }, place) =>
-      el("span", { style: { "--at": `${(place + 0.5) * cell}px` } }, number);
+    const label = ({ number }, index) =>
+      el("span", { style: { "--at": `${(index + 0.5) * cell}px` } }, number);
     const step = Math.ceil(14 / cell);
     return el(
       `div.${side}.positions`,
-      members.map(label).filter((_, place) => place % step === 0),
+      members.map(label).filter((_, index) => index % step === 0),
     );
   };
   const style = { "--cell": `${cell}px`, "--margin": "26px" };
@@ -41,7 +41,7 @@ function likenessMatrix(members, cosines, chosen, size) {
 }
 
 function headLikeness(head) {
-  const likeness = survey.wiring?.likeness[head.layer.name];
+  const likeness = report.wiring?.likeness[head.layer.name];
   if (!likeness || likeness.heads.length < 2) return null;
   const members = likeness.heads.map((id) => headsById.get(id));
   const chosen = members.indexOf(head);
@@ -49,7 +49,7 @@ function headLikeness(head) {
   const half = ([kind, title]) => {
     const row = likeness[kind][chosen];
     const [nearest] = range(row.length)
-      .filter((place) => place !== chosen)
+      .filter((index) => index !== chosen)
       .sort((a, b) => row[b] - row[a]);
     return el(
       "div",
@@ -68,7 +68,7 @@ function headLikeness(head) {
 
 /** The pairs of the whole model that are most alike in what they write. */
 function alikePairs(count) {
-  const pairs = Object.values(survey.wiring?.likeness ?? {}).flatMap(({ heads: ids, pattern, output }) =>
+  const pairs = Object.values(report.wiring?.likeness ?? {}).flatMap(({ heads: ids, pattern, output }) =>
     ids.flatMap((id, row) =>
       range(row).map((column) => ({
         ids: [ids[column], id],

@@ -18,7 +18,7 @@ function linesView(pattern, pointing, width, tallest) {
     el(
       `div.${side}`,
       { style: { "padding-top": `${inset(tokens)}px` }, ...attributes },
-      tokens.map((token, place) => el("bdi", { "data-place": place }, tokenLabel(token))),
+      tokens.map((token, index) => el("bdi", { "data-index": index }, tokenLabel(token))),
     );
   const queries = column(pattern.queries, "queries", pointing.atTokens);
   const keys = column(pattern.keys, "keys");
@@ -32,7 +32,7 @@ function linesView(pattern, pointing, width, tallest) {
   /** The lines of these queries, as one path for each shade: a stroke for each line would be far slower. */
   function pathsOf(chosen, everywhere) {
     const [left, right] = [pattern.queries, pattern.keys].map(
-      (each) => inset(each) + rowHeight / 2 - box.scrollTop,
+      (tokens) => inset(tokens) + rowHeight / 2 - box.scrollTop,
     );
     const paths = range(LINE_SHADES).map(() => new Path2D());
     const inSight = (y) => y >= 0 && y <= height;

@@ -1,34 +1,34 @@
-// Put the page together. A view is offered if the survey has its data, and built when it is first opened.
+// Put the page together. A view is offered if the report has its data, and built when it is first opened.
 
-const VIEWS = present([
+const VIEWS = compact([
   { name: "heads", title: "Heads", build: headsView },
   links.length > 0 && { name: "circuits", title: "Circuits", build: circuitsView },
   ranked.length > 0 && { name: "importance", title: "Importance", build: importanceView },
-  (relations.length > 0 || survey.coreference) && {
+  (relations.length > 0 || report.coreference) && {
     name: "language",
     title: "Language",
     build: languageView,
   },
-  !survey.cache.absent && { name: "cache", title: "Cache", build: cacheView },
+  !report.cache.absent && { name: "cache", title: "Cache", build: cacheView },
 ]);
 
 function modelFacts() {
   const kvHeads = sum(layers.map((layer) => layer.groups.size));
   const depth = counted(layers.length, stacks.size > 1 ? "attention layer" : "layer");
-  return present([
-    capitalised(survey.kind),
+  return compact([
+    capitalised(report.kind),
     `${counted(heads.length, "head")} in ${depth}`,
     kvHeads < heads.length && counted(kvHeads, "KV head"),
   ]).join(" · ");
 }
 
-function colophon() {
-  const text = survey.built_in_text ? "built-in prose" : "the given data";
+function footer() {
+  const text = report.built_in_text ? "built-in prose" : "the given data";
   return [
-    present([survey.notes, survey.cache.absent]).map((note) => el("p", linked(note))),
+    compact([report.notes, report.cache.absent]).map((note) => el("p", linked(note))),
     el(
       "p",
-      `Measured by manyheads on ${counted(survey.tokens, "token")} of ${text}, and on generated probes.`,
+      `Measured by manyheads on ${counted(report.tokens, "token")} of ${text}, and on generated probes.`,
     ),
   ];
 }
@@ -51,7 +51,7 @@ function startViews() {
 }
 
 fill(byId("facts"), modelFacts());
-fill(byId("colophon"), colophon());
+fill(byId("footer"), footer());
 followTheme();
 followWidth();
 followAddress(VIEWS.map((view) => view.name));

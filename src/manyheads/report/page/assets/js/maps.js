@@ -7,7 +7,7 @@ const inflated = new Map();
 async function inflate(packed) {
   const text = atob(packed);
   const bytes = new Uint8Array(text.length);
-  for (let place = 0; place < text.length; place++) bytes[place] = text.charCodeAt(place);
+  for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
   const stream = new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"));
   return new Uint8Array(await new Response(stream).arrayBuffer());
 }
@@ -53,8 +53,8 @@ function paintPattern(canvas, pattern, width, height) {
   const palette = patternPalette();
   const image = new ImageData(columns, rows);
   const pixels = new Uint32Array(image.data.buffer);
-  for (let place = 0; place < pooled.length; place++) {
-    if (pooled[place] >= 0) pixels[place] = palette[pooled[place]];
+  for (let index = 0; index < pooled.length; index++) {
+    if (pooled[index] >= 0) pixels[index] = palette[pooled[index]];
   }
   const source = el("canvas", { width: columns, height: rows });
   source.getContext("2d").putImageData(image, 0, 0);

@@ -26,12 +26,12 @@ function roleMark(role) {
   return svg(
     "svg.mark",
     { viewBox: "0 0 12 12", width: 12, height: 12, class: look, "aria-hidden": true },
-    path ? svg("path", { d: path }) : svg("text", { x: 6, y: 10 }, survey.roles[role].title[0]),
+    path ? svg("path", { d: path }) : svg("text", { x: 6, y: 10 }, report.roles[role].title[0]),
   );
 }
 
 const roleBadge = (role) =>
-  el("span.badge", { class: !isSpeciality(role) && "resting" }, roleMark(role), survey.roles[role].title);
+  el("span.badge", { class: !isSpeciality(role) && "resting" }, roleMark(role), report.roles[role].title);
 
 const specialityMarks = (head) => specialitiesOf(head).map(roleMark);
-const roleTitles = (head) => head.roles.map((role) => survey.roles[role].title).join(", ");
+const roleTitles = (head) => head.roles.map((role) => report.roles[role].title).join(", ");

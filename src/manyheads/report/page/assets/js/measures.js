@@ -23,9 +23,9 @@ function measure(group, { title, meaning }, valueOf, reach = 0) {
 function roleMeasure(role) {
   const evidence = heads.map((head) => head.evidence[role]).filter(Boolean);
   // Weak scores stay pale: the scale always reaches the threshold, and for a share it reaches 1.
-  const threshold = Math.max(...evidence.map((each) => Math.abs(each.threshold)));
+  const threshold = Math.max(...evidence.map((found) => Math.abs(found.threshold)));
   const reach = threshold >= 0.25 ? Math.max(1, threshold) : threshold;
-  return measure("Role scores", survey.roles[role], (head) => head.evidence[role]?.score, reach);
+  return measure("Role scores", report.roles[role], (head) => head.evidence[role]?.score, reach);
 }
 
 const IMPORTANCE = {
@@ -39,11 +39,11 @@ const IMPORTANCE = {
 
 const measures = new Map([
   ...(ranked.length ? [["importance", IMPORTANCE]] : []),
-  ...Object.entries(survey.statistics).map(([name, statistic]) => [
+  ...Object.entries(report.statistics).map(([name, statistic]) => [
     name,
     measure("Statistics", statistic, (head) => head.statistics[name]),
   ]),
-  ...Object.keys(survey.roles).map((role) => [role, roleMeasure(role)]),
+  ...Object.keys(report.roles).map((role) => [role, roleMeasure(role)]),
 ]);
 
 const colourName = () => state.colour ?? measures.keys().next().value;

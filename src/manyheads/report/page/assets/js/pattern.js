@@ -5,7 +5,7 @@ function patternControls() {
   const select = el(
     "select",
     { id: "text", "aria-label": "Text", onchange: () => update({ text: Number(select.value) }) },
-    survey.texts.map(option),
+    report.texts.map(option),
   );
   const box = el("input", { type: "checkbox", onchange: () => update({ hideFirst: box.checked }) });
   const key = el("div");
@@ -14,7 +14,7 @@ function patternControls() {
   const title = "Many heads rest on the first token. This leaves those weights out, and rescales nothing.";
   return el(
     "div.pattern-controls",
-    survey.texts.length > 1 ? select : el("h3", "Pattern"),
+    report.texts.length > 1 ? select : el("h3", "Pattern"),
     el("label.check", { title }, box, "Hide first token"),
     key,
   );
@@ -34,9 +34,9 @@ function patternView() {
     views.forEach((view) => view.show(query));
   }
 
-  const placeOf = ({ target }) => {
-    const place = target.closest("[data-place]")?.dataset.place;
-    return place === undefined ? null : Number(place);
+  const indexOf = ({ target }) => {
+    const index = target.closest("[data-index]")?.dataset.index;
+    return index === undefined ? null : Number(index);
   };
   const pointing = {
     point(query) {
@@ -45,9 +45,9 @@ function patternView() {
     },
     pin: (query) => update({ pinned: state.pinned === query ? null : query }),
     atTokens: {
-      onpointerover: (event) => pointing.point(placeOf(event)),
+      onpointerover: (event) => pointing.point(indexOf(event)),
       onpointerleave: () => pointing.point(null),
-      onclick: (event) => pointing.pin(placeOf(event)),
+      onclick: (event) => pointing.pin(indexOf(event)),
     },
   };
   watch(["pinned"], () => pointing.point(null));

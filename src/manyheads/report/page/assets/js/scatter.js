@@ -14,7 +14,7 @@ function logAxis(values, start, end) {
     .filter((tick) => Math.log10(tick) >= low && Math.log10(tick) <= high);
   const every = Math.ceil(ticks.length / (Math.abs(end - start) / 40));
   return {
-    ticks: ticks.filter((_, place) => place % every === 0),
+    ticks: ticks.filter((_, index) => index % every === 0),
     at: (value) => start + ((end - start) * (Math.max(Math.log10(value), low) - low)) / (high - low),
   };
 }
@@ -25,7 +25,7 @@ function pointLabels(named, points, width) {
   for (const point of named) {
     const length = 7 * point.head.id.length;
     const hidden = ({ x, y }) =>
-      points.filter((each) => Math.abs(each.x - x) < length / 2 + 4 && Math.abs(each.y - y) < 10).length;
+      points.filter((other) => Math.abs(other.x - x) < length / 2 + 4 && Math.abs(other.y - y) < 10).length;
     const [best] = [
       [length / 2 + 9, 0],
       [-length / 2 - 9, 0],
@@ -35,7 +35,7 @@ function pointLabels(named, points, width) {
       .map(([across, down]) => ({ id: point.head.id, x: point.x + across, y: point.y + down }))
       .filter(({ x }) => x - length / 2 > MARGINS.left && x + length / 2 < width)
       .filter(({ x, y }) =>
-        placed.every((each) => Math.abs(each.x - x) > length || Math.abs(each.y - y) > 13),
+        placed.every((other) => Math.abs(other.x - x) > length || Math.abs(other.y - y) > 13),
       )
       .sort((a, b) => hidden(a) - hidden(b));
     if (best && !placed.some(({ id }) => id === best.id)) placed.push(best);
@@ -46,12 +46,9 @@ function pointLabels(named, points, width) {
 function writingScatter(width, name, claim) {
   const { title, valueOf } = measures.get(name);
   const height = clamp(width * 0.66, 320, 560);
-  const [left, right, top, bottom] = [
-    MARGINS.left,
-    width - MARGINS.right,
-    MARGINS.top,
-    height - MARGINS.bottom,
-  ];
+  const { left, top } = MARGINS;
+  const right = width - MARGINS.right;
+  const bottom = height - MARGINS.bottom;
   const shown = ranked.filter((head) => Number.isFinite(valueOf(head)));
   const across = logAxis(shown.map(valueOf), left, right);
   const up = logAxis(
@@ -75,7 +72,7 @@ function writingScatter(width, name, claim) {
   };
 
   function quarters() {
-    const edge = (places) => (places[claim.quiet - 1] + places[claim.quiet]) / 2;
+    const edge = (coordinates) => (coordinates[claim.quiet - 1] + coordinates[claim.quiet]) / 2;
     const x = edge(points.map((point) => point.x).sort((a, b) => a - b));
     const y = edge(points.map((point) => point.y).sort((a, b) => b - a));
     return [
@@ -102,6 +99,6 @@ function writingScatter(width, name, claim) {
     svg("text.title", { x: 0, y: 12 }, "↑ Importance, against the mean head"),
     svg("text.title.end", { x: right, y: height - 6 }, `${title} →`),
     points.toReversed().map(dot),
-    pointLabels(present([exception, points.slice(0, 4)]), points, width),
+    pointLabels(compact([exception, points.slice(0, 4)]), points, width),
   );
 }

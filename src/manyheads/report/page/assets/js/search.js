@@ -8,9 +8,9 @@ function clearestFirst(role) {
 }
 
 function headsMatching(word) {
-  const place = word.match(/^(?:(enc|dec|cross)\.?)?(?:l?(\d+)[h.]?)?(?:h?(\d+))?$/);
-  if (place) {
-    const [, stack, layer, number] = place;
+  const index = word.match(/^(?:(enc|dec|cross)\.?)?(?:l?(\d+)[h.]?)?(?:h?(\d+))?$/);
+  if (index) {
+    const [, stack, layer, number] = index;
     const fits = (wanted, actual) => wanted === undefined || Number(wanted) === actual;
     return heads.filter(
       (head) =>
@@ -19,7 +19,7 @@ function headsMatching(word) {
   }
   const named = ([name, { title }]) =>
     name.startsWith(word) || ` ${title.toLowerCase()}`.includes(` ${word}`);
-  const roles = Object.entries(survey.roles).filter(named);
+  const roles = Object.entries(report.roles).filter(named);
   return [...new Set(roles.flatMap(([role]) => clearestFirst(role)))];
 }
 
@@ -47,13 +47,13 @@ function startSearch() {
     results.hidden = !state.query.trim() || document.activeElement !== input;
     input.setAttribute("aria-expanded", !results.hidden);
     input.setAttribute("aria-activedescendant", `result-${active}`);
-    const option = (head, place) =>
+    const option = (head, index) =>
       el(
         "div",
         {
-          id: `result-${place}`,
+          id: `result-${index}`,
           role: "option",
-          "aria-selected": place === active,
+          "aria-selected": index === active,
           onclick: () => choose(head),
         },
         el("strong", head.id),
@@ -64,7 +64,7 @@ function startSearch() {
       listed.map(option),
       matching.length > listed.length &&
         el("p.note", `and ${matching.length - listed.length} more, lit in the map`),
-      !matching.length && el("p.note", `No head matches. Try ${survey.opening.head}, L0 or a role.`),
+      !matching.length && el("p.note", `No head matches. Try ${report.opening.head}, L0 or a role.`),
     );
   }
 

@@ -4,7 +4,7 @@
 const NAMED_KEYS = 3;
 
 function tokenRun(tokens, label) {
-  const spans = tokens.map((token, place) => el("span.token", { "data-place": place }, token));
+  const spans = tokens.map((token, index) => el("span.token", { "data-index": index }, token));
   return { spans, node: el("p.run", { dir: "auto", "aria-label": label }, spans) };
 }
 
@@ -14,7 +14,7 @@ function readout(pattern, query) {
   const strongest = range(levels.length).sort((a, b) => levels[b] - levels[a]);
   const named = strongest
     .slice(0, NAMED_KEYS)
-    .filter((key, place) => !place || weightOf(levels[key]) >= 0.005);
+    .filter((key, index) => !index || weightOf(levels[key]) >= 0.005);
   const quoted = (token) => el("bdi.quoted", tokenLabel(token));
   return [
     quoted(pattern.queries[query]),
@@ -37,7 +37,7 @@ function sentenceView(pattern, pointing) {
     update({ pinned: clamp(to, 0, last) });
     reveal(queries.node, queries.spans[state.pinned]);
   };
-  furnish(queries.node, ["queries"], [{ tabindex: 0, role: "group", onkeydown, ...pointing.atTokens }]);
+  configure(queries.node, ["queries"], [{ tabindex: 0, role: "group", onkeydown, ...pointing.atTokens }]);
 
   function show(query) {
     const levels = query === null ? null : pattern.row(query);
@@ -47,7 +47,7 @@ function sentenceView(pattern, pointing) {
       span.style.backgroundColor = style["background-color"] ?? "";
       span.style.color = style.color ?? "";
     });
-    queries.spans.forEach((span, place) => span.classList.toggle("focus", place === query));
+    queries.spans.forEach((span, index) => span.classList.toggle("focus", index === query));
     if (query !== null && !queries.node.matches(":hover")) reveal(queries.node, queries.spans[query]);
     fill(reading, readout(pattern, query));
   }

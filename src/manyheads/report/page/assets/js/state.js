@@ -2,8 +2,8 @@
 
 const OPENING = {
   view: "heads",
-  head: headsById.get(survey.opening.head),
-  text: survey.opening.text,
+  head: headsById.get(report.opening.head),
+  text: report.opening.text,
   colour: null, // the map's first measure
   role: null,
 };

@@ -25,5 +25,5 @@ const hinted = (content) => ({
 const headHint = (head, ...lines) => [
   el("strong", head.id),
   head.roles.length > 0 && el("p", roleTitles(head)),
-  present(lines).map((line) => el("p.note", line)),
+  compact(lines).map((line) => el("p.note", line)),
 ];

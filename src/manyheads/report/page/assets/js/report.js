@@ -1,9 +1,9 @@
 // The embedded data, with each head tied to its layer.
 
-const survey = JSON.parse(byId("data").textContent);
+const report = JSON.parse(byId("data").textContent);
 
 const STACK_TITLES = { enc: "Encoder", dec: "Decoder", cross: "Cross-attention" };
-const stacks = groupBy(survey.layers, (layer) => layer.stack);
+const stacks = groupBy(report.layers, (layer) => layer.stack);
 const layers = [...stacks.values()].flat();
 const heads = layers.flatMap((layer) => layer.heads);
 const headsById = new Map(heads.map((head) => [head.id, head]));
@@ -13,20 +13,20 @@ for (const layer of layers) {
   layer.groups = groupBy(layer.heads, (head) => head.kv);
   layer.shared = layer.groups.size < layer.heads.length;
   layer.heads.forEach((head, slot) =>
-    Object.assign(head, { layer, slot, circuit: survey.wiring?.heads[head.id] }),
+    Object.assign(head, { layer, slot, circuit: report.wiring?.heads[head.id] }),
   );
 }
 
 const ranked = heads.filter((head) => head.importance !== null).sort((a, b) => b.importance - a.importance);
 const meanImportance = sum(ranked.map((head) => head.importance)) / ranked.length;
-ranked.forEach((head, place) => {
-  head.rank = place + 1;
+ranked.forEach((head, index) => {
+  head.rank = index + 1;
   head.weight = meanImportance ? head.importance / meanImportance : 0;
 });
 
-const isSpeciality = (role) => !survey.roles[role].resting;
+const isSpeciality = (role) => !report.roles[role].resting;
 const holders = new Map(
-  Object.keys(survey.roles).map((role) => [role, heads.filter((head) => head.roles.includes(role))]),
+  Object.keys(report.roles).map((role) => [role, heads.filter((head) => head.roles.includes(role))]),
 );
 const holdersOf = (role) => holders.get(role);
 
@@ -44,7 +44,7 @@ function findHead(text) {
 
 /** The tokens that look, and those that are looked at. */
 function tokensOf(layer, textNumber) {
-  const { tokens, decoder_tokens } = survey.texts[textNumber];
+  const { tokens, decoder_tokens } = report.texts[textNumber];
   return {
     queries: layer.stack === "dec" || layer.stack === "cross" ? decoder_tokens : tokens,
     keys: layer.stack === "dec" ? decoder_tokens : tokens,
