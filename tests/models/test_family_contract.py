@@ -9,9 +9,10 @@ import manyheads
 from manyheads.models.discovery import _discovered_layers, find_layers
 from manyheads.models.families import FAMILIES as TABLE
 from manyheads.models.hooks.sites import recording
-from manyheads.models.weights.views import read_weights, write_weights
+from manyheads.models.model import HookedModel
+from manyheads.models.weights.views import read_weights, require_weights, write_weights
 
-from support.tiny import ENCODER_DECODERS, FAMILIES, tiny_inputs, tiny_model
+from support.tiny import ENCODER_DECODERS, FAMILIES, tiny_inputs, tiny_model, tiny_tokenizer
 
 # transformers refuses SDPA for Gemma 2's soft cap.
 CASES = [
@@ -130,3 +131,22 @@ def test_weights_written_back_change_nothing_and_others_take_effect(case):
         layers[0], replace(weights, W_V=2 * weights.W_V, b_V=None if weights.b_V is None else 2 * weights.b_V)
     )
     torch.testing.assert_close(head_outputs(model, layers, inputs)[layers[0]], 2 * before)
+
+
+def test_every_trait_names_something_that_the_attention_has(case):
+    family, model, layers, _ = case
+    require_weights(HookedModel(model, None, family), "this test")
+    for layer in layers:
+        traits = layer.traits
+        assert isinstance(layer.declared(traits.dropout) or 0.0, float)
+        for path in (traits.scaling, traits.softcap, traits.window, traits.rotary_if, traits.output_dropout):
+            layer.declared(path)
+
+
+@pytest.mark.parametrize("member", [torch.nn.Parameter(torch.ones(4)), torch.nn.LayerNorm(8)])
+def test_a_member_that_the_row_does_not_declare_is_refused_by_what_reads_weights(member):
+    model = tiny_model("llama")
+    find_layers(model)[1].attention.extra = member
+    with pytest.raises(manyheads.ManyheadsError, match="L1 holds extra"):
+        manyheads.circuits(model, tokenizer=tiny_tokenizer("llama"))
+    assert len(manyheads.rank(model, tokenizer=tiny_tokenizer("llama"), tokens=64).heads) == 8

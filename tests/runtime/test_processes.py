@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from support.tiny import prose, tiny_folder
 
-SCRIPT = str(Path(__file__).with_name("teamwork.py"))
+SCRIPT = str(Path(__file__).with_name("every_verb.py"))
 
 
 def free_port():
@@ -28,7 +28,7 @@ def test_two_processes_split_the_work_and_get_one_processs_result(tmp_path):
     launch += ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}", "--gpu_ids=all"]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     printed = {}
-    for name, launcher in (("alone", []), ("team", launch)):
+    for name, launcher in (("alone", []), ("launched", launch)):
         done = subprocess.run(
             [sys.executable, *launcher, SCRIPT, name],
             cwd=tmp_path,
@@ -40,19 +40,19 @@ def test_two_processes_split_the_work_and_get_one_processs_result(tmp_path):
         assert done.returncode == 0, done.stderr
         printed[name] = json.loads(done.stdout)
 
-    assert printed["team"]["after"]["perplexity"] == pytest.approx(
+    assert printed["launched"]["after"]["perplexity"] == pytest.approx(
         printed["alone"]["after"]["perplexity"], rel=1e-3
     )
-    alone, team = (json.loads((tmp_path / name / "results.json").read_text()) for name in printed)
-    torch.testing.assert_close(team["scores"], alone["scores"], rtol=1e-4, atol=1e-8)
-    assert team["rows"] < 0.7 * alone["rows"]
+    alone, launched = (json.loads((tmp_path / name / "results.json").read_text()) for name in printed)
+    torch.testing.assert_close(launched["scores"], alone["scores"], rtol=1e-4, atol=1e-8)
+    assert launched["rows"] < 0.7 * alone["rows"]
     for edit in ("pruned", "shared", "healed"):
         found, expected = (
-            load_file(tmp_path / name / edit / "model.safetensors") for name in ("team", "alone")
+            load_file(tmp_path / name / edit / "model.safetensors") for name in ("launched", "alone")
         )
         # Softmax ignores a key's bias, so its gradient is rounding noise, which Adam follows all the same.
         found, expected = (
             {name: each[name] for name in each if "key.bias" not in name} for each in (found, expected)
         )
         torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
-    assert not list(tmp_path.glob("team/*.unfinished"))
+    assert not list(tmp_path.glob("launched/*.unfinished"))

@@ -35,7 +35,7 @@ def _verify(model: Any, folder: Path) -> None:
             )
     del tensors
     adopt_weights(reloaded, model)
-    expected, found = (_outputs(each) for each in (model, reloaded))
+    expected, found = _outputs(model), _outputs(reloaded)
     tolerance = max(1e-3, 8 * torch.finfo(model.dtype).eps) * expected.abs().max()
     if not (found - expected).abs().max() <= tolerance:
         raise ManyheadsError(
@@ -62,16 +62,16 @@ def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
 
 def load_mapped(folder: Path, dtype: torch.dtype) -> Any:
     """In the dtype that it was saved in, its weights stay in the files until they are read."""
-    return load_model(str(folder), LoadOptions("cpu", dtype), check_room=False).model
+    return load_model(str(folder), LoadOptions("cpu", dtype), check_memory=False).model
 
 
 def adopt_weights(model: Any, equal: Any) -> None:
     """Run `model` on the tensors and the backend of one whose weights are known to be the same, wherever those lie."""
     model.load_state_dict(equal.state_dict(), assign=True)
-    homes = {name: buffer.device for name, buffer in equal.named_buffers(remove_duplicate=False)}
+    devices = {name: buffer.device for name, buffer in equal.named_buffers(remove_duplicate=False)}
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         path, _, leaf = name.rpartition(".")
-        setattr(model.get_submodule(path), leaf, buffer.to(homes.get(name, equal.device)))
+        setattr(model.get_submodule(path), leaf, buffer.to(devices.get(name, equal.device)))
     # Backends differ by more than rounding: some leave Gemma 2's soft cap out.
     model.set_attn_implementation(equal.config._attn_implementation)
     spread_like(model, equal)

@@ -21,7 +21,7 @@ from manyheads.runtime.precision import fuse_activations
 
 
 @dataclass(frozen=True)
-class _Setting:
+class _ParameterState:
     dtype: torch.dtype
     device: torch.device
     requires_grad: bool
@@ -29,46 +29,45 @@ class _Setting:
 
 @dataclass
 class WorkingCopy:
-    """Edits happen on `subject`, in the dtype that computes best. The user's own model is never touched."""
+    """Edits happen on `hooked`, in the dtype that computes best. The user's own model is never touched."""
 
     hooked: HookedModel
-    settings: dict[str, _Setting]  # what each parameter is given back
+    states: dict[str, _ParameterState]  # what each parameter is given back
     training: bool
     replaces: Any  # the user's model, if the result is to take its place
 
     def round_to_stored(self) -> None:
         """Round the weights as saving will, so that what is measured is what is saved."""
         for name, parameter in self.hooked.model.named_parameters():
-            if parameter.dtype != self.settings[name].dtype:
-                parameter.copy_(parameter.to(self.settings[name].dtype))
+            if parameter.dtype != self.states[name].dtype:
+                parameter.copy_(parameter.to(self.states[name].dtype))
 
     def finish(self, entry: dict[str, Any]) -> tuple[Any, str]:
-        """The edited model with `entry` added to its record, and the name of its form."""
+        """The edited model with `entry` added to its record, and the name of its format."""
         model, layers = self.hooked.model, self.hooked.layers
-        form = choose_format(model, layers, self.hooked.name)
-        form.config.manyheads["edits"].append(entry)
-        first = next(iter(self.settings.values()))
-
+        chosen = choose_format(model, layers, self.hooked.name)
+        chosen.config.manyheads["edits"].append(entry)
+        first = next(iter(self.states.values()))
         spread = is_spread(model)
 
         def carry(name: str, tensor: Tensor) -> Tensor:
-            if (setting := self.settings.get(name)) is None:
+            if (state := self.states.get(name)) is None:
                 return tensor if spread else tensor.to(first.device)
-            return tensor.to(setting.device, setting.dtype)
+            return tensor.to(state.device, state.dtype)
 
         # One at a time, so that the model is never held in two dtypes at once.
         for name, parameter in model.named_parameters():
             parameter.data = carry(name, parameter.data)
 
-        finished = rebuilt(model, layers, form.model_class, form.config, carry, form.replacements)
+        finished = rebuilt(model, layers, chosen.model_class, chosen.config, carry, chosen.replacements)
         finished.config.dtype = first.dtype
         for name, parameter in finished.named_parameters():
-            parameter.requires_grad_(self.settings[name].requires_grad)
+            parameter.requires_grad_(self.states[name].requires_grad)
         finished.train(self.training)
         if self.replaces is None:
-            return finished, form.name
+            return finished, chosen.name
         replace_in_place(self.replaces, finished)
-        return self.replaces, form.name
+        return self.replaces, chosen.name
 
 
 @contextmanager
@@ -88,9 +87,11 @@ def working_copy(
         model = hooked.model
         require_weights(hooked, job)
         stock_class_of(model)
-        settings = {
-            key: _Setting(hooked.stored_dtype if named else each.dtype, each.device, each.requires_grad)
-            for key, each in model.named_parameters(remove_duplicate=False)
+        states = {
+            name: _ParameterState(
+                hooked.stored_dtype if named else tensor.dtype, tensor.device, tensor.requires_grad
+            )
+            for name, tensor in model.named_parameters(remove_duplicate=False)
         }
         training = model.training
         if not named:
@@ -98,14 +99,14 @@ def working_copy(
                 hooked, model=_copied_model(hooked, load_options, shared=inplace and not edits_all)
             )
         fuse_activations(hooked.model.eval().requires_grad_(False))
-        yield WorkingCopy(hooked, settings, training, model if inplace and not named else None)
+        yield WorkingCopy(hooked, states, training, model if inplace and not named else None)
 
 
 def scratch_copy(hooked: HookedModel) -> HookedModel:
     """A model whose attention can be edited freely, and which shares all other weights with this one."""
     require_weights(hooked, "prune")
-    form = current_format(hooked.model)
-    model = rebuilt(hooked.model, hooked.layers, form.model_class, form.config, lambda _, tensor: tensor)
+    chosen = current_format(hooked.model)
+    model = rebuilt(hooked.model, hooked.layers, chosen.model_class, chosen.config, lambda _, tensor: tensor)
     fuse_activations(model)
     return replace(hooked, model=model)
 
@@ -119,5 +120,5 @@ def _copied_model(hooked: HookedModel, load_options: LoadOptions, *, shared: boo
     def carry(name: str, tensor: Tensor) -> Tensor:
         return tensor.to(device, dtype if name in parameters else tensor.dtype, copy=not shared)
 
-    form = current_format(model)
-    return rebuilt(model, hooked.layers, form.model_class, form.config, carry)
+    chosen = current_format(model)
+    return rebuilt(model, hooked.layers, chosen.model_class, chosen.config, carry)

@@ -1,13 +1,14 @@
-"""The family table: where each kind of model keeps its attention weights. A new family is one row."""
+"""The family table. A row declares where a kind of model keeps its attention, and all that the attention does."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 BUNDLED_PREFIX = "manyheads_"
 
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """One kind of attention in a family. Paths start at a block, except where a comment says otherwise."""
+    """Where one kind of attention is. Paths start at a block, except where a comment says otherwise."""
 
     blocks: tuple[str, ...]  # from the base model; the first that exists is taken
     attention: str
@@ -16,88 +17,183 @@ class AttentionSpec:
     norm: str  # before the attention in a pre-norm family, after the residual sum in a post-norm one
     final_norm: str | None = None  # from the blocks' parent
     out_norm: str | None = None  # between the attention's output and the residual stream
+    embedding_norm: str | None = None  # from the base model: the first norm of a post-norm stream
+    gated_mlp_out: str | None = None  # in a gated MLP, the projection that reads the product
     interleaved: bool = False  # the fused projection holds q, k, v for each head in turn
     stack: str = ""
 
 
 @dataclass(frozen=True)
+class Traits:
+    """What an attention module computes. Strings are paths from the module, and None means that it has no such thing.
+
+    A bundled checkpoint's record holds a copy, so the names of these fields are a saved format.
+    """
+
+    d_head: str = "head_dim"
+    scaling: str | None = "scaling"  # without one, scores are divided by the square root of d_head
+    qk_norms: tuple[str, str] | None = None
+    norm_across_heads: bool = False  # QK-norm covers all heads at once, not each head
+    rotary: Literal["full", "half"] | None = None  # "half": cos and sin come once for each pair of dimensions
+    rotary_if: str | None = None  # where only some layers have RoPE
+    softcap: str | None = None
+    window: str | None = None
+    sinks: str | None = None  # a learned logit for each head, which takes a share of every softmax
+    output_gate: bool = False  # the query projection also gives a gate on each head's output
+    dropout: str | None = "attention_dropout"  # the rate on the pattern
+    output_dropout: str | None = None  # a module after the output projection
+    position_bias: Literal["own", "given"] | None = None  # made by the first layer, or passed in by the stack
+    mask_argument: str = "attention_mask"
+
+
+@dataclass(frozen=True)
+class Twin:
+    """Another family that computes the same function, and whose config can state a shape that this one's cannot."""
+
+    model_type: str
+    unless: tuple[str, ...]  # config fields that rule it out
+    settings: dict[str, Any] = field(hash=False)  # for the twin's config
+    mask_buffer: str | None = None  # a causal mask that the twin's base model holds
+
+
+@dataclass(frozen=True)
 class Family:
     specs: tuple[AttentionSpec, ...]
+    traits: Traits
     pre_norm: bool | str = True  # or the config field that says so
-    rope: bool = False
+    grouped: bool = False  # the attention module says how many heads read each KV head
     free_head_count: bool = False  # the config has fields for heads, KV heads and d_head
     only_if: str | None = None  # a config field without which the weights are laid out otherwise
+    gated_mlp_if: str | None = None  # a config field without which the MLP is not gated
+    rms_epsilon: str = "rms_norm_eps"  # the config field, where the norms are RMSNorm
+    zero_centred_norms: bool = False  # a norm stores its scale's distance from one
+    rotary_by_layer_type: bool = False  # local and global layers turn at different rates
+    embedding_projections: tuple[str, str] | None = None  # from the blocks' parent: into the stream, and out
+    position_bias_table: str | None = None  # an embedding with a column for each head, which layers share
+    head_count_field: str | None = (
+        None  # in the config, where that table makes all layers keep the same heads
+    )
+    twin: Twin | None = None
+
+
+def _llama_like(traits: Traits, spec: AttentionSpec | None = None, **others: Any) -> Family:
+    return Family((spec or _LLAMA,), traits, **({"grouped": True, "free_head_count": True} | others))
 
 
 _QKV = ("q_proj", "k_proj", "v_proj")
-_LLAMA = AttentionSpec(("layers",), "self_attn", _QKV, "self_attn.o_proj", "input_layernorm", "norm")
-_GEMMA = replace(_LLAMA, blocks=("layers", "language_model.layers"), out_norm="post_attention_layernorm")
-_PHI3 = replace(_LLAMA, qkv=("qkv_proj",))
+_ROPE = Traits(rotary="full")
+_LAYER_WINDOW = replace(_ROPE, window="sliding_window")
+_MODEL_WINDOW = replace(_ROPE, window="config.sliding_window")
+_QK_NORM = replace(_LAYER_WINDOW, qk_norms=("q_norm", "k_norm"))
+_BERT_TRAITS = Traits(d_head="attention_head_size", dropout="dropout.p")
+
+_LLAMA = AttentionSpec(
+    ("layers",),
+    "self_attn",
+    _QKV,
+    "self_attn.o_proj",
+    "input_layernorm",
+    "norm",
+    gated_mlp_out="mlp.down_proj",
+)
+_GEMMA2 = replace(_LLAMA, blocks=("layers", "language_model.layers"), out_norm="post_attention_layernorm")
 _GPT2 = AttentionSpec(("h",), "attn", ("c_attn",), "attn.c_proj", "ln_1", "ln_f")
 _NEOX = AttentionSpec(
-    ("layers",),
-    "attention",
-    ("query_key_value",),
-    "attention.dense",
-    "input_layernorm",
-    "final_layer_norm",
-    interleaved=True,
+    ("layers",), "attention", ("query_key_value",), "attention.dense", "input_layernorm", "final_layer_norm"
 )
-_BART = AttentionSpec(("decoder.layers",), "self_attn", _QKV, "self_attn.out_proj", "self_attn_layer_norm")
-_OPT = replace(_BART, final_norm="final_layer_norm")
+_OPT = AttentionSpec(("decoder.layers",), "self_attn", _QKV, "self_attn.out_proj", "self_attn_layer_norm")
 _BERT = AttentionSpec(
     ("encoder.layer",),
     "attention.self",
     ("query", "key", "value"),
     "attention.output.dense",
     "attention.output.LayerNorm",
+    embedding_norm="embeddings.LayerNorm",
 )
 _DISTILBERT = AttentionSpec(
-    ("transformer.layer",), "attention", ("q_lin", "k_lin", "v_lin"), "attention.out_lin", "sa_layer_norm"
-)
-_BART_SPECS = (
-    replace(_BART, blocks=("encoder.layers",), stack="enc"),
-    replace(_BART, stack="dec"),
-    AttentionSpec(
-        _BART.blocks, "encoder_attn", _QKV, "encoder_attn.out_proj", "encoder_attn_layer_norm", stack="cross"
-    ),
-)
-_T5_SPECS = tuple(
-    AttentionSpec(
-        (f"{side}.block",),
-        f"{part}.{module}",
-        ("q", "k", "v"),
-        f"{part}.{module}.o",
-        f"{part}.layer_norm",
-        "final_layer_norm",
-        stack=stack,
-    )
-    for stack, side, part, module in (
-        ("enc", "encoder", "layer.0", "SelfAttention"),
-        ("dec", "decoder", "layer.0", "SelfAttention"),
-        ("cross", "decoder", "layer.1", "EncDecAttention"),
-    )
+    ("transformer.layer",),
+    "attention",
+    ("q_lin", "k_lin", "v_lin"),
+    "attention.out_lin",
+    "sa_layer_norm",
+    embedding_norm="embeddings.LayerNorm",
 )
 
+
+def _bart_spec(stack: str, side: str, attention: str) -> AttentionSpec:
+    paths = attention, _QKV, f"{attention}.out_proj", f"{attention}_layer_norm"
+    return AttentionSpec(
+        (f"{side}.layers",), *paths, embedding_norm=f"{side}.layernorm_embedding", stack=stack
+    )
+
+
+def _t5_spec(stack: str, side: str, sublayer: int, name: str, *, mlp_follows: bool) -> AttentionSpec:
+    attention = f"layer.{sublayer}.{name}"
+    paths = attention, ("q", "k", "v"), f"{attention}.o", f"layer.{sublayer}.layer_norm", "final_layer_norm"
+    mlp_out = f"layer.{sublayer + 1}.DenseReluDense.wo" if mlp_follows else None
+    return AttentionSpec((f"{side}.block",), *paths, gated_mlp_out=mlp_out, stack=stack)
+
+
+_GEMMA3_FAMILY = _llama_like(_QK_NORM, _GEMMA2, zero_centred_norms=True, rotary_by_layer_type=True)
+_BERT_FAMILY = Family((_BERT,), _BERT_TRAITS, pre_norm=False)
+
 FAMILIES = {
-    "gpt2": Family((_GPT2,)),
-    "gpt_bigcode": Family((_GPT2,), only_if="multi_query"),
-    "gpt_neox": Family((_NEOX,), rope=True),
-    "opt": Family((_OPT,), pre_norm="do_layer_norm_before"),
-    "llama": Family((_LLAMA,), rope=True, free_head_count=True),
-    "mistral": Family((_LLAMA,), rope=True, free_head_count=True),
-    "qwen2": Family((_LLAMA,), rope=True, free_head_count=True),
-    "qwen3": Family((_LLAMA,), rope=True, free_head_count=True),
-    "gemma2": Family((_GEMMA,), rope=True, free_head_count=True),
-    "gemma3_text": Family((_GEMMA,), rope=True, free_head_count=True),
-    "gemma3": Family((_GEMMA,), rope=True, free_head_count=True),
-    "phi3": Family((_PHI3,), rope=True, free_head_count=True),
-    "bert": Family((_BERT,), pre_norm=False),
-    "roberta": Family((_BERT,), pre_norm=False),
-    "xlm-roberta": Family((_BERT,), pre_norm=False),
-    "distilbert": Family((_DISTILBERT,), pre_norm=False),
-    "t5": Family(_T5_SPECS),
-    "bart": Family(_BART_SPECS, pre_norm=False),
+    "gpt2": Family(
+        (_GPT2,),
+        Traits(dropout="attn_dropout.p", output_dropout="resid_dropout"),
+        twin=Twin("gpt_bigcode", ("scale_attn_by_inverse_layer_idx",), {"multi_query": True}, "bias"),
+    ),
+    "gpt_bigcode": Family(
+        (_GPT2,),
+        Traits(dropout="attn_dropout", output_dropout="resid_dropout"),
+        grouped=True,
+        only_if="multi_query",
+    ),
+    "gpt_neox": Family((replace(_NEOX, interleaved=True),), replace(_ROPE, d_head="head_size")),
+    "opt": Family(
+        (replace(_OPT, final_norm="final_layer_norm"),),
+        Traits(dropout="dropout"),
+        pre_norm="do_layer_norm_before",
+        embedding_projections=("project_in", "project_out"),
+    ),
+    # A Llama without biases is a Mistral without a window, and Mistral takes any number of heads.
+    "llama": _llama_like(
+        _ROPE, twin=Twin("mistral", ("attention_bias", "mlp_bias"), {"sliding_window": None})
+    ),
+    "mistral": _llama_like(_MODEL_WINDOW),
+    "qwen2": _llama_like(_LAYER_WINDOW),
+    "qwen3": _llama_like(_QK_NORM),
+    "gemma2": _llama_like(
+        replace(_LAYER_WINDOW, softcap="config.attn_logit_softcapping"), _GEMMA2, zero_centred_norms=True
+    ),
+    "gemma3_text": _GEMMA3_FAMILY,
+    "gemma3": _GEMMA3_FAMILY,
+    "phi3": _llama_like(_MODEL_WINDOW, replace(_LLAMA, qkv=("qkv_proj",))),
+    "bert": _BERT_FAMILY,
+    "roberta": _BERT_FAMILY,
+    "xlm-roberta": _BERT_FAMILY,
+    "distilbert": Family((_DISTILBERT,), _BERT_TRAITS, pre_norm=False),
+    "t5": Family(
+        (
+            _t5_spec("enc", "encoder", 0, "SelfAttention", mlp_follows=True),
+            _t5_spec("dec", "decoder", 0, "SelfAttention", mlp_follows=False),
+            _t5_spec("cross", "decoder", 1, "EncDecAttention", mlp_follows=True),
+        ),
+        Traits(d_head="key_value_proj_dim", dropout="dropout", position_bias="own", mask_argument="mask"),
+        gated_mlp_if="is_gated_act",
+        rms_epsilon="layer_norm_epsilon",
+        position_bias_table="relative_attention_bias",
+        head_count_field="num_heads",
+    ),
+    "bart": Family(
+        (
+            _bart_spec("enc", "encoder", "self_attn"),
+            _bart_spec("dec", "decoder", "self_attn"),
+            _bart_spec("cross", "decoder", "encoder_attn"),
+        ),
+        Traits(dropout="dropout"),
+        pre_norm=False,
+    ),
 }
 
 

@@ -1,11 +1,14 @@
-"""Text that a model writes itself."""
+"""Text that a model writes itself, and reading on from its cache."""
 
+import copy
+import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
@@ -17,10 +20,71 @@ _LONGEST_TARGET = 48
 _BATCH_TOKENS = 4096
 
 
+@dataclass
+class Reading:
+    """A model that has read some text into its own cache."""
+
+    hooked: HookedModel
+    carried: dict[str, Any]  # the arguments that hold the cache, and the encoder's outputs
+    logits: Float[Tensor, "..."]  # [batch, vocabulary], after the last token read
+    mask: Bool[Tensor, "_batch _read"] | None = None  # False on padding, if there is any
+
+    def feed(self, ids: Int[Tensor, "batch tokens"]) -> Float[Tensor, "batch _tokens vocabulary"]:
+        """Read on, and give the logits after each of these tokens."""
+        ids = ids.to(self.hooked.device)
+        inputs = {"decoder_input_ids" if self.hooked.has_decoder else "input_ids": ids}
+        if self.mask is not None:
+            if self.hooked.cache_argument in self.carried:
+                self.mask = torch.cat([self.mask, torch.ones_like(ids, dtype=torch.bool)], 1)
+            inputs["attention_mask"] = self.mask.long()
+            inputs["position_ids"] = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        output = self.hooked.model(**inputs, use_cache=True, **self.carried)
+        self.carried[self.hooked.cache_argument] = output[self.hooked.cache_argument]
+        logits = output[0].float()
+        require_finite(logits, "outputs")
+        self.logits = logits[:, -1]
+        return logits
+
+    def fork(self) -> "Reading":
+        """A copy that reads on by itself."""
+        return replace(self, carried=copy.deepcopy(self.carried))
+
+    def greedy(self, tokens: int) -> list[list[int]]:
+        """Each row's likeliest continuation of at most this length, cut before its end token."""
+        ends = {*self.hooked.end_ids, *_generation_ends(self.hooked)}
+        written = self.logits.argmax(-1, keepdim=True)
+        while written.shape[1] < tokens and not all(ends & set(row) for row in written.tolist()):
+            written = torch.cat([written, self.feed(written[:, -1:]).argmax(-1)], 1)
+        return [list(takewhile(lambda token: token not in ends, row)) for row in written.tolist()]
+
+
+def read(
+    hooked: HookedModel, ids: Int[Tensor, "batch tokens"], mask: Bool[Tensor, "batch tokens"] | None = None
+) -> Reading:
+    """Read rows of tokens, whose padding is on the left. Both sides of an encoder-decoder read them."""
+    model = hooked.model
+    carried = {}
+    if hooked.has_decoder:
+        carried["encoder_outputs"] = model.get_encoder()(input_ids=ids.to(hooked.device))
+    reading = Reading(hooked, carried, torch.empty(0), mask)
+    with model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0][:, -1:]):
+        reading.feed(ids)
+    return reading
+
+
+def greedy_continuations(
+    hooked: HookedModel, prompts: Sequence[Sequence[int]], tokens: int
+) -> list[list[int]]:
+    """A causal model's likeliest continuation of each prompt, cut before its end token, all in one batch."""
+    [batch] = hooked.batches([Example(prompt) for prompt in prompts], sys.maxsize)
+    # Each row's padding moves to its left, so that all rows go on from the last column.
+    order = batch.mask.long().argsort(dim=1, stable=True)
+    return read(hooked, batch.ids.gather(1, order), batch.mask.gather(1, order)).greedy(tokens)
+
+
 def own_targets(hooked: HookedModel, examples: Sequence[Example]) -> list[Example]:
     """Give each example without a target the encoder-decoder's own greedy output as one."""
-    ends = hooked.model.generation_config.eos_token_id
-    ends = set(ends) if isinstance(ends, list) else {ends}
+    ends = _generation_ends(hooked)
     start = hooked.decoder_start_id
     lacking = sorted((example for example in examples if example.targets is None), key=len)
     written: list[list[int]] = []
@@ -44,6 +108,11 @@ def own_targets(hooked: HookedModel, examples: Sequence[Example]) -> list[Exampl
     return [finished.get(id(example), example) for example in examples]
 
 
+def _generation_ends(hooked: HookedModel) -> set[int]:
+    ends = hooked.model.generation_config.eos_token_id
+    return set(ends) if isinstance(ends, list) else {ends}
+
+
 class _ReservedLayer(DynamicLayer):
     """A cache layer that neither copies at every step, as the dynamic one does, nor reads its empty part, as the
     static one does."""
@@ -57,9 +126,9 @@ class _ReservedLayer(DynamicLayer):
         end = start + keys.shape[2]
         if not start:
             self.lazy_initialization(keys, values)
-            self._room = keys.new_empty(2, *keys.shape[:2], self._capacity, keys.shape[3])
-        self._room[0, :, :, start:end], self._room[1, :, :, start:end] = keys, values
-        self.keys, self.values = self._room[:, :, :, :end]
+            self._buffer = keys.new_empty(2, *keys.shape[:2], self._capacity, keys.shape[3])
+        self._buffer[0, :, :, start:end], self._buffer[1, :, :, start:end] = keys, values
+        self.keys, self.values = self._buffer[:, :, :, :end]
         return self.keys, self.values
 
 

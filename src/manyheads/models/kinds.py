@@ -3,6 +3,7 @@
 from enum import StrEnum
 from typing import Any
 
+import transformers
 from transformers.models.auto import modeling_auto
 
 
@@ -65,6 +66,14 @@ def kind_of(model: Any) -> Kind:
     ):
         return Kind.REGRESSOR
     return kind
+
+
+def twin_class(stock: Any, model_type: str) -> Any:
+    """The class of another family that has the same task head, or None."""
+    for _, classes in AUTO_CLASSES.values():
+        if stock.__name__ in classes.values() and model_type in classes:
+            return getattr(transformers, classes[model_type])
+    return None
 
 
 def auto_class_name(model: Any) -> str:

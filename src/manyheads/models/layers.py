@@ -3,24 +3,27 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from manyheads.errors import ManyheadsError
 from manyheads.heads import HeadId, layer_name
-from manyheads.models.families import FAMILIES, AttentionSpec, Family, family_name
+from manyheads.models.bundled import modeling_manyheads as bundled
+from manyheads.models.families import BUNDLED_PREFIX, FAMILIES, AttentionSpec, Family, Traits, family_name
 from manyheads.record import read_record
 
 
 @dataclass(eq=False)
 class Layer:
-    """One attention layer. `site` is None outside the family table, where it can only be observed."""
+    """One attention layer. `spec` and `family` are None outside the family table, where it can only be observed."""
 
     stack: str
     index: int
-    model: nn.Module
+    model: Any
     block: nn.Module
     attention: nn.Module
     out_path: str | None  # from the block
@@ -29,6 +32,7 @@ class Layer:
     d_head: int
     causal: bool
     spec: AttentionSpec | None = None
+    family: Family | None = None
     pre_norm: bool = True
     turn: tuple[int, int] = (0, 1)  # layers that share one module: this is call i of every n
     original_count: int = 0  # of heads, before any edit
@@ -62,6 +66,21 @@ class Layer:
             )
         return self.block.get_submodule(self.out_path)
 
+    @property
+    def traits(self) -> Traits:
+        assert self.family is not None, "call require_weights first"
+        return self.family.traits
+
+    @property
+    def reshaped(self) -> bool:
+        """Whether it has the bundled attention: ours, or the copy in a checkpoint that the user loaded."""
+        ours = isinstance(self.attention, bundled.ReshapedAttention)
+        return ours or self.model.config.model_type.startswith(BUNDLED_PREFIX)
+
+    def declared(self, path: str | None) -> Any:
+        """What one of the traits names in this layer's attention module, or None."""
+        return None if path is None else attrgetter(path)(self.attention)
+
     def turns(self) -> Iterator[bool]:
         """For each call of the layer's modules, whether that call is this layer's."""
         mine, every = self.turn
@@ -73,66 +92,71 @@ def even_groups(heads: int, kv_heads: int) -> tuple[int, ...]:
     return tuple(head * kv_heads // heads for head in range(heads))
 
 
+def text_config(model: Any) -> Any:
+    """The config of the model's text layers, which in a multimodal model is a part of the whole."""
+    return model.config if model.config.is_encoder_decoder else model.config.get_text_config()
+
+
 def family_of(model: Any) -> Family | None:
     # A stock block with cross-attention bolted on has layers that the table does not list.
     if getattr(model.config, "add_cross_attention", False):
         return None
     family = FAMILIES.get(family_name(model.config.model_type))
-    return None if family and family.only_if and not getattr(model.config, family.only_if) else family
+    if family and family.only_if and not getattr(model.config, family.only_if):
+        return None
+    return family
 
 
 def blocks_path(model: Any, spec: AttentionSpec) -> str | None:
-    """Where the site's blocks are under the base model, if this model has them."""
+    """Where the spec's blocks are under the base model, if this model has them."""
     names = dict(model.base_model.named_modules())
     return next((path for path in spec.blocks if path in names), None)
 
 
 def listed_layers(model: Any, family: Family) -> list[Layer]:
     """The layers of a model in the family table, in the order in which they run."""
-    config = model.config.get_text_config() if not model.config.is_encoder_decoder else model.config
-    pre_norm = getattr(config, family.pre_norm) if isinstance(family.pre_norm, str) else family.pre_norm
-    record = read_record(model.config)
-    paths = {spec: path for spec in family.specs if (path := blocks_path(model, spec))}
-    has_encoder = any(spec.stack == "enc" for spec in paths)
+    specs = [spec for spec in family.specs if blocks_path(model, spec)]
+    if not any(spec.stack == "enc" for spec in specs):
+        specs = [spec for spec in specs if spec.stack != "cross"]
     layers = []
-    for spec, path in paths.items():
-        if spec.stack == "cross" and not has_encoder:
-            continue
-        for index, block in enumerate(model.base_model.get_submodule(path)):
-            attention = block.get_submodule(spec.attention)
-            d_head = _first_attribute(
-                attention, "head_dim", "head_size", "attention_head_size", "key_value_proj_dim"
-            )
-            heads = in_features(block.get_submodule(spec.out)) // d_head
-            if record:
-                entry = record["layers"][layer_name(spec.stack, index)]
-                numbers, kv_of_head, heads = entry["heads"], entry["kv_of_head"], entry["original_heads"]
-            else:
-                numbers = range(heads)
-                kv_of_head = even_groups(heads, heads // getattr(attention, "num_key_value_groups", 1))
-            layer = Layer(
-                # A decoder or an encoder opened alone has one kind of head, which needs no prefix.
-                spec.stack if len(paths) == len(family.specs) else "",
-                index,
-                model,
-                block,
-                attention,
-                spec.out,
-                tuple(numbers),
-                tuple(kv_of_head),
-                d_head,
-                attention.is_causal,
-                spec,
-                pre_norm,
-                original_count=heads,
-            )
-            layers.append(layer)
+    for spec in specs:
+        # A decoder or an encoder opened alone has one kind of head, which needs no prefix.
+        stack = spec.stack if len(specs) > 1 else ""
+        for index, block in enumerate(model.base_model.get_submodule(blocks_path(model, spec))):
+            layers.append(_listed_layer(model, family, spec, stack, index, block))
     return sorted(layers, key=lambda layer: (layer.in_decoder, layer.index, layer.stack == "cross"))
 
 
-def in_features(projection: nn.Module) -> int:
-    return _first_attribute(projection, "in_features", "nx")
+def _listed_layer(
+    model: Any, family: Family, spec: AttentionSpec, stack: str, index: int, block: Any
+) -> Layer:
+    attention = block.get_submodule(spec.attention)
+    d_head = attrgetter(family.traits.d_head)(attention)
+    if record := read_record(model.config):
+        entry = record["layers"][layer_name(spec.stack, index)]
+    else:
+        heads = in_features(block.get_submodule(spec.out)) // d_head
+        kv_heads = heads // attention.num_key_value_groups if family.grouped else heads
+        entry = {"heads": range(heads), "kv_of_head": even_groups(heads, kv_heads), "original_heads": heads}
+    return Layer(
+        stack,
+        index,
+        model,
+        block,
+        attention,
+        spec.out,
+        head_ids=tuple(entry["heads"]),
+        kv_of_head=tuple(entry["kv_of_head"]),
+        d_head=d_head,
+        causal=attention.is_causal,
+        spec=spec,
+        family=family,
+        pre_norm=getattr(model.config, family.pre_norm)
+        if isinstance(family.pre_norm, str)
+        else family.pre_norm,
+        original_count=entry["original_heads"],
+    )
 
 
-def _first_attribute(module: nn.Module, *names: str) -> int:
-    return next(getattr(module, name) for name in names if hasattr(module, name))
+def in_features(projection: Any) -> int:
+    return projection.nx if isinstance(projection, Conv1D) else projection.in_features

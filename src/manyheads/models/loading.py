@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from manyheads.models.bundled import modeling_manyheads as bundled
 from manyheads.models.families import BUNDLED_PREFIX, FAMILIES, family_name
 from manyheads.models.kinds import AUTO_CLASSES
 from manyheads.record import read_record
-from manyheads.runtime.devices import choose_device, choose_dtype, room_on_devices, should_spread
+from manyheads.runtime.devices import choose_device, choose_dtype, free_memory_by_device, should_spread
 from manyheads.runtime.memory import require_memory
 
 
@@ -90,11 +90,14 @@ def load_config(name: str, load_options: LoadOptions) -> Any:
             config = transformers.AutoConfig.from_pretrained(
                 name, trust_remote_code=load_options.trust_remote_code
             )
-    read_record(config)
+    record = read_record(config)
+    if record and family_name(model_type) in FAMILIES:
+        # The first release's records hold no traits.
+        record.setdefault("traits", asdict(FAMILIES[family_name(model_type)].traits))
     return config
 
 
-def load_model(name: str, load_options: LoadOptions, *, check_room: bool = True) -> Loaded:
+def load_model(name: str, load_options: LoadOptions, *, check_memory: bool = True) -> Loaded:
     name = os.path.expanduser(name)  # noqa: PTH111 - pathlib would also rewrite a Hub name on Windows
     device = choose_device(load_options.device)
     config = load_config(name, load_options)
@@ -102,7 +105,7 @@ def load_model(name: str, load_options: LoadOptions, *, check_room: bool = True)
     dtype = choose_dtype(load_options.dtype, device, stored)
     model_class = _model_class(config, load_options)
     with _explained("weights", name):
-        placement = _placement(model_class, config, dtype, device, load_options) if check_room else {}
+        placement = _placement(model_class, config, dtype, device, load_options) if check_memory else {}
         model, report = model_class.from_pretrained(
             name,
             config=config,
@@ -170,16 +173,14 @@ def _placement(
 ) -> dict[str, Any]:
     """The arguments that put the model on `device`, or with "auto" on all accelerators if it would crowd one."""
     whole = {} if device.type == "cpu" else {"device_map": device}
-    if not issubclass(model_class, transformers.PreTrainedModel) or hasattr(config, "quantization_config"):
+    if not issubclass(model_class, transformers.PreTrainedModel) or "quantization_config" in config:
         return whole
     with torch.device("meta"):
         parameters = model_class(type(config).from_dict(config.to_dict())).num_parameters()
-    size, rooms = (
-        parameters * dtype.itemsize,
-        room_on_devices(device) if load_options.device == "auto" else {},
-    )
-    if should_spread(size, list(rooms.values())):
-        return {"device_map": "balanced", "max_memory": rooms}
+    size = parameters * dtype.itemsize
+    free = free_memory_by_device(device) if load_options.device == "auto" else {}
+    if should_spread(size, list(free.values())):
+        return {"device_map": "balanced", "max_memory": free}
     remedy = "--dtype bf16 halves that" if dtype.itemsize > 2 else "use a larger machine"
     require_memory(size, device, f"loading {parameters:,} parameters", remedy)
     return whole

@@ -82,7 +82,7 @@ class HookedModel:
     @property
     def decoder_start_id(self) -> int:
         start = getattr(self.model.config, "decoder_start_token_id", None)
-        return self._pad_id or 0 if start is None else start
+        return (self._pad_id or 0) if start is None else start
 
     @property
     def end_ids(self) -> list[int]:
@@ -110,6 +110,13 @@ class HookedModel:
     def _pad_id(self) -> int | None:
         return getattr(self.model.config.get_text_config(), "pad_token_id", None)
 
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.parameters())
+
+    def config_fields(self) -> dict[str, Any]:
+        """The config, as `config.json` would hold it."""
+        return self.model.config.to_dict()
+
     def batches(self, examples: Sequence[Example], tokens: int = BATCH_TOKENS) -> list[Batch]:
         """Group examples, in order, into batches of about `tokens` positions. A decoder without a text of its
         own reads the encoder's."""
@@ -132,7 +139,7 @@ class HookedModel:
         return [Batch.of(group, pad_id, self.device) for group in groups]
 
     def run(self, batch: Batch, until: nn.Module | None = None) -> None:
-        """Run for the sake of hooks and taps: through `until`, or the last attention, and no further."""
+        """Run for the sake of hooks: through `until`, or the last attention, and no further."""
         last = self.layers[-1]
         if until is None and last.turn == (0, 1):
             until = last.out if last.out_path else last.attention

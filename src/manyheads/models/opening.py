@@ -76,7 +76,7 @@ def borrowed(model: Any, load_options: LoadOptions) -> Iterator[None]:
     device = model.device if load_options.device == "auto" else choose_device(load_options.device)
     dtype = choose_dtype(load_options.dtype, device, model.dtype)
     modes = {module: module.training for module in model.modules()}
-    learning = {parameter: parameter.requires_grad for parameter in model.parameters()}
+    trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
     fixed = is_quantised(model) or (load_options.device == "auto" and dtype == model.dtype)
     originals = (
         {} if fixed else {tensor: tensor.data for tensor in chain(model.parameters(), model.buffers())}
@@ -84,8 +84,8 @@ def borrowed(model: Any, load_options: LoadOptions) -> Iterator[None]:
     try:
         model.eval().requires_grad_(False)
         for tensor, data in originals.items():
-            home = data.device if load_options.device == "auto" else device
-            moved = data.to(home, dtype if isinstance(tensor, torch.nn.Parameter) else data.dtype)
+            destination = data.device if load_options.device == "auto" else device
+            moved = data.to(destination, dtype if isinstance(tensor, torch.nn.Parameter) else data.dtype)
             if moved.device.type != data.device.type:
                 raise ManyheadsError(
                     f"the model is on {data.device}; move it to {device} first, or leave device out"
@@ -97,7 +97,7 @@ def borrowed(model: Any, load_options: LoadOptions) -> Iterator[None]:
     finally:
         for tensor, data in originals.items():
             tensor.data = data
-        for parameter, requires_grad in learning.items():
+        for parameter, requires_grad in trainable.items():
             parameter.requires_grad_(requires_grad)
         for module, training in modes.items():
             module.training = training

@@ -41,28 +41,30 @@ def rebuilt(
     """A model without the user's hooks, whose tensors are `carry(name, tensor)`, but for fresh attention weights."""
     with torch.device("meta"):
         new = model_class(config)
+    replacements = replacements or {}
     fresh = {parameter for layer in layers for parameter in attention_parameters(layer)}
     made: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
     tensors = dict(
         chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))
     )
-    for name, old in {**(replacements or {}), **tensors}.items():
+    for name, old in {**replacements, **tensors}.items():
         path, _, leaf = name.rpartition(".")
-        home = new.get_submodule(path)
+        parent = new.get_submodule(path)
         if old not in made:
-            data = (replacements or {}).get(name, old.detach())
+            data = replacements.get(name, old.detach())
             if old in fresh:
-                data = carry(name, data.new_empty(0)).new_empty(getattr(home, leaf).shape)
+                data = carry(name, data.new_empty(0)).new_empty(getattr(parent, leaf).shape)
             else:
-                turned = isinstance(home, Conv1D) != isinstance(model.get_submodule(path), Conv1D)
-                data = carry(name, data.t().contiguous() if turned else data)
+                transposed = isinstance(parent, Conv1D) != isinstance(model.get_submodule(path), Conv1D)
+                data = carry(name, data.t().contiguous() if transposed else data)
             made[old] = nn.Parameter(data, old.requires_grad) if isinstance(old, nn.Parameter) else data
-        setattr(home, leaf, made[old])
-    if getattr(model.base_model, "pooler", True) is None:
-        new.base_model.pooler = None
+        setattr(parent, leaf, made[old])
+    for name, _ in list(new.base_model.named_children()):
+        if getattr(model.base_model, name) is None:  # left out by an argument, as a pooler can be
+            setattr(new.base_model, name, None)
     for old_layer, new_layer in zip(layers, find_layers(new), strict=True):
         write_weights(new_layer, replace(read_weights(old_layer), bias_columns=bias_columns(new_layer)))
-    if hasattr(model, "generation_config"):
+    if model.can_generate():
         new.generation_config = copy.deepcopy(model.generation_config)
     spread_like(new, model)
     return new.train(model.training)
@@ -72,10 +74,11 @@ def replace_in_place(model: Any, edited: Any) -> None:
     """Turn the user's own object into `edited`. Their hooks stay on the modules of the same names."""
     modules = dict(edited.named_modules())
     # Accelerate's hooks are bound to the object that they were put on.
-    for each in (model, edited):
-        remove_hook_from_module(each, recurse=True)
+    remove_hook_from_module(model, recurse=True)
+    remove_hook_from_module(edited, recurse=True)
     for name, old in model.named_modules():
         if name in modules:
             vars(modules[name]).update({key: value for key, value in vars(old).items() if "_hook" in key})
-    model.__class__, model.__dict__ = type(edited), vars(edited)
+    model.__class__ = type(edited)
+    model.__dict__ = vars(edited)
     spread_like(model, edited)

@@ -44,15 +44,15 @@ def choose_dtype(name: str | torch.dtype, device: torch.device, stored: torch.dt
     raise ManyheadsError(f"cannot compute in the dtype {name!r}; use auto, fp32, bf16 or fp16")
 
 
-def room_on_devices(device: torch.device) -> dict[int, int]:
+def free_memory_by_device(device: torch.device) -> dict[int, int]:
     """The free bytes of each accelerator that one model may take. A launched process has only its own."""
     count = torch.accelerator.device_count() if device.type == "cuda" and world_size() == 1 else 0
     return {index: free_memory(torch.device(device.type, index)) for index in range(count)}
 
 
-def should_spread(size: int, rooms: Sequence[int]) -> bool:
+def should_spread(size: int, free: Sequence[int]) -> bool:
     """Gradients and activations need room too, so weights that take over half of the first device are spread."""
-    return len(rooms) > 1 and rooms[0] / 2 < size <= sum(rooms)
+    return len(free) > 1 and free[0] / 2 < size <= sum(free)
 
 
 def is_spread(model: Any) -> bool:

@@ -20,7 +20,7 @@ from manyheads.progress import track
 
 Value = TypeVar("Value")
 
-_state: ContextVar[Any] = ContextVar("team", default=None)
+_state: ContextVar[Any] = ContextVar("distributed", default=None)
 
 
 @contextmanager
@@ -37,8 +37,8 @@ def process_group() -> Iterator[None]:
 
 
 def world_size() -> int:
-    team = _state.get()
-    return 1 if team is None else team.num_processes
+    state = _state.get()
+    return 1 if state is None else state.num_processes
 
 
 def local_device() -> torch.device | None:
@@ -46,7 +46,7 @@ def local_device() -> torch.device | None:
 
 
 def shard(items: Sequence[Value]) -> dict[int, Value]:
-    """This process's share of `items`, by their places."""
+    """This process's share of `items`, by their indices."""
     first = 0 if world_size() == 1 else _state.get().process_index
     return {index: items[index] for index in range(first, len(items), world_size())}
 

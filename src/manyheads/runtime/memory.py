@@ -28,14 +28,15 @@ def free_memory(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     process = psutil.Process()
-    used, rooms = process.memory_info(), [psutil.virtual_memory().available]
+    used = process.memory_info()
+    bounds = [psutil.virtual_memory().available]
     # A container's or a batch job's limit may be far below the machine's memory.
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):  # the file says "max" where there is no limit
-            rooms.append(int(path.read_text()) - used.rss)
+            bounds.append(int(path.read_text()) - used.rss)
     if hasattr(process, "rlimit") and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-        rooms.append(limit - used.vms)
-    return max(0, min(rooms))
+        bounds.append(limit - used.vms)
+    return max(0, min(bounds))
 
 
 def return_freed_memory() -> None:

@@ -84,13 +84,15 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        kept = ctx.saved_tensors
+        saved = ctx.saved_tensors
         for_inputs, for_matrix, _, for_bias = ctx.needs_input_grad
-        rough = gradient.flatten(0, -2).bfloat16()
+        rounded_gradient = gradient.flatten(0, -2).bfloat16()
         total = gradient.flatten(0, -2).sum(0) if for_matrix or for_bias else None
         return (
-            (rough @ ctx.rounded().T).unflatten(0, gradient.shape[:-1]).float() if for_inputs else None,
-            (kept[1].T @ rough).float().addr_(kept[0], total) if for_matrix else None,
+            (rounded_gradient @ ctx.rounded().T).unflatten(0, gradient.shape[:-1]).float()
+            if for_inputs
+            else None,
+            (saved[1].T @ rounded_gradient).float().addr_(saved[0], total) if for_matrix else None,
             None,
             total if for_bias else None,
         )

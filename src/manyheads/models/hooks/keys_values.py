@@ -33,11 +33,11 @@ def keys_and_values(layer: Layer, kept: Sequence[Tensor]) -> list[Tensor]:
     """From what `keeping_projections` kept, or its gradients, to two of [batch, key, kv_heads, d_head]."""
     if len(kept) == 1:
         return split_outputs(layer, [kept[0].detach()])[1:]
-    return [each.detach().float().unflatten(-1, (-1, layer.d_head)) for each in kept]
+    return [output.detach().float().unflatten(-1, (-1, layer.d_head)) for output in kept]
 
 
 def has_key_norm(layer: Layer) -> bool:
-    return hasattr(layer.attention, "k_norm")
+    return layer.traits.qk_norms is not None
 
 
 def rotary_width(hooked: HookedModel, layer: Layer) -> int:

@@ -5,6 +5,7 @@ The rules are those of Achtibat et al. 2024, but with attention patterns held fi
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +13,10 @@ from transformers.activations import ACT2CLS
 
 from manyheads.models.hooks.sites import add_hook
 from manyheads.models.model import HookedModel
-from manyheads.models.weights.norms import Norm, is_norm
+from manyheads.models.weights.norms import Norm, all_norms
+from manyheads.models.weights.views import spec_of
 
 _ACTIVATIONS = tuple(entry[0] if isinstance(entry, tuple) else entry for entry in ACT2CLS.values())
-# In a gated MLP: a projection that only such an MLP has, and the one that reads the product.
-_GATED = {"gate_proj": "down_proj", "gate_up_proj": "down_proj", "wi_0": "wo"}
 
 
 @contextmanager
@@ -24,19 +24,35 @@ def propagating_relevance(hooked: HookedModel) -> Iterator[None]:
     """Within this the model's outputs are as before, and its gradients follow the rules."""
     with ExitStack() as hooks:
         hooks.enter_context(add_hook(hooked.layers, "pattern", lambda _, pattern: pattern.detach()))
+        for norm in all_norms(hooked):
+            hooks.enter_context(norm.module.register_forward_hook(partial(_fixed_divisor, norm)))
         for module in hooked.model.modules():
-            if is_norm(module):
-                hooks.enter_context(module.register_forward_hook(_fixed_divisor))
-            elif isinstance(module, _ACTIVATIONS):
+            if isinstance(module, _ACTIVATIONS):
                 hooks.enter_context(module.register_forward_hook(_identity_rule))
-            for mark, reader in _GATED.items():
-                if hasattr(module, mark):
-                    hooks.enter_context(module.get_submodule(reader).register_forward_pre_hook(_half_each))
+        for projection in _gated_mlp_outs(hooked):
+            hooks.enter_context(projection.register_forward_pre_hook(_half_each))
         yield
 
 
-def _fixed_divisor(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    norm = Norm(module)
+def _gated_mlp_outs(hooked: HookedModel) -> Iterator[nn.Module]:
+    """The projections that read the product in a gated MLP."""
+    family = hooked.layers[0].family
+    if family is None:
+        # Outside the table, shapes tell: what goes up is twice as wide as what comes down.
+        for module in hooked.model.modules():
+            linears = [child for child in module.children() if isinstance(child, nn.Linear)]
+            if any(isinstance(child, _ACTIVATIONS) for child in module.children()):
+                width = sum(linear.out_features for linear in linears)
+                yield from [down for down in linears if width - down.out_features == 2 * down.in_features][
+                    -1:
+                ]
+    elif family.gated_mlp_if is None or getattr(hooked.model.config, family.gated_mlp_if):
+        for layer in hooked.layers:
+            if path := spec_of(layer).gated_mlp_out:
+                yield layer.block.get_submodule(path)
+
+
+def _fixed_divisor(norm: Norm, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
     return _with_gradient_of(norm.passed(inputs[0].float()) / norm.divisor(inputs[0]), output)
 
 

@@ -3,20 +3,19 @@
 from collections.abc import Sequence
 
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from manyheads.models.kinds import LANGUAGE_MODELS
 from manyheads.models.model import HookedModel
 from manyheads.models.weights.norms import stack_of
-from manyheads.models.weights.views import is_plain, matrix_of
+from manyheads.models.weights.views import is_plain, matrix_of, row_of
 
 Tokens = Sequence[int] | slice
 
 
 def embedding(hooked: HookedModel, tokens: Tokens) -> Float[Tensor, "tokens d_model"]:
     rows = hooked.model.get_input_embeddings().weight.detach()[tokens].float()
-    # OPT-350M embeds in fewer dimensions than its stream has.
-    widening = getattr(stack_of(hooked, hooked.layers[0]), "project_in", None)
+    widening, _ = _projections(hooked)
     return rows if widening is None else rows @ matrix_of(widening).float()
 
 
@@ -31,5 +30,12 @@ def has_unembedding(hooked: HookedModel) -> bool:
 def unembedding(hooked: HookedModel, tokens: Tokens) -> Float[Tensor, "tokens d_model"]:
     """Directions that read the stream after its last norm. A masked model's dense layer in between is left out."""
     rows = matrix_of(hooked.model.get_output_embeddings()).T[tokens].float()
-    narrowing = getattr(stack_of(hooked, hooked.layers[-1]), "project_out", None)
+    _, narrowing = _projections(hooked)
     return (rows if narrowing is None else rows @ matrix_of(narrowing).to(rows).T).to(hooked.device)
+
+
+def _projections(hooked: HookedModel) -> list[nn.Module | None]:
+    """Into the stream and out of it, where tokens are embedded in fewer dimensions, as in OPT-350M."""
+    layer = hooked.layers[0]
+    names = row_of(layer).embedding_projections
+    return [getattr(stack_of(hooked, layer), name) for name in names] if names else [None, None]

@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from manyheads.models.layers import Layer, blocks_path
+from manyheads.models.layers import Layer, blocks_path, text_config
 from manyheads.models.model import HookedModel
-from manyheads.models.weights.views import spec_of
+from manyheads.models.weights.views import row_of, spec_of
 
-Rows = Float[Tensor, "... d_model"]
+Rows = Float[Tensor, "... _width"]
 
 
 @dataclass(frozen=True)
@@ -18,19 +19,18 @@ class Norm:
     """LayerNorm or RMSNorm, less its bias. Without a module it is the identity."""
 
     module: Any = None
+    epsilon: float = 0.0
+    zero_centred: bool = False  # its weight is the scale's distance from one
 
     @property
     def centres(self) -> bool:
         return isinstance(self.module, nn.LayerNorm)
 
     def scaled(self, rows: Rows) -> Rows:
-        weight = getattr(self.module, "weight", None)
-        if weight is None:
+        if self.module is None or self.module.weight is None:
             return rows
-        # Gemma stores the scale's distance from one.
-        return rows * (
-            weight.detach().float().to(rows.device) + type(self.module).__name__.startswith("Gemma")
-        )
+        scale = self.module.weight.detach().float().to(rows.device)
+        return rows * (1 + scale if self.zero_centred else scale)
 
     def centred(self, rows: Rows) -> Rows:
         return rows - rows.mean(-1, keepdim=True) if self.centres else rows
@@ -44,8 +44,8 @@ class Norm:
         return self.centred(self.scaled(reading))
 
     def divisor(self, inputs: Rows) -> Float[Tensor, "... 1"]:
-        epsilon = getattr(self.module, "variance_epsilon", None) or getattr(self.module, "eps", 0.0)
-        return (self.centred(inputs.detach().float()).square().mean(-1, keepdim=True) + epsilon).sqrt()
+        variance = self.centred(inputs.detach().float()).square().mean(-1, keepdim=True)
+        return (variance + self.epsilon).sqrt()
 
 
 @dataclass(frozen=True)
@@ -85,13 +85,13 @@ class Streams:
         return self._after(in_decoder, len(self.norms[in_decoder]))
 
     def carried(self, written: Rows, depth: int, read_point: ReadPoint) -> Rows:
-        """What was written at `depth`, as it reaches the inlet's own norm."""
+        """What was written at `depth`, as it reaches the read point's own norm."""
         for norm in self.norms[read_point.in_decoder][depth : read_point.depth]:
             written = norm.passed(written)
         return read_point.norm.centred(written)
 
     def traced_back(self, reading: Rows, read_point: ReadPoint, depth: int) -> Rows:
-        """Directions folded at the inlet, as directions that read what is written at `depth`."""
+        """Directions folded at the read point, as directions that read what is written at `depth`."""
         for norm in reversed(self.norms[read_point.in_decoder][depth : read_point.depth]):
             reading = norm.folded(reading)
         return reading
@@ -102,19 +102,47 @@ class Streams:
         )
 
 
+def norm_of(layer: Layer, module: nn.Module | None) -> Norm:
+    """One of the norm modules of the layer's model, read as its family declares."""
+    if module is None or isinstance(module, nn.Identity):
+        return Norm()
+    if isinstance(module, nn.LayerNorm):
+        return Norm(module, module.eps)
+    family = row_of(layer)
+    return Norm(module, getattr(text_config(layer.model), family.rms_epsilon), family.zero_centred_norms)
+
+
 def output_norm(layer: Layer) -> Norm:
     """The norm between the attention's output and the stream."""
     path = spec_of(layer).out_norm
-    return Norm(layer.block.get_submodule(path) if path else None)
+    return norm_of(layer, layer.block.get_submodule(path) if path else None)
 
 
 def query_key_norms(layer: Layer) -> tuple[Norm, Norm]:
     """The norms over each head's queries and keys."""
-    return Norm(getattr(layer.attention, "q_norm", None)), Norm(getattr(layer.attention, "k_norm", None))
+    query, key = layer.traits.qk_norms or (None, None)
+    return norm_of(layer, layer.declared(query)), norm_of(layer, layer.declared(key))
 
 
-def is_norm(module: nn.Module) -> bool:
-    return type(module).__name__.endswith(("LayerNorm", "RMSNorm"))
+def all_norms(hooked: HookedModel) -> list[Norm]:
+    """Every LayerNorm, and every module of the class that the family's declared norms have."""
+    last = hooked.layers[-1]
+    if last.family is None:
+        return [norm for norm in map(_measured_norm, hooked.model.modules()) if norm]
+    classes = nn.LayerNorm, type(_own_norm(last).module or output_norm(last).module)
+    return [norm_of(last, module) for module in hooked.model.modules() if isinstance(module, classes)]
+
+
+def _measured_norm(module: Any) -> Norm | None:
+    """Outside the family table, a norm is a module whose one weight scales an input of any size to the same output."""
+    if isinstance(module, nn.LayerNorm):
+        return Norm(module, module.eps)
+    if [(name, weight.ndim) for name, weight in module.named_parameters()] != [("weight", 1)]:
+        return None
+    scale = module(torch.full_like(module.weight, 100)[None])[0]
+    if not torch.allclose(scale, module(torch.full_like(module.weight, 10)[None])[0], rtol=0.02):
+        return None
+    return Norm(module, 1e-6, zero_centred=bool((scale - module.weight).mean() > 0.5))
 
 
 def stack_of(hooked: HookedModel, layer: Layer) -> nn.Module:
@@ -124,18 +152,18 @@ def stack_of(hooked: HookedModel, layer: Layer) -> nn.Module:
 
 
 def _own_norm(layer: Layer) -> Norm:
-    return Norm(layer.block.get_submodule(spec_of(layer).norm))
+    return norm_of(layer, layer.block.get_submodule(spec_of(layer).norm))
 
 
 def _stream_norms(hooked: HookedModel, in_decoder: bool) -> list[Norm]:
     layers = [layer for layer in hooked.layers if layer.in_decoder == in_decoder]
-    stack = stack_of(hooked, layers[0])
+    spec = spec_of(layers[0])
     if layers[0].pre_norm:
-        modules = [getattr(stack, spec_of(layers[0]).final_norm or "", None)]
+        # Some OPT checkpoints hold None there.
+        modules = [getattr(stack_of(hooked, layers[0]), spec.final_norm)] if spec.final_norm else []
     else:
-        embeddings = getattr(hooked.model.base_model, "embeddings", None)
-        modules = [getattr(stack, "layernorm_embedding", getattr(embeddings, "LayerNorm", None))]
-        # Every post-norm family declares a block's norms in the order in which they run.
-        blocks = dict.fromkeys(layer.block for layer in layers)
-        modules += [module for block in blocks for module in block.modules() if is_norm(module)]
-    return [Norm(module) for module in modules if module is not None]
+        modules = [hooked.model.base_model.get_submodule(spec.embedding_norm)] if spec.embedding_norm else []
+        # Every post-norm family builds a block's norms in the order in which they run.
+        for block in dict.fromkeys(layer.block for layer in layers):
+            modules += [module for module in block.modules() if isinstance(module, nn.LayerNorm)]
+    return [norm_of(layers[0], module) for module in modules if module is not None]

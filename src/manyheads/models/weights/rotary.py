@@ -1,20 +1,19 @@
 """A layer's rotary position embedding, applied to weights rather than to activations."""
 
-import inspect
-
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from manyheads.models.bundled import modeling_manyheads as bundled
-from manyheads.models.layers import Layer, family_of
+from manyheads.models.layers import Layer, text_config
 from manyheads.models.model import HookedModel
 from manyheads.models.weights.norms import stack_of
+from manyheads.models.weights.views import row_of
 
 
 def has_rope(hooked: HookedModel) -> bool:
-    family = family_of(hooked.model)
-    return family is not None and family.rope
+    family = hooked.layers[0].family
+    return family is not None and family.traits.rotary is not None
 
 
 def rotated(
@@ -24,8 +23,8 @@ def rotated(
     if not has_rope(hooked):
         return weights
     rotary = stack_of(hooked, layer).get_submodule("rotary_emb")
-    # Gemma 3 turns its windowed and its global layers at different rates.
-    by_type = "layer_type" in inspect.signature(rotary.forward).parameters
-    kind = {"layer_type": layer.attention.layer_type} if by_type else {}
-    cos, sin = rotary(weights, torch.tensor([[position]], device=weights.device), **kind)
+    arguments = [weights, torch.tensor([[position]], device=weights.device)]
+    if row_of(layer).rotary_by_layer_type:
+        arguments.append(text_config(hooked.model).layer_types[layer.index])
+    cos, sin = rotary(*arguments)
     return bundled.rotate(weights[None], cos.to(weights.device), sin.to(weights.device))[0]

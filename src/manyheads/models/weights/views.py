@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from manyheads.errors import ManyheadsError
 from manyheads.models.bundled import modeling_manyheads as bundled
-from manyheads.models.families import AttentionSpec
+from manyheads.models.families import AttentionSpec, Family
 from manyheads.models.layers import Layer
 from manyheads.models.model import HookedModel, require_finite
 from manyheads.models.opening import is_quantised
@@ -35,7 +35,7 @@ class HeadWeights:
     b_O: Float[Tensor, " d_model"] | None
 
     def keeping(self, indices: Sequence[int]) -> "HeadWeights":
-        """Only the heads at these places, and the KV heads that they read."""
+        """Only the heads at these indices, and the KV heads that they read."""
         heads = list(indices)
         kv_heads = list(dict.fromkeys(self.kv_of_head[index] for index in heads))
 
@@ -70,6 +70,11 @@ def require_weights(hooked: HookedModel, job: str) -> None:
             "lists the families that are"
         )
     for layer in hooked.layers:
+        if undeclared := _undeclared_members(layer):
+            raise ManyheadsError(
+                f"{job} reads the weights, and the attention of {layer.name} holds {', '.join(undeclared)}, which "
+                f"the family table does not declare for {config.model_type}; inspect and rank work on it"
+            )
         for projection in (*qkv_projections(layer), layer.out):
             if not is_plain(projection):
                 raise ManyheadsError(
@@ -79,8 +84,20 @@ def require_weights(hooked: HookedModel, job: str) -> None:
             require_finite(matrix_of(projection), f"weights in {layer.name}")
 
 
+def _undeclared_members(layer: Layer) -> list[str]:
+    """The attention module's own parameters and submodules that the family's row does not account for."""
+    spec, traits = spec_of(layer), layer.traits
+    paths = [*spec.qkv, spec.out.removeprefix(f"{spec.attention}."), *(traits.qk_norms or ())]
+    paths += filter(
+        None, (traits.sinks, traits.dropout, traits.output_dropout, row_of(layer).position_bias_table)
+    )
+    declared = {path.partition(".")[0] for path in paths}
+    members = [*layer.attention.named_children(), *layer.attention.named_parameters(recurse=False)]
+    return [name for name, _ in members if name not in declared]
+
+
 def is_plain(projection: nn.Module) -> bool:
-    if type(projection) not in (nn.Linear, Conv1D) or not isinstance(projection.weight, nn.Parameter):
+    if type(projection) not in (nn.Linear, Conv1D):
         return False
     return type(projection.weight) is nn.Parameter and not projection.weight.is_meta
 
@@ -88,6 +105,11 @@ def is_plain(projection: nn.Module) -> bool:
 def spec_of(layer: Layer) -> AttentionSpec:
     assert layer.spec is not None, "call require_weights first"
     return layer.spec
+
+
+def row_of(layer: Layer) -> Family:
+    assert layer.family is not None, "call require_weights first"
+    return layer.family
 
 
 def qkv_projections(layer: Layer) -> list[nn.Module]:
@@ -105,7 +127,7 @@ def bias_of(projection: nn.Module) -> Tensor | None:
 
 
 def bias_columns(layer: Layer) -> tuple[int, ...]:
-    return tuple(getattr(layer.attention, "bias_columns", range(len(layer.head_ids))))
+    return tuple(layer.declared("bias_columns") if layer.reshaped else range(len(layer.head_ids)))
 
 
 def attention_parameters(layer: Layer) -> list[nn.Parameter]:
@@ -120,10 +142,9 @@ def all_attention_parameters(hooked: HookedModel) -> list[nn.Parameter]:
 
 def read_weights(layer: Layer) -> HeadWeights:
     projections = qkv_projections(layer)
-    W_Q, W_K, W_V = (
-        part.movedim(1, 0) for part in split_outputs(layer, [matrix_of(each) for each in projections])
-    )
-    biases = [bias for each in projections if (bias := bias_of(each)) is not None]
+    matrices = split_outputs(layer, [matrix_of(projection) for projection in projections])
+    W_Q, W_K, W_V = (matrix.movedim(1, 0) for matrix in matrices)
+    biases = [bias for bias in map(bias_of, projections) if bias is not None]
     b_Q, b_K, b_V = split_outputs(layer, biases) if biases else (None, None, None)
     W_O = matrix_of(layer.out).to(torch.float32, copy=True).unflatten(0, (len(layer.head_ids), layer.d_head))
     b_O = bias_of(layer.out)
@@ -145,19 +166,19 @@ def write_weights(layer: Layer, weights: HeadWeights) -> None:
     projections = qkv_projections(layer)
     matrices = _join(layer, [part.movedim(0, 1) for part in (weights.W_Q, weights.W_K, weights.W_V)])
     biases = [bias for bias in (weights.b_Q, weights.b_K, weights.b_V) if bias is not None]
-    for projection, matrix in zip(
-        [*projections, layer.out], [*matrices, weights.W_O.flatten(0, 1)], strict=True
-    ):
+    for projection, matrix in zip(projections, matrices, strict=True):
         matrix_of(projection).copy_(matrix)
-    for projection, bias in zip(projections, _join(layer, biases) if biases else [], strict=False):
-        projection.get_parameter("bias").detach().copy_(bias)
+    if biases:
+        for projection, bias in zip(projections, _join(layer, biases), strict=True):
+            projection.get_parameter("bias").detach().copy_(bias)
+    matrix_of(layer.out).copy_(weights.W_O.flatten(0, 1))
     if weights.b_O is not None:
         layer.out.get_parameter("bias").detach().copy_(weights.b_O)
 
 
 def _interleaved(layer: Layer) -> bool:
     # The bundled attention stacks Q, K and V, because unequal counts cannot be interleaved.
-    return spec_of(layer).interleaved and not hasattr(layer.attention, "kv_of_head")
+    return spec_of(layer).interleaved and not layer.reshaped
 
 
 def split_outputs(layer: Layer, stored: list[Tensor]) -> list[Tensor]:
