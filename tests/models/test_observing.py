@@ -4,7 +4,6 @@ import torch
 import manyheads
 from manyheads import ManyheadsError
 from manyheads.evaluation.task import Task
-from manyheads.models import discovery
 from manyheads.models.batch import Example
 from manyheads.models.discovery import find_layers
 from manyheads.models.hooks.replay import Replay, blocks_of
@@ -115,16 +114,3 @@ def test_a_replay_from_any_depth_gives_the_same_outputs(family):
                 parameter.fill_(torch.nan)
             with replay.resumed():
                 assert torch.equal(task.outputs(batch), expected)
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma2", "bert"])
-def test_relevance_is_the_same_without_the_familys_row(family, monkeypatch):
-    def scores():
-        ranking = manyheads.rank(
-            tiny_model(family), tokenizer=tiny_tokenizer(family), method="lrp", tokens=64
-        )
-        return {head.id: head.importance for head in ranking.heads}
-
-    declared = scores()
-    monkeypatch.setattr(discovery, "family_of", lambda _: None)
-    assert scores() == pytest.approx(declared, rel=1e-3)

@@ -4,17 +4,18 @@ import json
 import sys
 from pathlib import Path
 
+import torch
+
 import manyheads
 from manyheads.cli.app import main
-from manyheads.edit.fit import fitter as fitting
 from manyheads.launch import is_main_process
-from manyheads.models.model import HookedModel
 
 out = Path(sys.argv[1])
-fitting._LAYER_STEPS = 6
 text = {"data": Path("text.txt"), "tokens": 1536, "context": 32, "device": "cpu"}
-rows, call = [], HookedModel._call
-HookedModel._call = lambda hooked, batch: rows.append(len(batch.examples)) or call(hooked, batch)
+rows = []  # of each batch that this process runs
+torch.nn.modules.module.register_module_forward_pre_hook(
+    lambda module, inputs: rows.append(len(inputs[0])) if isinstance(module, torch.nn.Embedding) else None
+)
 
 results = {
     method: {head.id: head.importance for head in manyheads.rank("llama", method=method, **text).heads}

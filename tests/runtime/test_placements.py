@@ -7,8 +7,6 @@ import torch
 from accelerate import dispatch_model
 
 import manyheads
-from manyheads.edit.fit import fitter as fitting
-from manyheads.edit.pruning import learned_gates
 from manyheads.models.discovery import find_layers
 from manyheads.runtime import devices as spreading
 from manyheads.runtime.devices import should_spread
@@ -22,12 +20,6 @@ PLACED = [
     *(pytest.param(family, "cuda", marks=gpu) for family in FAMILIES),
     *(pytest.param(family, "split", marks=gpu) for family in ("gpt2", "llama", "gemma3_text", "bert", "t5")),
 ]
-
-
-@pytest.fixture(autouse=True)
-def few_steps(monkeypatch):
-    monkeypatch.setattr(fitting, "_LAYER_STEPS", 4)
-    monkeypatch.setattr(learned_gates, "_STEPS", 4)
 
 
 @pytest.fixture(autouse=True)
@@ -117,8 +109,7 @@ def test_the_other_verbs_run_there(family, placement):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_fitting_in_half_precision_does_about_as_well(dtype, tmp_path, monkeypatch):
-    monkeypatch.setattr(fitting, "_LAYER_STEPS", 10)
+def test_fitting_in_half_precision_does_about_as_well(dtype, tmp_path):
     folder = tiny_folder(tmp_path / "model", "llama")
     exact, half = (
         manyheads.share(folder, kv_heads=1, dtype=each, **text("llama")).after.divergence

@@ -14,7 +14,7 @@ from transformers.activations import ACT2CLS
 from manyheads.models.hooks.sites import add_hook
 from manyheads.models.model import HookedModel
 from manyheads.models.weights.norms import Norm, all_norms
-from manyheads.models.weights.views import spec_of
+from manyheads.models.weights.views import row_of, spec_of
 
 _ACTIVATIONS = tuple(entry[0] if isinstance(entry, tuple) else entry for entry in ACT2CLS.values())
 
@@ -29,27 +29,12 @@ def propagating_relevance(hooked: HookedModel) -> Iterator[None]:
         for module in hooked.model.modules():
             if isinstance(module, _ACTIVATIONS):
                 hooks.enter_context(module.register_forward_hook(_identity_rule))
-        for projection in _gated_mlp_outs(hooked):
-            hooks.enter_context(projection.register_forward_pre_hook(_half_each))
+        family = row_of(hooked.layers[0])
+        if family.gated_mlp_if is None or getattr(hooked.model.config, family.gated_mlp_if):
+            for layer in hooked.layers:
+                if path := spec_of(layer).gated_mlp_out:
+                    hooks.enter_context(layer.block.get_submodule(path).register_forward_pre_hook(_half_each))
         yield
-
-
-def _gated_mlp_outs(hooked: HookedModel) -> Iterator[nn.Module]:
-    """The projections that read the product in a gated MLP."""
-    family = hooked.layers[0].family
-    if family is None:
-        # Outside the table, shapes tell: what goes up is twice as wide as what comes down.
-        for module in hooked.model.modules():
-            linears = [child for child in module.children() if isinstance(child, nn.Linear)]
-            if any(isinstance(child, _ACTIVATIONS) for child in module.children()):
-                width = sum(linear.out_features for linear in linears)
-                yield from [down for down in linears if width - down.out_features == 2 * down.in_features][
-                    -1:
-                ]
-    elif family.gated_mlp_if is None or getattr(hooked.model.config, family.gated_mlp_if):
-        for layer in hooked.layers:
-            if path := spec_of(layer).gated_mlp_out:
-                yield layer.block.get_submodule(path)
 
 
 def _fixed_divisor(norm: Norm, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
@@ -127,22 +126,8 @@ def query_key_norms(layer: Layer) -> tuple[Norm, Norm]:
 def all_norms(hooked: HookedModel) -> list[Norm]:
     """Every LayerNorm, and every module of the class that the family's declared norms have."""
     last = hooked.layers[-1]
-    if last.family is None:
-        return [norm for norm in map(_measured_norm, hooked.model.modules()) if norm]
     classes = nn.LayerNorm, type(_own_norm(last).module or output_norm(last).module)
     return [norm_of(last, module) for module in hooked.model.modules() if isinstance(module, classes)]
-
-
-def _measured_norm(module: Any) -> Norm | None:
-    """Outside the family table, a norm is a module whose one weight scales an input of any size to the same output."""
-    if isinstance(module, nn.LayerNorm):
-        return Norm(module, module.eps)
-    if [(name, weight.ndim) for name, weight in module.named_parameters()] != [("weight", 1)]:
-        return None
-    scale = module(torch.full_like(module.weight, 100)[None])[0]
-    if not torch.allclose(scale, module(torch.full_like(module.weight, 10)[None])[0], rtol=0.02):
-        return None
-    return Norm(module, 1e-6, zero_centred=bool((scale - module.weight).mean() > 0.5))
 
 
 def stack_of(hooked: HookedModel, layer: Layer) -> nn.Module:
