@@ -1,22 +1,20 @@
 """The manual's code and the examples run as written. Folders of tiny models stand in under the real models' names."""
 
+import gzip
 import io
 import json
 import re
 import runpy
 import shlex
 import sys
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 import transformers
 
-from manyheads.api import circuits, inspect, mask, rank
+import manyheads
 from manyheads.cli.app import run
-from manyheads.edit import session as editing
-from manyheads.edit.fit import fitter as fitting
-from manyheads.training.recipes import RECIPES
 
 from support.tiny import prose, tiny_folder, tiny_inputs, tiny_model, tiny_tokenizer
 
@@ -25,6 +23,12 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CODE = re.compile(r"^```(sh|console|python)\n(.*?)^```", re.S | re.M)
 TWELVE_BY_TWELVE = {"num_hidden_layers": 12, "num_attention_heads": 12, "hidden_size": 24}
 CHAT_TEMPLATE = "{% for each in messages %}{{ each.role }}: {{ each.content }}\n{% endfor %}"
+SHORT_TEXT = {"tokens": 128, "context": 32}
+# What each verb is given where the manual leaves it open.
+LITTLE_WORK = dict.fromkeys(("inspect", "rank", "circuits", "prune", "share", "compare"), SHORT_TEXT) | {
+    "heal": SHORT_TEXT | {"steps": 2},
+    "train": {"steps": 1},
+}
 TREEBANK = "1\tShe\t_\t_\t_\t_\t2\tnsubj\t_\t_\n2\tsaw\t_\t_\t_\t_\t0\troot\t_\t_\n3\tit\t_\t_\t_\t_\t2\tobj\t_\t_\n\n"
 COREF = (
     "Text\tPronoun\tPronoun-offset\tA\tA-offset\tA-coref\tB\tB-offset\tB-coref\n"
@@ -56,8 +60,8 @@ def stand_ins(tmp_path_factory):
     for name in ("reviews.csv", "other-reviews.csv"):
         (home / name).write_text("\r\n".join(["Review;Sentiment", *rows]), encoding="utf-8-sig")
     chats = "".join(json.dumps({"messages": [{"role": "user", "content": text}]}) + "\n" for text in prose())
-    for name in ("chats.jsonl", "chats.jsonl.gz"):
-        (home / name).write_text(chats)
+    (home / "chats.jsonl").write_text(chats)
+    (home / "chats.jsonl.gz").write_bytes(gzip.compress(chats.encode()))
     (home / "en_ewt-ud-dev.conllu").write_text(TREEBANK)
     (home / "gap-validation.tsv").write_text(COREF)
     return home
@@ -68,14 +72,8 @@ def little_work(stand_ins, tmp_path, monkeypatch):
     for path in stand_ins.iterdir():
         (tmp_path / path.name).symlink_to(path)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(fitting, "_LAYER_STEPS", 1)
-    monkeypatch.setattr(editing, "held_out_tokens", lambda _: 128)
-    monkeypatch.setattr(rank, "_CURVE_TOKENS", 64)
-    for module in (circuits, editing, inspect, mask, rank):
-        monkeypatch.setattr(module, "_TOKENS", 128)
-        monkeypatch.setattr(module, "_CONTEXT", 32)
-    for task, recipe in RECIPES.items():
-        monkeypatch.setitem(RECIPES, task, replace(recipe, steps=1))
+    for verb, defaults in LITTLE_WORK.items():
+        monkeypatch.setattr(manyheads, verb, partial(getattr(manyheads, verb), **defaults))
 
 
 def run_commands(script, monkeypatch):
@@ -85,8 +83,9 @@ def run_commands(script, monkeypatch):
     for piped, line in re.findall(pattern, script, re.M):
         if piped:
             monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(Path(piped).read_bytes())))
-        arguments = shlex.split(line, comments=True)
-        assert run(arguments + ["--steps=2"] * (arguments[0] == "heal")) == 0, line
+        verb, *arguments = shlex.split(line, comments=True)
+        little = [f"--{name}={value}" for name, value in LITTLE_WORK.get(verb, {}).items()]
+        assert run([verb, *little, *arguments]) == 0, line
 
 
 def readers_own_names():

@@ -37,7 +37,7 @@ def without_biases(model):
 def word_tokenizer():
     """One token for each word of the built-in probes."""
     source = "".join(
-        files("manyheads.data").joinpath(name).read_text() for name in ("templates.py", "grammar.py")
+        files("manyheads.data.probes").joinpath(name).read_text() for name in ("templates.py", "grammar.py")
     )
     words = dict.fromkeys(
         ["<s>", "<pad>", "</s>", "<unk>", *map(str, range(21)), *re.findall(r"[A-Za-z]+|\S", source)]

@@ -15,8 +15,6 @@ import torch
 
 import manyheads
 from manyheads.cli.app import run
-from manyheads.edit.fit import distillation as distilling
-from manyheads.edit.fit import fitter as fitting
 
 _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(
@@ -38,7 +36,6 @@ def forked(folder, *arguments, kill_at=None, largest_file=None, spare_memory=Non
 
 def _child(folder, arguments, printed, kill_at, largest_file, spare_memory):
     torch.set_num_threads(1)
-    fitting._LAYER_STEPS, distilling._SECONDS_BETWEEN_SAVES = 3, 0
     moments, flush = itertools.count(1), os.fsync
 
     def flush_or_die(descriptor):
