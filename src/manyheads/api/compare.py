@@ -40,11 +40,11 @@ class Comparison(Result):
     notes: list[str]
 
     def _repr_html_(self) -> str:
-        rows = profile_rows([vars(each) for each in self.models])
-        return html_table(["", *(each.model for each in self.models)], rows, self.notes)
+        rows = profile_rows([vars(model) for model in self.models])
+        return html_table(["", *(model.model for model in self.models)], rows, self.notes)
 
     def _fields(self) -> dict[str, Any]:
-        return {"models": [vars(each) for each in self.models], "tokens": self.tokens, "notes": self.notes}
+        return {"models": [vars(model) for model in self.models], "tokens": self.tokens, "notes": self.notes}
 
 
 def compare(
@@ -66,9 +66,8 @@ def compare(
     """Put models side by side on the same text: quality, size, cache and measured speed."""
     if not others:
         raise ManyheadsError("compare takes two models or more")
-    data_options = DataOptions(
-        data, Columns(column, pair_column, target_column, label_column), tokens, context
-    )
+    columns = Columns(column, pair_column, target_column, label_column)
+    data_options = DataOptions(data, columns, tokens, context)
     load_options = LoadOptions(device, dtype, trust_remote_code)
     notes: list[str] = []
 
@@ -98,10 +97,10 @@ def _scorable(hooked: HookedModel) -> Task:
 def _quality(
     other: HookedModel, reference: Sequence[Replay], corpus: Corpus, seed: int, notes: list[str]
 ) -> Quality:
-    first, task = reference[0].hooked, _scorable(other)
-    if other.kind != first.kind or (
-        other.output_width != first.output_width and other.kind not in (Kind.CAUSAL, Kind.MASKED)
-    ):
+    first = reference[0].hooked
+    task = _scorable(other)
+    same_width = other.output_width == first.output_width
+    if other.kind != first.kind or not (same_width or other.kind in (Kind.CAUSAL, Kind.MASKED)):
         raise ManyheadsError(
             f"{first.name} ({first.kind}, {first.output_width} outputs) and {other.name} ({other.kind}, "
             f"{other.output_width} outputs) do different tasks; compare models of one task"
@@ -110,10 +109,7 @@ def _quality(
         raise ManyheadsError(
             f"{other.name} takes at most {other.context} tokens; pass --context {other.context}"
         )
-    if (
-        other.output_width == first.output_width
-        and other.tokenizer.get_vocab() == first.tokenizer.get_vocab()
-    ):
+    if same_width and other.tokenizer.get_vocab() == first.tokenizer.get_vocab():
         return measure_quality(task, reference)
     notes.append(
         f"{other.name} has another vocabulary than {first.name}, so their perplexities count different tokens, and "
@@ -123,8 +119,8 @@ def _quality(
         {"text": first.tokenizer.decode(example.ids, skip_special_tokens=True), "label": example.label}
         for example in corpus.examples
     ]
-    again = read_corpus(other, DataOptions(rows), tokens=8 * corpus.tokens, context=corpus.context)
-    quality = measure_quality(None, record_passes(task, task.with_targets(again.examples, seed)))
+    retokenized = read_corpus(other, DataOptions(rows), tokens=8 * corpus.tokens, context=corpus.context)
+    quality = measure_quality(None, record_passes(task, task.with_targets(retokenized.examples, seed)))
     return replace(quality, agreement=None, divergence=None)
 
 

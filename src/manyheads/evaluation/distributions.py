@@ -19,7 +19,7 @@ def rows_in_cache(outputs: Outputs) -> int:
 class Categorical:
     """Each row holds logits."""
 
-    temperature = 1  # that edits read the outputs at
+    temperature = 1  # of the softmax, when an edit is fitted
 
     def divergence(self, reference: Outputs, outputs: Outputs) -> Float[Tensor, " predictions"]:
         """KL divergence from `reference`, in nats."""
@@ -36,11 +36,8 @@ class Categorical:
         """Written over `reference`, a few rows at a time, since logits are a fit's largest tensors."""
         rows = rows_in_cache(outputs)
         for expected, found in zip(reference.split(rows), outputs.split(rows), strict=True):
-            torch.sub(
-                (found / self.temperature).softmax(-1),
-                (expected / self.temperature).softmax(-1),
-                out=expected,
-            )
+            probabilities = (found / self.temperature).softmax(-1)
+            torch.sub(probabilities, (expected / self.temperature).softmax(-1), out=expected)
         return reference
 
 
@@ -52,7 +49,7 @@ class FewClasses(Categorical):
     def sampled_gradient(self, outputs: Outputs, generator: torch.Generator) -> Outputs:
         """A draw with the covariance of a sampled label's gradient, `diag(p) - p pᵀ`, and less noise."""
         probabilities = outputs.softmax(-1)
-        noise = probabilities.sqrt() * _signs(outputs, generator)
+        noise = probabilities.sqrt() * _random_signs(outputs, generator)
         return noise - probabilities * noise.sum(-1, keepdim=True)
 
 
@@ -65,11 +62,11 @@ class Gaussian:
         return (reference - outputs).square().sum(-1) / 2
 
     def sampled_gradient(self, outputs: Outputs, generator: torch.Generator) -> Outputs:
-        return _signs(outputs, generator)
+        return _random_signs(outputs, generator)
 
     def divergence_gradient(self, reference: Outputs, outputs: Outputs) -> Outputs:
         return outputs - reference
 
 
-def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
+def _random_signs(like: Tensor, generator: torch.Generator) -> Tensor:
     return (torch.randint(2, like.shape, generator=generator) * 2 - 1).to(like)

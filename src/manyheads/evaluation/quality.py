@@ -18,7 +18,8 @@ from manyheads.models.kinds import LANGUAGE_MODELS, Kind
 from manyheads.models.model import HookedModel
 from manyheads.progress import track
 
-_COPIED_RUNS, _COPIED_LENGTH = 8, 50
+_COPIED_RUNS = 8
+_COPIED_LENGTH = 50
 _COPYING_SEED = 2_718_281_828  # not a seed that anyone calibrates with, so these runs are never fitted on
 _LARGEST_EXPONENT = 700
 
@@ -42,8 +43,7 @@ def held_out_tokens(hooked: HookedModel) -> int:
 
 
 def record_passes(task: Task, examples: Sequence[Example]) -> list[Replay]:
-    """Run posed examples through all blocks. That is enough to give the same outputs after any edit of attention,
-    and takes far less room than logits."""
+    """Keep the last block's output for each example. It gives the same logits after an edit, in far less room."""
     batches = task.hooked.batches(sorted(examples, key=len))
     return [Replay(task.hooked, batch).completed() for batch in track(batches, "Reference")]
 
@@ -55,7 +55,7 @@ def recorded_outputs(replay: Replay) -> Outputs:
 
 def measure_quality(task: Task | None, reference: Sequence[Replay], *, copying: bool = True) -> Quality:
     """The quality of `task`'s model on the reference's examples; with no task, of the reference itself."""
-    judged = task or Task(reference[0].hooked)
+    scored = task or Task(reference[0].hooked)
     totals: Counter[str] = Counter()
     for replay in track(reference, "Scoring"):
         expected = recorded_outputs(replay)
@@ -63,19 +63,24 @@ def measure_quality(task: Task | None, reference: Sequence[Replay], *, copying: 
         sums = {"rows": len(outputs), "agreeing": (outputs.argmax(-1) == expected.argmax(-1)).sum().item()}
         if task is not None:
             sums["divergence"] = task.distribution.divergence(expected, outputs).sum().item()
-        if (labels := judged.labels(replay.batch)) is not None:
+        labels = scored.labels(replay.batch)
+        if labels is not None:
             sums["labelled"] = (labels != UNSCORED).sum().item()
             sums["right"] = (outputs.argmax(-1) == labels).sum().item()
             sums["loss"] = cross_entropy(outputs, labels, ignore_index=UNSCORED, reduction="sum").item()
         totals.update(sums)
-    kind, labelled = judged.hooked.kind, totals["labelled"]
-    return Quality(
-        math.exp(min(totals["loss"] / labelled, _LARGEST_EXPONENT)) if kind in LANGUAGE_MODELS else None,
-        copying_accuracy(judged) if copying and kind == Kind.CAUSAL else None,
-        totals["right"] / labelled if labelled and kind == Kind.CLASSIFIER else None,
-        totals["agreeing"] / totals["rows"] if isinstance(judged.distribution, Categorical) else None,
-        max(0.0, totals["divergence"] / totals["rows"]),
-    )
+
+    kind = scored.hooked.kind
+    figures = {"divergence": max(0.0, totals["divergence"] / totals["rows"])}
+    if kind in LANGUAGE_MODELS:
+        figures["perplexity"] = math.exp(min(totals["loss"] / totals["labelled"], _LARGEST_EXPONENT))
+    if kind == Kind.CAUSAL and copying:
+        figures["copying"] = copying_accuracy(scored)
+    if kind == Kind.CLASSIFIER and totals["labelled"]:
+        figures["accuracy"] = totals["right"] / totals["labelled"]
+    if isinstance(scored.distribution, Categorical):
+        figures["agreement"] = totals["agreeing"] / totals["rows"]
+    return Quality(**figures)
 
 
 def copying_accuracy(task: Task) -> float:

@@ -56,7 +56,8 @@ class Task:
         if kind == Kind.CAUSAL:
             return [replace(example, targets=[*example.ids[1:], UNSCORED]) for example in examples]
         if kind == Kind.MASKED:
-            generator, special = torch.Generator().manual_seed(seed), Tokenizing(self.hooked).special_ids
+            generator = torch.Generator().manual_seed(seed)
+            special = Tokenizing(self.hooked).special_ids
             return [self._masked(example, special, generator) for example in examples]
         return own_targets(self.hooked, examples) if kind == Kind.SEQ2SEQ else list(examples)
 
@@ -64,7 +65,7 @@ class Task:
         """One row for each prediction that counts, example after example."""
         kind = self.hooked.kind
         if kind in LANGUAGE_MODELS:
-            assert batch.targets is not None, "pose the examples first"
+            assert batch.targets is not None, "call with_targets first"
             return self.hooked.outputs(batch, batch.targets != UNSCORED)
         if self.per_token:
             return self.hooked.outputs(batch, batch.mask)
@@ -83,14 +84,12 @@ class Task:
         return None if set(labels) == {UNSCORED} else torch.tensor(labels, device=batch.ids.device)
 
     def _masked(self, example: Example, special: set[int], generator: torch.Generator) -> Example:
-        places = [place for place, token in enumerate(example.ids) if token not in special] or [0]
-        count = max(1, round(_MASKED_SHARE * len(places)))
-        hidden = {
-            places[index] for index in torch.randperm(len(places), generator=generator)[:count].tolist()
-        }
-        mask_id = self.hooked.tokenizer.mask_token_id
-        return replace(
-            example,
-            ids=[mask_id if place in hidden else token for place, token in enumerate(example.ids)],
-            targets=[token if place in hidden else UNSCORED for place, token in enumerate(example.ids)],
-        )
+        maskable = [index for index, token in enumerate(example.ids) if token not in special] or [0]
+        count = max(1, round(_MASKED_SHARE * len(maskable)))
+        ids = list(example.ids)
+        targets = [UNSCORED] * len(ids)
+        for chosen in torch.randperm(len(maskable), generator=generator)[:count].tolist():
+            position = maskable[chosen]
+            targets[position] = ids[position]
+            ids[position] = self.hooked.tokenizer.mask_token_id
+        return replace(example, ids=ids, targets=targets)

@@ -7,31 +7,29 @@ from typing import Any
 
 from manyheads.report.profiles import profile_rows
 
-_TRUST = (
+_HEADER = [["", "Before", "After"], ["---", "---:", "---:"]]
+_BUNDLED_NOTE = (
     "No stock config can state its shape, so `modeling_manyheads.py` in this folder resizes the stock model. "
     "That file imports only torch and transformers."
 )
 
 
-def model_card(record: Mapping[str, Any], auto_class: str, form: str) -> str:
-    trust = ", trust_remote_code=True" if form == "bundled" else ""
+def model_card(record: Mapping[str, Any], auto_class: str, checkpoint_format: str) -> str:
+    bundled = checkpoint_format == "bundled"
+    trust = ", trust_remote_code=True" if bundled else ""
     parts = [
         "---\nlibrary_name: transformers\ntags:\n- manyheads\n---",
         f"# {_code(record['source'])} with edited attention",
         "Made with manyheads. The licence and the limits of the original model apply.",
         f"```python\nfrom transformers import {auto_class}\n\nmodel = {auto_class}.from_pretrained(folder{trust})\n```",
-        _TRUST if form == "bundled" else "It is a stock checkpoint, and needs no custom code.",
+        _BUNDLED_NOTE if bundled else "It is a stock checkpoint, and needs no custom code.",
     ]
     for step, edit in enumerate(record["edits"], 1):
-        rows = [
-            ["", "Before", "After"],
-            ["---", "---:", "---:"],
-            *profile_rows([edit["before"], edit["after"]]),
-        ]
+        rows = profile_rows([edit["before"], edit["after"]])
         parts += [
             f"## Edit {step}: {_code(edit['command'])}",
             f"Settings: {_code(json.dumps(edit['settings'], ensure_ascii=False))}",
-            "\n".join(f"| {' | '.join(row)} |" for row in rows),
+            "\n".join(f"| {' | '.join(row)} |" for row in [*_HEADER, *rows]),
             *(f"**Warning:** {_code(warning)}" for warning in edit["warnings"]),
         ]
     parts.append(

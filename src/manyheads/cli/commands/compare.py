@@ -18,15 +18,11 @@ def command(
     **shared: Any,
 ) -> None:
     """Put models side by side: quality, size, cache and measured speed."""
-    comparison = manyheads.compare(
-        model,
-        *others,
-        **shared,
-    )
+    comparison = manyheads.compare(model, *others, **shared)
     if json:
         print_json(comparison.to_dict())
         return
-    print_table(("", model, *others), profile_rows([vars(each) for each in comparison.models]))
+    print_table(("", model, *others), profile_rows([vars(compared) for compared in comparison.models]))
     text = "your text" if shared["data"] else "built-in prose"
     print_text(
         f"\nMeasured on {comparison.tokens:,} tokens of {text}. Agreement and divergence are against {model}."
