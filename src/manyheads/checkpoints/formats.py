@@ -1,31 +1,33 @@
-"""The forms in which an edited model can be stated: a stock config where one fits, else the bundled file."""
+"""The formats in which an edited model can be stated: a stock config where one fits, else the bundled file."""
 
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
-import transformers
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 
 from manyheads.heads import layer_name
 from manyheads.models.bundled import modeling_manyheads as bundled
-from manyheads.models.families import family_name
-from manyheads.models.kinds import AUTO_CLASSES
+from manyheads.models.families import Family
+from manyheads.models.kinds import AUTO_CLASSES, twin_class
 from manyheads.models.layers import Layer, blocks_path, even_groups, family_of
 from manyheads.models.rebuilding import stock_class_of
 from manyheads.models.weights.views import bias_columns, spec_of
 from manyheads.record import RECORD_VERSION, read_record
+
+# A stock class, the changes to its config, and the tensors that change with them.
+_Candidate = tuple[Any, dict[str, Any], dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
 class CheckpointFormat:
     model_class: Any
     config: Any
-    replacements: dict[str, Tensor] = field(
-        default_factory=dict
-    )  # changed or new tensors, but for Q, K, V and O
+    replacements: dict[str, Tensor] = field(default_factory=dict)  # changed tensors, but for Q, K, V and O
 
     @property
     def name(self) -> str:
@@ -33,43 +35,46 @@ class CheckpointFormat:
 
 
 def current_format(model: Any) -> CheckpointFormat:
-    """The form that a model already has, with our own copy of the bundled classes."""
+    """The format that a model already has, with our own copy of the bundled classes."""
     stock = stock_class_of(model)
     if stock is type(model):
         return CheckpointFormat(stock, copy.deepcopy(model.config))
-    return _form(model, bundled.reshaped_class(stock), _fields(model) | {"auto_map": model.config.auto_map})
+    fields = _fields(model) | {"auto_map": model.config.auto_map}
+    fields["manyheads"]["traits"] = asdict(_family(model).traits)  # the first release's records hold none
+    return _build(model, bundled.reshaped_class(stock), fields, {})
 
 
 def choose_format(model: Any, layers: Sequence[Layer], source: str) -> CheckpointFormat:
-    """The first form that can state these layers. `model.config` still describes the model before the edit."""
+    """The first format that can state these layers. `model.config` still describes the model before the edit."""
     stock = stock_class_of(model)
     earlier = read_record(model.config) or {"source": source, "edits": []}
     fields = _fields(model) | {"manyheads": copy.deepcopy(earlier) | _layout(model, layers)}
     for model_class, changes, replacements in _stock_candidates(model, layers, stock):
         changed = copy.deepcopy(fields)
         changed.get("text_config", changed).update(changes)
+        changed["manyheads"].pop("traits", None)
         for entry in changed["manyheads"]["layers"].values():
             entry["bias_columns"] = list(range(len(entry["heads"])))
-        try:
-            return _form(model, model_class, changed, replacements)
-        # Each config class validates in its own way; Llama's wants heads to divide the width.
-        except Exception:
-            continue
-    return _form(model, bundled.reshaped_class(stock), fields | {"auto_map": _auto_map(stock)})
+        # A config class may refuse the shape; Llama's wants the heads to divide the width.
+        with suppress(StrictDataclassError):
+            return _build(model, model_class, changed, replacements)
+    fields["manyheads"]["traits"] = asdict(_family(model).traits)
+    return _build(model, bundled.reshaped_class(stock), fields | {"auto_map": _auto_map(stock)}, {})
 
 
 def has_stock_uniform_shape(model: Any) -> bool:
-    family = family_of(model)
-    return bool(family and family.free_head_count) or shares_position_bias(model)
+    return _family(model).free_head_count or shares_position_bias(model)
 
 
 def shares_position_bias(model: Any) -> bool:
     """Whether a stock config can only drop the same heads from every layer of a stack."""
-    return bool(_position_biases(model))
+    return _family(model).position_bias_table is not None
 
 
-def _position_biases(model: Any) -> dict[str, Tensor]:
-    return {name: table for name, table in model.named_parameters() if "relative_attention_bias" in name}
+def _family(model: Any) -> Family:
+    family = family_of(model)
+    assert family is not None, "call require_weights first"
+    return family
 
 
 def _fields(model: Any) -> dict[str, Any]:
@@ -77,19 +82,20 @@ def _fields(model: Any) -> dict[str, Any]:
     return {name: value for name, value in model.config.to_dict().items() if name not in dropped}
 
 
-def _form(
-    model: Any, model_class: Any, fields: dict[str, Any], replacements: dict[str, Tensor] | None = None
+def _build(
+    model: Any, model_class: Any, fields: dict[str, Any], tensors: dict[str, Tensor]
 ) -> CheckpointFormat:
     config = model_class.config_class.from_dict(fields | {"architectures": [model_class.__name__]})
     config._attn_implementation = model.config._attn_implementation
-    return CheckpointFormat(model_class, config, replacements or {})
+    return CheckpointFormat(model_class, config, tensors)
 
 
 def _layout(model: Any, layers: Sequence[Layer]) -> dict[str, Any]:
-    def entry(layer: Layer) -> dict[str, Any]:
+    entries = {}
+    for layer in layers:
         spec = spec_of(layer)
         block = f"{blocks_path(model, spec)}.{layer.index}"
-        return {
+        entries[layer_name(spec.stack, layer.index)] = {
             "heads": list(layer.head_ids),
             "kv_of_head": list(layer.kv_of_head),
             "original_heads": layer.original_count,
@@ -98,57 +104,51 @@ def _layout(model: Any, layers: Sequence[Layer]) -> dict[str, Any]:
             "qkv": list(spec.qkv),
             "out": f"{block}.{spec.out}",
         }
-
-    entries = {layer_name(spec_of(layer).stack, layer.index): entry(layer) for layer in layers}
     return {"format_version": RECORD_VERSION, "d_head": layers[0].d_head, "layers": entries}
 
 
-def _stock_candidates(
-    model: Any, layers: Sequence[Layer], stock: Any
-) -> Iterator[tuple[Any, dict[str, Any], dict[str, Tensor]]]:
-    config, family = model.config, family_of(model)
-    heads, kv_heads = len(layers[0].head_ids), layers[0].kv_heads
-    if family is None or not heads or heads % kv_heads:
-        return
-    if any(layer.kv_of_head != even_groups(heads, kv_heads) for layer in layers):
+def _stock_candidates(model: Any, layers: Sequence[Layer], stock: Any) -> Iterator[_Candidate]:
+    family = _family(model)
+    heads = len(layers[0].head_ids)
+    kv_heads = layers[0].kv_heads
+    if (
+        not heads
+        or heads % kv_heads
+        or any(layer.kv_of_head != even_groups(heads, kv_heads) for layer in layers)
+    ):
         return
     if family.free_head_count:
         counts = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": layers[0].d_head}
         yield stock, counts, {}
-        # A Llama without biases is a Mistral without a window, and Mistral takes any number of heads.
-        twin = getattr(transformers, stock.__name__.replace("Llama", "Mistral"), None)
-        if (
-            family_name(config.model_type) == "llama"
-            and twin
-            and not (config.attention_bias or config.mlp_bias)
-        ):
-            yield twin, counts | {"sliding_window": None}, {}
-    elif kv_heads == heads and shares_position_bias(model):
+        yield from _twin_candidates(model, stock, counts)
+    elif kv_heads == heads and family.head_count_field:
         columns = {(spec_of(layer).stack, bias_columns(layer)) for layer in layers if layer.stack != "cross"}
         kept = dict(columns)
-        if len(kept) == len(columns):
+        if len(kept) == len(columns):  # each stack's layers all keep the same heads
             tables = {
                 name: table.detach()[:, list(kept["dec" if "decoder." in name else "enc"])]
-                for name, table in _position_biases(model).items()
+                for name, table in model.named_parameters()
+                if f".{family.position_bias_table}." in name
             }
-            yield stock, {"num_heads": heads}, tables
+            yield stock, {family.head_count_field: heads}, tables
     elif all(layer.original_count == heads for layer in layers):
         if kv_heads == (1 if family.only_if == "multi_query" else heads):
             yield stock, {}, {}
         elif kv_heads == 1:
-            yield from _multi_query_candidates(model, stock)
+            yield from _twin_candidates(model, stock, {})
 
 
-def _multi_query_candidates(
-    model: Any, stock: Any
-) -> Iterator[tuple[Any, dict[str, Any], dict[str, Tensor]]]:
-    """A GPT-2 with one KV head is a GPTBigCode."""
-    config, name = model.config, stock.__name__.replace("GPT2LMHeadModel", "GPT2ForCausalLM")
-    twin = getattr(transformers, name.replace("GPT2", "GPTBigCode"), None)
-    if family_name(config.model_type) == "gpt2" and twin and not config.scale_attn_by_inverse_layer_idx:
-        unused_mask = torch.ones(config.n_positions, config.n_positions, dtype=torch.bool).tril()
+def _twin_candidates(model: Any, stock: Any, changes: dict[str, Any]) -> Iterator[_Candidate]:
+    twin = _family(model).twin
+    if twin is None or any(getattr(model.config, name) for name in twin.unless):
+        return
+    tensors = {}
+    if twin.mask_buffer:
+        context = model.config.max_position_embeddings
         prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
-        yield twin, {"multi_query": True}, {f"{prefix}bias": unused_mask}
+        tensors[prefix + twin.mask_buffer] = torch.ones(context, context, dtype=torch.bool).tril()
+    if model_class := twin_class(stock, twin.model_type):
+        yield model_class, changes | twin.settings, tensors
 
 
 def _auto_map(stock: Any) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 manyheads copies this file into every checkpoint whose shape no stock config can state. It needs only torch and
 transformers. `ManyheadsX` is the stock class `X`, with its attention layers resized to the `manyheads` record in
-the config.
+the config. The record's `traits` say what the family's attention computes.
 """
 
 import inspect
@@ -10,6 +10,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -28,20 +29,23 @@ class ReshapedAttention:
 
     config: Any
     training: bool
-    scaling: float
     layer_idx: int
     stock_class: type[nn.Module]
     argument_names: list[str]
+    traits: dict[str, Any]
     qkv_names: tuple[str, ...]
     out_name: str | None  # None where the output projection lives in a sibling module
     d_head: int
     kv_of_head: tuple[int, ...]
     bias_columns: list[int]  # T5: each head's column of the position bias that all layers share
+    has_relative_attention_bias: bool  # T5: whether this layer makes that bias
+    compute_bias: Any
 
     @property
     def num_key_value_groups(self) -> int:
         """How many heads read each KV head that the backend is given."""
-        heads, kv_heads = len(self.kv_of_head), len(set(self.kv_of_head))
+        heads = len(self.kv_of_head)
+        kv_heads = len(set(self.kv_of_head))
         even = self.kv_of_head == tuple(head * kv_heads // heads for head in range(heads))
         # Several families' eager functions know nothing of groups.
         grouped = even and heads % kv_heads == 0 and self.config._attn_implementation not in (None, "eager")
@@ -50,17 +54,20 @@ class ReshapedAttention:
     def forward(self, *arguments: Any, **keywords: Any) -> tuple[Tensor | None, ...]:
         given = dict(zip(self.argument_names, arguments, strict=False)) | keywords
         hidden = given.pop("hidden_states")
-        mask = given.pop("mask" if "mask" in self.argument_names else "attention_mask", None)
+        mask = given.pop(self.traits["mask_argument"], None)
         source = given.pop("key_value_states", None)
         rotation = given.pop("position_embeddings", None)
         position_bias = given.pop("position_bias", None)
+        # The cache's argument has different names in different families and releases.
         caches = [given.pop(name) for name, value in list(given.items()) if isinstance(value, Cache)]
         past = caches[0] if caches else None
+        passes_bias_on = self.traits["position_bias"] == "own"
+        makes_bias = passes_bias_on and position_bias is None and self.has_relative_attention_bias
+        seen_tokens = int(past.get_seq_length(self.layer_idx)) if past is not None and makes_bias else 0
 
-        seen_tokens = int(past.get_seq_length(self.layer_idx)) if past is not None and self._owns_bias else 0
         query, key, value = self._project(hidden, source, rotation, past)
-        if position_bias is None and self._owns_bias:
-            position_bias = self.compute_bias(  # type: ignore[attr-defined]
+        if makes_bias:
+            position_bias = self.compute_bias(
                 hidden.shape[1], key.shape[2], device=hidden.device, past_seen_tokens=seen_tokens
             )
         if self.kv_of_head:
@@ -70,16 +77,16 @@ class ReshapedAttention:
             z = z.flatten(2)
         else:
             z, pattern = hidden[..., :0], None
-        output = getattr(self, self.out_name)(z) if self.out_name else z
-        if hasattr(self, "resid_dropout"):
-            output = self.resid_dropout(output)
-        return (
-            (output, position_bias, pattern) if "position_bias" in self.argument_names else (output, pattern)
-        )
 
-    @property
-    def _owns_bias(self) -> bool:
-        return getattr(self, "has_relative_attention_bias", False)
+        output = getattr(self, self.out_name)(z) if self.out_name else z
+        if self.traits["output_dropout"]:
+            output = self._trait("output_dropout")(output)
+        return (output, position_bias, pattern) if passes_bias_on else (output, pattern)
+
+    def _trait(self, name: str) -> Any:
+        """The stock module's attribute that a trait points to, or None if the family has no such thing."""
+        path = self.traits[name]
+        return None if path is None else attrgetter(path)(self)
 
     def _project(
         self, hidden: Tensor, source: Tensor | None, rotation: tuple[Tensor, Tensor] | None, past: Any
@@ -95,23 +102,21 @@ class ReshapedAttention:
             if past is not None and source is None:
                 key, value = past.update(key, value, self.layer_idx)
             return hidden, key, value
-
         projections = [getattr(self, name) for name in self.qkv_names]
+        query = self._by_head(projections[0](hidden))
         if source is not None and filled is not None and filled.get(self.layer_idx):
             kept = past.layers[self.layer_idx]
-            return self._by_head(projections[0](hidden)), kept.keys, kept.values
+            return query, kept.keys, kept.values
+
         if len(projections) == 1:
             kv_heads = len(set(self.kv_of_head))
-            query, key, value = self._by_head(projections[0](hidden)).split(
-                [len(self.kv_of_head), kv_heads, kv_heads], 1
-            )
+            query, key, value = query.split([len(self.kv_of_head), kv_heads, kv_heads], 1)
         else:
-            query = self._by_head(projections[0](hidden))
-            key, value = (
-                self._by_head(project(hidden if source is None else source)) for project in projections[1:]
-            )
-        if hasattr(self, "q_norm") and hasattr(self, "k_norm"):
-            query, key = self.q_norm(query), self.k_norm(key)
+            key = self._by_head(projections[1](hidden if source is None else source))
+            value = self._by_head(projections[2](hidden if source is None else source))
+        if self.traits["qk_norms"]:
+            query_norm, key_norm = attrgetter(*self.traits["qk_norms"])(self)
+            query, key = query_norm(query), key_norm(key)
         if rotation is not None:
             query, key = rotate(query, *rotation), rotate(key, *rotation)
         if past is not None:
@@ -127,24 +132,26 @@ class ReshapedAttention:
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]
     ) -> tuple[Tensor, Tensor | None]:
         if key.shape[1] * self.num_key_value_groups != query.shape[1]:
-            key, value = key[:, list(self.kv_of_head)], value[:, list(self.kv_of_head)]
-        if self.stock_class.__name__ == "Gemma2Attention":
-            options["softcap"] = self.config.attn_logit_softcapping
-        if window := getattr(self, "sliding_window", getattr(self.config, "sliding_window", None)):
-            options["sliding_window"] = window
-        rates = (getattr(self, name, None) for name in ("attention_dropout", "attn_dropout", "dropout"))
-        rate = next(getattr(rate, "p", rate) for rate in rates if rate is not None) if self.training else 0.0
+            key = key[:, list(self.kv_of_head)]
+            value = value[:, list(self.kv_of_head)]
+        if self.traits["softcap"]:
+            options["softcap"] = self._trait("softcap")
+        if self.traits["window"]:
+            options["sliding_window"] = self._trait("window")
+        dropout = self._trait("dropout") if self.training else 0.0
         eager = sys.modules[self.stock_class.__module__].eager_attention_forward
         backend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager)
-        return backend(self, query, key, value, mask, dropout=rate, scaling=self.scaling, **options)
+        return backend(
+            self, query, key, value, mask, dropout=dropout, scaling=self._trait("scaling"), **options
+        )
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """RoPE on as many leading dimensions as `cos` covers."""
-    turning, still = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
-    first, second = turning.chunk(2, -1)
-    turned = turning * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
-    return torch.cat([turned, still], -1) if still.shape[-1] else turned
+    rotary, plain = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
+    first, second = rotary.chunk(2, -1)
+    rotated = rotary * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
+    return torch.cat([rotated, plain], -1) if plain.shape[-1] else rotated
 
 
 def reshape(
@@ -155,6 +162,7 @@ def reshape(
     d_head: int,
     kv_of_head: Sequence[int],
     columns: Sequence[int],
+    traits: dict[str, Any],
 ) -> None:
     """Resize one attention layer under `root`. Its new weights are still to be filled."""
     attention: Any = root.get_submodule(attention_path)
@@ -162,20 +170,24 @@ def reshape(
         attention.__class__ = reshaped_class(attention.__class__)
     parent_path, _, out_name = out_path.rpartition(".")
     attention.out_name = out_name if parent_path == attention_path else None
-    attention.qkv_names, attention.d_head = tuple(qkv_names), d_head
-    attention.kv_of_head, attention.bias_columns = tuple(kv_of_head), list(columns)
+    attention.qkv_names = tuple(qkv_names)
+    attention.d_head = d_head
+    attention.kv_of_head = tuple(kv_of_head)
+    attention.bias_columns = list(columns)
+    attention.traits = traits
 
-    widths = [len(kv_of_head) * d_head, *[len(set(kv_of_head)) * d_head] * 2]
-    for name, width in zip(
-        qkv_names, widths if len(qkv_names) == len(widths) else [sum(widths)], strict=True
-    ):
-        setattr(attention, name, _resized(getattr(attention, name), outputs=width))
-    root.set_submodule(out_path, _resized(root.get_submodule(out_path), inputs=widths[0]))
+    width = len(kv_of_head) * d_head
+    kv_width = len(set(kv_of_head)) * d_head
+    widths = [width + 2 * kv_width] if len(qkv_names) == 1 else [width, kv_width, kv_width]
+    for name, outputs in zip(qkv_names, widths, strict=True):
+        setattr(attention, name, _resized(getattr(attention, name), outputs=outputs))
+    root.set_submodule(out_path, _resized(root.get_submodule(out_path), inputs=width))
 
 
 def _resized(old: Any, inputs: int | None = None, outputs: int | None = None) -> nn.Module:
     old_inputs, old_outputs = old.weight.shape if isinstance(old, Conv1D) else old.weight.shape[::-1]
-    inputs, outputs = old_inputs if inputs is None else inputs, old_outputs if outputs is None else outputs
+    inputs = old_inputs if inputs is None else inputs
+    outputs = old_outputs if outputs is None else outputs
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):  # about initialising an empty tensor
         # GPT-2's Conv1D cannot have a width of zero.
         transposed = isinstance(old, Conv1D) and inputs and outputs
@@ -194,7 +206,9 @@ def _reshape_model(model: Any) -> None:
     for layer in record["layers"].values():
         if layer["attention"] in present:
             shape = record["d_head"], layer["kv_of_head"], layer["bias_columns"]
-            reshape(model.base_model, layer["attention"], layer["qkv"], layer["out"], *shape)
+            reshape(
+                model.base_model, layer["attention"], layer["qkv"], layer["out"], *shape, record["traits"]
+            )
 
 
 @cache
