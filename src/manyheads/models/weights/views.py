@@ -1,7 +1,7 @@
 """Weight views: a layer's projections as per-head matrices, whatever the family's layout."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import torch
 from accelerate.hooks import remove_hook_from_module
@@ -154,15 +154,20 @@ def read_weights(layer: Layer) -> HeadWeights:
     )
 
 
-def write_weights(layer: Layer, weights: HeadWeights) -> None:
-    """Give the layer these weights. If its heads change, it takes on the bundled file's attention."""
+def reshape_layer(layer: Layer, weights: HeadWeights) -> None:
+    """Give the layer the bundled file's attention, in the shape of these weights, which are still to be written."""
     spec = spec_of(layer)
+    shape = layer.d_head, weights.kv_of_head, weights.bias_columns
+    # Accelerate's hook, and the method that it leaves behind, would go on calling the stock forward pass.
+    vars(remove_hook_from_module(layer.attention)).pop("forward", None)
+    bundled.reshape(layer.block, spec.attention, spec.qkv, spec.out, *shape, asdict(row_of(layer).traits))
+    layer.head_ids, layer.kv_of_head = weights.head_ids, weights.kv_of_head
+
+
+def write_weights(layer: Layer, weights: HeadWeights) -> None:
+    """Give the layer these weights, and their shape if that is another."""
     if (weights.head_ids, weights.kv_of_head) != (layer.head_ids, layer.kv_of_head):
-        shape = layer.d_head, weights.kv_of_head, weights.bias_columns
-        # Accelerate's hook, and the method that it leaves behind, would go on calling the stock forward pass.
-        vars(remove_hook_from_module(layer.attention)).pop("forward", None)
-        bundled.reshape(layer.block, spec.attention, spec.qkv, spec.out, *shape)
-        layer.head_ids, layer.kv_of_head = weights.head_ids, weights.kv_of_head
+        reshape_layer(layer, weights)
     projections = qkv_projections(layer)
     matrices = _join(layer, [part.movedim(0, 1) for part in (weights.W_Q, weights.W_K, weights.W_V)])
     biases = [bias for bias in (weights.b_Q, weights.b_K, weights.b_V) if bias is not None]
