@@ -11,7 +11,7 @@ from benchmarks.apart import run_module
 
 
 def ours(name: str) -> dict[str, float]:
-    from manyheads.analysis.circuits.composition import Ends, composition
+    from manyheads.analysis.circuits.composition import LayerFactors, composition
     from manyheads.analysis.circuits.maps import layer_maps
     from manyheads.models.loading import LoadOptions
     from manyheads.models.opening import open_model
@@ -21,7 +21,7 @@ def ours(name: str) -> dict[str, float]:
         start = time.perf_counter()
         streams = Streams(hooked)
         scores = composition(
-            streams, [Ends.of(each, layer_maps(hooked, streams, each)) for each in hooked.layers]
+            streams, [LayerFactors.of(each, layer_maps(hooked, streams, each)) for each in hooked.layers]
         )
         seconds = time.perf_counter() - start
     return {"seconds": seconds, "sum": sum(port.nansum().item() for port in scores.values())}

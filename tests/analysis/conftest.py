@@ -1,22 +1,32 @@
+from contextlib import ExitStack
+
 import pytest
 import torch
 
-from manyheads.analysis import reduction
+from manyheads.models.hooks.sites import add_hook
 
 
 @pytest.fixture
-def scripted(monkeypatch):
-    """Make every head look at the key that `choose(ids, query)` names, so that its scores are known."""
+def scripted():
+    """`with scripted(hooked, choose)`: every head looks at the key that `choose(ids, query)` names."""
 
-    def script(choose):
-        def view(layer, batch, pattern, visible):
+    def script(hooked, choose):
+        rows = []
+
+        def note_ids(_, __, inputs):
+            lengths = inputs["attention_mask"].sum(1)
+            rows[:] = [ids[:length].tolist() for ids, length in zip(inputs["input_ids"], lengths, strict=True)]
+
+        def replace(_, pattern):
             pattern = torch.zeros_like(pattern)
-            for row, example in enumerate(batch.examples):
-                for query in range(len(example)):
-                    pattern[row, :, query, choose(list(example.ids), query)] = 1
-            return real_view(layer, batch, pattern, visible)
+            for row, ids in enumerate(rows):
+                for query in range(len(ids)):
+                    pattern[row, :, query, choose(ids, query)] = 1
+            return pattern
 
-        monkeypatch.setattr(reduction, "PatternView", view)
+        hooks = ExitStack()
+        hooks.enter_context(hooked.model.register_forward_pre_hook(note_ids, with_kwargs=True))
+        hooks.enter_context(add_hook(hooked.layers, "pattern", replace))
+        return hooks
 
-    real_view = reduction.PatternView
     return script

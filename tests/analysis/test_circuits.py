@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 
 from manyheads import ManyheadsError
 from manyheads.analysis.census import CensusOptions, probe_roles, take_census
-from manyheads.analysis.circuits import composition as composing
-from manyheads.analysis.circuits.composition import Ends, composition
+from manyheads.analysis.circuits.composition import LayerFactors, composition
 from manyheads.analysis.circuits.maps import Factored, layer_maps
 from manyheads.analysis.circuits.vocabulary import Vocabulary
 from manyheads.data.prompts import tokenize_prompts
@@ -33,8 +32,8 @@ def test_the_maps_give_the_models_own_scores_and_outputs(family):
     with reading(without_biases(tiny_model(family))) as tokenizing:
         hooked = tokenizing.hooked
         streams, layer = Streams(hooked), hooked.layers[-1]
-        inlets, inputs = (streams.query_read_point(layer), streams.key_read_point(layer)), {}
-        for read_point in inlets:
+        read_points, inputs = (streams.query_read_point(layer), streams.key_read_point(layer)), {}
+        for read_point in read_points:
             read_point.norm.module.register_forward_pre_hook(
                 lambda module, given: inputs.update({module: given[0][0]})
             )
@@ -46,7 +45,7 @@ def test_the_maps_give_the_models_own_scores_and_outputs(family):
         ):
             hooked.run(hooked.batches(short_examples(tokenizing)[:1])[0])
         at_queries, at_keys = (
-            inputs[each.norm.module] / each.norm.divisor(inputs[each.norm.module]) for each in inlets
+            inputs[each.norm.module] / each.norm.divisor(inputs[each.norm.module]) for each in read_points
         )
         weights = read_weights(layer)
         for query, key in ((7, 7), (9, 2)):
@@ -87,16 +86,16 @@ def test_a_post_norm_stream_carries_a_vector_through_every_norm(family, settings
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "t5", "bart"])
-def test_composition_equals_the_multiplied_out_definition(family, monkeypatch):
-    monkeypatch.setattr(composing, "_TILE", 12)
-    with reading(tiny_model(family)) as tokenizing:
+def test_composition_equals_the_multiplied_out_definition(family):
+    # Wider than one tile, and no multiple of it.
+    with reading(tiny_model(family, hidden_size=160)) as tokenizing:
         hooked = tokenizing.hooked
         write_weights(hooked.layers[0], read_weights(hooked.layers[0]).keeping([0, 1, 3]))
         streams = Streams(hooked)
         maps = {layer: layer_maps(hooked, streams, layer) for layer in hooked.layers}
-        found = composition(streams, [Ends.of(*each) for each in maps.items()])
+        found = composition(streams, [LayerFactors.of(*each) for each in maps.items()])
     heads = [
-        (order, layer, place) for order, layer in enumerate(maps) for place in range(len(layer.head_ids))
+        (order, layer, index) for order, layer in enumerate(maps) for index in range(len(layer.head_ids))
     ]
     for row, (first, earlier, one) in enumerate(heads):
         for column, (second, later, other) in enumerate(heads):
@@ -118,7 +117,7 @@ def test_a_factored_maps_spectrum_is_its_singular_values_at_any_rank(d_head, d_m
     left[:, :dead] = 0
     factored = Factored(left, right)
     expected = torch.linalg.svdvals(dense(factored))[:, :d_head]
-    torch.testing.assert_close(factored.spectrum.float(), expected, atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(factored.spectrum().float(), expected, atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["gpt_neox", "llama"])
@@ -150,11 +149,11 @@ def test_a_pruned_model_measures_like_a_masked_one(family):
             layers = tokenizing.hooked.layers
             for layer, kept in ((layers[0], [0, 1, 3]), (layers[1], []), (layers[-1], [2])):
                 weights = read_weights(layer)
-                weights.W_O[[place for place in range(4) if place not in kept]] = 0
+                weights.W_O[[index for index in range(4) if index not in kept]] = 0
                 write_weights(layer, weights.keeping(kept) if prune else weights)
             extras = CensusOptions(
                 methods=["ablation", "solo", "michel", "lrp"],
-                questions=tokenize_prompts(tokenizing, prompts)[0],
+                prompts=tokenize_prompts(tokenizing, prompts)[0],
             )
             return take_census(tokenizing, short_examples(tokenizing), 0, extras), tokenizing.hooked.heads
 
@@ -177,4 +176,4 @@ def test_a_model_with_no_heads_left_has_no_roles_and_is_refused_a_census():
             write_weights(layer, read_weights(layer).keeping([]))
         assert not any(probe_roles(tokenizing, 0).values())
         with pytest.raises(ManyheadsError, match="no attention heads left"):
-            take_census(tokenizing, short_examples(tokenizing), 0)
+            take_census(tokenizing, short_examples(tokenizing), 0, CensusOptions())

@@ -4,7 +4,7 @@ import pytest
 import torch
 from scipy.stats import spearmanr
 
-from manyheads.analysis.importance.methods import Ranker
+from manyheads.analysis.importance.ranker import Ranker
 from manyheads.analysis.importance.ov_norm import writes_little
 from manyheads.evaluation.task import Task
 from manyheads.heads import HeadId
@@ -27,7 +27,7 @@ def test_the_sweeps_equal_whole_forward_passes(family, auto, to_zero):
         intact = task.outputs(batch).double().log_softmax(-1)
 
         def divergence(heads):
-            with ablated(hooked.layers, heads, None if to_zero else ranker.outputs.means):
+            with ablated(hooked.layers, heads, ranker.replacements()):
                 changed = task.outputs(batch).double().log_softmax(-1)
             return torch.nn.functional.kl_div(changed, intact, reduction="batchmean", log_target=True).item()
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import manyheads
+from manyheads.analysis.roles.evidence import RoleContext
 from manyheads.analysis.census import probe_roles
 from manyheads.analysis.roles.bracket import bracket_role
 from manyheads.analysis.roles.coreference import coreference_role
@@ -24,6 +25,11 @@ WORDS = word_tokenizer()
 
 def on_words(family="gpt2"):
     return reading(tiny_model(family, vocab_size=len(WORDS)), WORDS)
+
+
+def syntax_of(tokenizing, sentences):
+    context = RoleContext(tokenizing, 0, treebank=sentences)
+    return syntactic_role(context), context.measured.syntax
 
 
 def earners(findings):
@@ -46,7 +52,7 @@ def test_syntax_equals_a_plain_loop_over_the_models_eager_maps(family):
     model, sentences = tiny_model(family, backend="eager"), parsed_sentences(12, Random(1))
     hits = defaultdict(list)
     with reading(model) as tokenizing:
-        _, best, _ = syntactic_role(tokenizing, sentences)
+        _, best = syntax_of(tokenizing, sentences)
         for sentence in sentences:
             encoded = tokenizing.encode(sentence.text)
             maps = torch.cat(model(torch.tensor([encoded.ids]), output_attentions=True).attentions).flatten(
@@ -78,8 +84,10 @@ def test_syntax_equals_a_plain_loop_over_the_models_eager_maps(family):
 
 @pytest.mark.parametrize("offset", [-4, -2, -1, 1, 2])
 def test_a_fixed_offset_earns_no_linguistic_role(scripted, offset):
-    scripted(lambda ids, query: min(max(query + offset, 0), len(ids) - 1))
-    with on_words("bert") as tokenizing:
+    def at_offset(ids, query):
+        return min(max(query + offset, 0), len(ids) - 1)
+
+    with on_words("bert") as tokenizing, scripted(tokenizing.hooked, at_offset):
         findings = probe_roles(tokenizing, 0)
     assert {"syntactic", "bracket", "coreference"} <= set(findings)
     assert earners(findings) <= {"previous_token", "next_token", "fixed_offset"}
@@ -94,8 +102,8 @@ def test_a_head_that_finds_each_objects_verb_is_syntactic(scripted):
             parse = parses[tuple(ids)]
             return parse.governors[query - 1] + 1 if query and parse.relations[query - 1] == "obj" else 0
 
-        scripted(verb)
-        findings, best, _ = syntactic_role(tokenizing, sentences)
+        with scripted(tokenizing.hooked, verb):
+            findings, best = syntax_of(tokenizing, sentences)
     assert (best["obj"].accuracy, best["obj"].count, best["det"].accuracy) == (1, 40, 0)
     assert best["obj"].baseline < 0.6
     assert earners(findings) == {"syntactic"}
@@ -106,10 +114,9 @@ def test_multiword_tokens_and_empty_nodes_keep_their_arcs(scripted, tmp_path):
     with reading(tiny_model("bert")) as tokenizing:
         station = tokenizing.encode("Er geht zum Bahnhof").covering(12, 19)
         zum = tokenizing.encode("Er geht zum Bahnhof").covering(8, 11)
-        scripted(lambda _, query: zum[0] if query in station else 0)
-        findings, best, _ = syntactic_role(
-            tokenizing, list(read_treebank(treebank(tmp_path / "de.conllu", sentence)))
-        )
+        sentences = list(read_treebank(treebank(tmp_path / "de.conllu", sentence)))
+        with scripted(tokenizing.hooked, lambda _, query: zum[0] if query in station else 0):
+            findings, best = syntax_of(tokenizing, sentences)
     assert {relation: score.accuracy for relation, score in best.items()} == {
         "nsubj": 0,
         "case": 1,
@@ -123,16 +130,15 @@ def test_multiword_tokens_and_empty_nodes_keep_their_arcs(scripted, tmp_path):
 def test_only_a_head_that_counts_depth_matches_brackets(scripted, counts_depth):
     def opening(ids, query):
         tokens, unclosed = WORDS.convert_ids_to_tokens(ids), [0]
-        for place, token in enumerate(tokens[:query]):
+        for index, token in enumerate(tokens[:query]):
             if token in "([":
-                unclosed.append(place)
+                unclosed.append(index)
             elif token in ")]" and counts_depth:
                 unclosed.pop()
         return unclosed[-1]
 
-    scripted(opening)
-    with on_words() as tokenizing:
-        evidence = next(iter(bracket_role(tokenizing, Random(0))["bracket"].values()))
+    with on_words() as tokenizing, scripted(tokenizing.hooked, opening):
+        evidence = next(iter(bracket_role(RoleContext(tokenizing, 0))["bracket"].values()))
     assert (evidence.earned, evidence.score == 1) == (counts_depth, counts_depth)
 
 
@@ -144,9 +150,11 @@ def test_a_head_that_finds_antecedents_beats_the_nearer_candidate(scripted):
             tuple(text.ids): text.covering(*each.right)[-1]
             for text, each in zip(encoded, examples, strict=True)
         }
-        scripted(lambda ids, _: right[tuple(ids)])
-        findings, best, skipped = coreference_role(tokenizing, examples)
-    assert (best.accuracy, best.baseline, best.count, skipped) == (1, 0.5, 48, 0)
+        context = RoleContext(tokenizing, 0, coref=examples)
+        with scripted(tokenizing.hooked, lambda ids, _: right[tuple(ids)]):
+            findings = coreference_role(context)
+    best = context.measured.coreference
+    assert (best.accuracy, best.baseline, best.count, context.measured.notes) == (1, 0.5, 48, [])
     assert earners(findings) == {"coreference"}
 
 

@@ -6,7 +6,6 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 import manyheads
-from manyheads.analysis.roles.catalogue import RESTING
 from manyheads.analysis.roles.repeats import RepeatProbes, repeat_roles
 from manyheads.models.batch import Example
 from manyheads.models.discovery import find_layers
@@ -77,7 +76,7 @@ def test_a_randomly_initialised_model_has_no_specialists(family, seed):
     config = AutoConfig.for_model(family, **SETTINGS[family], vocab_size=VOCABULARY)
     model = (AutoModelForMaskedLM if family == "bert" else AutoModelForCausalLM).from_config(config)
     census = manyheads.inspect(model, tokenizer=tiny_tokenizer(family))
-    assert {role for head in census.heads for role in head.roles} <= set(RESTING)
+    assert {role for head in census.heads for role in head.roles} <= {"sink", "idle"}
 
 
 def test_a_role_that_cannot_apply_is_absent():
@@ -102,9 +101,9 @@ def test_padding_changes_no_score(family, monkeypatch):
     padded = measure()
     batches = HookedModel.batches
     monkeypatch.setattr(HookedModel, "batches", lambda self, examples, _=0: batches(self, examples, 1))
-    for process_group, alone in zip(padded, measure(), strict=True):
-        assert process_group.scores == pytest.approx(alone.scores, abs=1e-4)
-        assert process_group.scores["ablation"] == pytest.approx(alone.scores["ablation"], rel=1e-2)
+    for together, alone in zip(padded, measure(), strict=True):
+        assert together.scores == pytest.approx(alone.scores, abs=1e-4)
+        assert together.scores["ablation"] == pytest.approx(alone.scores["ablation"], rel=1e-2)
 
 
 @pytest.mark.hub

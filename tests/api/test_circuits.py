@@ -5,7 +5,7 @@ import torch
 
 import manyheads
 from manyheads import ManyheadsError
-from manyheads.analysis.circuits.assembly import Scope, read_wiring
+from manyheads.analysis.circuits.assembly import CircuitOptions, read_wiring
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.models.loading import LoadOptions
 from manyheads.models.opening import open_model
@@ -130,7 +130,7 @@ def test_an_offset_needs_rope():
 def test_gpt2_equals_transformer_lens(test_data):
     reference = json.loads((test_data / "reference/gpt2.json").read_text())
     with open_model("openai-community/gpt2", None, LoadOptions()) as hooked:
-        wiring = read_wiring(Tokenizing(hooked), {}, {}, 0, Scope(partners=None, words=64))
+        wiring = read_wiring(Tokenizing(hooked), {}, {}, 0, CircuitOptions(partners=None, words=64))
     copying = [score for row in reference["copying"] for score in row]
     assert [head.ov_copying for head in wiring.heads.values()] == pytest.approx(copying, abs=1e-3)
     for port in "qkv":

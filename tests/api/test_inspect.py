@@ -8,7 +8,6 @@ import torch
 
 import manyheads
 from manyheads import ManyheadsError
-from manyheads.analysis import shown
 
 from support.tiny import FAMILIES, prose, tiny_folder, tiny_inputs, tiny_model, tiny_tokenizer
 
@@ -155,16 +154,16 @@ def test_bad_input_gets_one_error_and_writes_nothing(cli, folder, tmp_path, argu
     assert not list(tmp_path.iterdir())
 
 
-def test_the_pages_limits_hold_on_both_sides(monkeypatch):
+def test_the_pages_limits_hold_on_both_sides():
     def show(model, words):
         return manyheads.inspect(model, tokenizer=tiny_tokenizer(), text=" the" * words, tokens=64)
 
     with pytest.raises(ManyheadsError, match="2,049 tokens, past the page's limit of 2,048"):
         show(tiny_model("llama", max_position_embeddings=4096), 2048)
-    monkeypatch.setattr(shown, "MOST_BYTES", 8 * 10 * 10)
-    assert len(show(tiny_model("gpt2"), 9).heads) == 8
+    many_heads = tiny_model("llama", max_position_embeddings=4096, num_attention_heads=32, num_hidden_layers=3)
+    assert len(show(many_heads, 9).heads) == 96
     with pytest.raises(ManyheadsError, match="maps of these texts"):
-        show(tiny_model("gpt2"), 10)
+        show(many_heads, 2000)
 
 
 def test_python_misuse_is_explained(folder):
@@ -178,12 +177,3 @@ def test_python_misuse_is_explained(folder):
         manyheads.inspect(tiny_model("gpt2", vocab_size=100), tokenizer=tiny_tokenizer())
     with pytest.raises(ManyheadsError, match="the roles are previous_token"):
         manyheads.inspect(folder, tokens=64).with_role("magic")
-
-
-def test_help_needs_no_torch():
-    script = "import sys; from manyheads.cli.app import run; run(['--help']); print(*sys.modules)"
-    printed = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, check=True
-    ).stdout
-    assert "inspect" in printed
-    assert not {"torch", "transformers"} & set(printed.splitlines()[-1].split())

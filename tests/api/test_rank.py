@@ -5,7 +5,7 @@ import torch
 
 import manyheads
 from manyheads import ManyheadsError
-from manyheads.analysis.importance.methods import METHODS
+from manyheads.analysis.importance.registry import METHODS
 
 from support.hand_built import hand_built
 from support.tiny import tiny_folder, tiny_inputs, tiny_model, tiny_tokenizer

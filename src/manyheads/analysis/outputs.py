@@ -38,7 +38,6 @@ class _Moments:
     def __add__(self, other: "_Moments") -> "_Moments":
         return _Moments(self.weight + other.weight, self.first + other.first, self.second + other.second)
 
-    @property
     def scatter(self) -> Float[Tensor, "heads heads"]:
         return self.second.view(len(self.first), -1) - self.first @ self.first.T / max(self.weight, 1e-30)
 
@@ -81,7 +80,7 @@ def head_outputs(hooked: HookedModel, batches: Sequence[Batch]) -> HeadOutputs:
                     relative[layer].add(z.transpose(0, 1) @ W_O, share[real].square())
 
     counts = {layer: all_sum(count) for layer, count in counts.items()}
-    covariance = {layer: all_sum(moments).scatter / counts[layer] for layer, moments in relative.items()}
+    covariance = {layer: all_sum(moments).scatter() / counts[layer] for layer, moments in relative.items()}
     variation = {layer: matrix.diagonal().clamp(min=0).sqrt() for layer, matrix in covariance.items()}
     means = {layer: (all_sum(total) / counts[layer]).float() for layer, total in sums.items()}
     return HeadOutputs(means, by_head(variation), covariance)

@@ -43,8 +43,12 @@ class PatternView:
     """One layer's attention on one batch, with the measures that most scores are made of."""
 
     def __init__(self, layer: Layer, batch: Batch, pattern: Tensor, visible: Tensor) -> None:
-        self.layer, self.batch, self.pattern, self.visible = layer, batch, pattern, visible
-        self.real = batch.queries(layer)[1]
+        self.layer = layer
+        self.batch = batch
+        self.pattern = pattern
+        self.visible = visible
+        self.real = batch.queries(layer)[1]  # the queries that are not padding
+        self.start = 1 if layer.in_decoder else 0  # a decoder reads a probe behind its start token
         self.uniform = visible / visible.sum(-1, keepdim=True).clamp(min=1)
         self.largest, self.looked_at = pattern.max(-1)
         queries, keys = pattern.shape[-2:]
@@ -131,9 +135,4 @@ def batched(
 
 def by_head(values: dict[Layer, Tensor]) -> dict[HeadId, float]:
     """From one number a head in each layer to one flat mapping."""
-
-    def pairs() -> Iterator[tuple[HeadId, float]]:
-        for layer, row in values.items():
-            yield from zip(layer.heads, row.tolist(), strict=True)
-
-    return dict(pairs())
+    return {head: value for layer, row in values.items() for head, value in zip(layer.heads, row.tolist(), strict=True)}

@@ -15,8 +15,8 @@ from manyheads.models.generation import own_targets
 from manyheads.models.kinds import Kind
 from manyheads.units import format_bytes
 
-MOST_TOKENS = 2048
-MOST_BYTES = 256 * 2**20
+_MOST_TOKENS = 2048
+_MOST_BYTES = 256 * 2**20
 
 _DEFAULT_TEXTS = (
     "When Clara and Daniel reached the harbour, Daniel handed the tickets to Clara.",
@@ -49,46 +49,45 @@ def prepare_texts(
     else:
         sources = [_encoded(tokenizing, text, "--text") for text in texts]
     outputs: Sequence[str | None] = targets or [None for _ in sources]
-    showings = [_showing(tokenizing, source, target) for source, target in zip(sources, outputs, strict=True)]
+    shown_texts = [_shown_text(tokenizing, source, target) for source, target in zip(sources, outputs, strict=True)]
     size = 0
-    for showing in showings:
-        lengths = {False: len(showing.tokens), True: len(showing.decoder_tokens or ())}
-        size += sum(
-            len(each.head_ids) * lengths[each.in_decoder] * lengths[each.stack == "dec"]
-            for each in hooked.layers
-        )
-    if size > MOST_BYTES:
+    for shown in shown_texts:
+        for layer in hooked.layers:
+            queries = shown.decoder_tokens if layer.in_decoder else shown.tokens
+            keys = shown.decoder_tokens if layer.stack == "dec" else shown.tokens
+            size += len(layer.head_ids) * len(queries or ()) * len(keys or ())
+    if size > _MOST_BYTES:
         raise ManyheadsError(
             f"the maps of these texts would take {format_bytes(size)}, past the page's limit of "
-            f"{format_bytes(MOST_BYTES)}; show less with --text, and measure long text with --data"
+            f"{format_bytes(_MOST_BYTES)}; show less with --text, and measure long text with --data"
         )
-    return showings
+    return shown_texts
 
 
-def attention_maps(tokenizing: Tokenizing, showing: ShownText) -> dict[str, NDArray[np.uint8]]:
+def attention_maps(tokenizing: Tokenizing, shown: ShownText) -> dict[str, NDArray[np.uint8]]:
     """Each layer's [heads, query, key] by its name, as `255 * sqrt(weight)`, which keeps small weights apart."""
     maps = {}
 
     def keep(view: PatternView) -> None:
         maps[view.layer.name] = (view.pattern[0].sqrt() * 255).round().to(torch.uint8).cpu().numpy()
 
-    observe(tokenizing.hooked, tokenizing.hooked.batches([showing.example]), "Shown text", keep)
+    observe(tokenizing.hooked, tokenizing.hooked.batches([shown.example]), "Shown text", keep)
     return maps
 
 
 def _within_context(tokenizing: Tokenizing, text: str) -> Encoded:
-    while len((encoded := tokenizing.encode(text)).ids) > tokenizing.hooked.context:
+    while len(tokenizing.encode(text).ids) > tokenizing.hooked.context:
         text = text[:-1]
-    return encoded
+    return tokenizing.encode(text)
 
 
 def _encoded(tokenizing: Tokenizing, text: str, flag: str) -> Encoded:
     if not text.strip() or not tokenizing.token_ids(text):
         raise ManyheadsError(f"{flag} is empty; give a sentence, or leave it out")
     encoded = tokenizing.encode(text)
-    limit = min(MOST_TOKENS, tokenizing.hooked.context)
+    limit = min(_MOST_TOKENS, tokenizing.hooked.context)
     if len(encoded.ids) > limit:
-        whose = "the page's" if limit == MOST_TOKENS else "this model's"
+        whose = "the page's" if limit == _MOST_TOKENS else "this model's"
         raise ManyheadsError(
             f"{flag} has {len(encoded.ids):,} tokens, past {whose} limit of {limit:,}; shorten it, and measure "
             "long text with --data"
@@ -96,8 +95,9 @@ def _encoded(tokenizing: Tokenizing, text: str, flag: str) -> Encoded:
     return encoded
 
 
-def _showing(tokenizing: Tokenizing, source: Encoded, target: str | None) -> ShownText:
-    hooked, tokens = tokenizing.hooked, tokenizing.labels(source)
+def _shown_text(tokenizing: Tokenizing, source: Encoded, target: str | None) -> ShownText:
+    hooked = tokenizing.hooked
+    tokens = tokenizing.labels(source)
     if not hooked.has_decoder:
         return ShownText(source.text, source.example, tokens, None)
     start = hooked.decoder_start_id

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
-from manyheads.analysis.circuits.assembly import Scope, require_circuits, study_circuits
+from manyheads.report.summaries.blocks import summary_html
+from manyheads.report.summaries.circuits import circuits_summary
+from manyheads.analysis.circuits.assembly import CircuitOptions, require_circuits, study_circuits
 from manyheads.analysis.circuits.wiring import PORTS, HeadCircuit, Partner, Wiring
-from manyheads.api.result import Result, with_ids
+from manyheads.api.result import Result, index_of, with_ids
 from manyheads.data.corpus import DataOptions, read_corpus
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
@@ -18,10 +20,8 @@ from manyheads.models.opening import ModelSource, open_model
 from manyheads.models.weights.rotary import has_rope
 from manyheads.report.tables import html_table
 
-_TOKENS, _CONTEXT = 512, 128
-_SHOWN, _IN_A_CELL = 10, 5
-
-Table = tuple[list[str], list[list[str]]]
+_TOKENS = 512
+_CONTEXT = 128
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,10 @@ class Circuits(Result):
     """Each head's QK and OV circuits, and how heads feed one another. `circuits["L5H5"]` is one head."""
 
     def __init__(self, model: str, wiring: Wiring, offset: int | None) -> None:
-        self.model, self.offset, self.chance, self.notes = model, offset, wiring.chance, wiring.notes
+        self.model = model
+        self.offset = offset
+        self.chance = wiring.chance
+        self.notes = wiring.notes
         self._order = list(wiring.heads)
         self.heads = [_described(str(head), circuit) for head, circuit in wiring.heads.items()]
         self.induction_circuits = [
@@ -83,15 +86,13 @@ class Circuits(Result):
         }
 
     def __getitem__(self, head: str) -> CircuitHead:
-        wanted = parse_head(head)
-        require_known([wanted], self._order)
-        return self.heads[self._order.index(wanted)]
+        return self.heads[index_of(head, self._order)]
 
     def __repr__(self) -> str:
         return f"<Circuits of {len(self.heads)} heads of {self.model}>"
 
     def _repr_html_(self) -> str:
-        return "".join(html_table(*table) for table in summary(self)) + html_table([], [], self.notes)
+        return summary_html(circuits_summary(self._fields()))
 
     def _fields(self) -> dict[str, Any]:
         def listed(ports: dict[str, list[Composition]]) -> dict[str, Any]:
@@ -115,71 +116,10 @@ class Circuits(Result):
 
 def _described(name: str, circuit: HeadCircuit) -> CircuitHead:
     def named(ports: dict[str, list[Partner]]) -> dict[str, list[Composition]]:
-        return {port: [Composition(str(each.head), each.score) for each in ports[port]] for port in PORTS}
+        return {port: [Composition(str(partner.head), partner.score) for partner in ports[port]] for port in PORTS}
 
     partners: dict[str, Any] = {"composes_with": named(circuit.composes_with), "feeds": named(circuit.feeds)}
     return CircuitHead(name, **vars(circuit) | partners)
-
-
-def summary(found: Circuits) -> list[Table]:
-    """A few heads in full, or else the strongest links; then the induction circuits and the most alike heads."""
-    links = sorted(
-        (
-            (partner.score, partner.id, head.id, port.upper())
-            for head in found.heads
-            for port in PORTS
-            for partner in head.composes_with[port][:_SHOWN]
-        ),
-        reverse=True,
-    )
-    strongest = (
-        ["Strongest links", "Into", f"Composition (chance {found.chance:.3f})"],
-        [[f"{earlier} → {later}", port, f"{score:.3f}"] for score, earlier, later, port in links[:_SHOWN]],
-    )
-    induction = (
-        ["Induction circuit", "Confirmed", "K-composition", "Induction", "Upstream ablated"],
-        [
-            [f"{each.upstream} → {each.downstream}", "yes" if each.confirmed else "no"]
-            + [f"{figure:.3f}" for figure in (each.composition, each.induction, each.ablated)]
-            for each in found.induction_circuits[:_SHOWN]
-        ],
-    )
-    asked = {head.id for head in found.heads}
-    pairs = [
-        (layer.output[one][other], layer.pattern[one][other], layer.heads[one], layer.heads[other])
-        for layer in found.likeness.values()
-        for one, other in combinations(range(len(layer.heads)), 2)
-        if layer.heads[one] in asked or layer.heads[other] in asked
-    ]
-    alike = (
-        ["Most alike", "And", "In output", "In pattern"],
-        [
-            [*heads, f"{output:.2f}", f"{pattern:.2f}"]
-            for output, pattern, *heads in sorted(pairs)[::-1][:_IN_A_CELL]
-        ],
-    )
-    first = (
-        [_in_full(head, found.chance) for head in found.heads] if len(asked) <= _IN_A_CELL else [strongest]
-    )
-    return [table for table in (*first, induction, alike) if table[1]]
-
-
-def _in_full(head: CircuitHead, chance: float) -> Table:
-    cells = {
-        "OV norm": [f"{head.ov_norm:.3g}"],
-        "Copying": [] if head.ov_copying is None else [f"{head.ov_copying:+.2f}"],
-        "QK spectrum": [f"{value:.3g}" for value in head.qk_spectrum],
-        "OV spectrum": [f"{value:.3g}" for value in head.ov_spectrum],
-        "Looks for": [f"{query} → {key}" for query, key in head.looks_for],
-        "Writes": [f"{seen} → {raised}" for seen, raised in head.writes],
-    }
-    for title, ports in (("{} reads", head.composes_with), ("Feeds {} of", head.feeds)):
-        cells |= {
-            title.format(port.upper()): [f"{each.id} {each.score:.3f}" for each in ports[port]]
-            for port in PORTS
-        }
-    rows = [[name, ", ".join(values[:_IN_A_CELL])] for name, values in cells.items() if values]
-    return [head.id, ""], [*rows, ["Chance", f"{chance:.3f}"]]
 
 
 def circuits(
@@ -221,6 +161,6 @@ def circuits(
                 f"--offset counts tokens back, from 0 to {hooked.context - 1:,}, not {offset}"
             )
         examples = read_corpus(hooked, data_options, tokens=_TOKENS, context=_CONTEXT).examples
-        scope = Scope(chosen, None, None if chosen else Scope.words, offset)
-        wiring = study_circuits(Tokenizing(hooked, bos), examples, seed, scope)
+        options = CircuitOptions(chosen, None, None if chosen else CircuitOptions.words, offset)
+        wiring = study_circuits(Tokenizing(hooked, bos), examples, seed, options)
         return Circuits(hooked.name, wiring, offset if has_rope(hooked) else None)

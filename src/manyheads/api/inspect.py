@@ -1,4 +1,4 @@
-"""`manyheads.inspect`."""
+"""`manyheads.inspect` and its result."""
 
 from collections.abc import Sequence
 from os import PathLike
@@ -6,10 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from manyheads.analysis.census import CensusOptions, take_census
-from manyheads.analysis.importance.methods import require_method
+from manyheads.analysis.importance.registry import method_named
 from manyheads.analysis.shown import attention_maps, prepare_texts
-from manyheads.analysis.survey import Inspection, LayerOutline
-from manyheads.api.census import Census
+from manyheads.analysis.inspection import Inspection, LayerOutline
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from manyheads.analysis.roles.registry import ROLES
+from manyheads.api.circuits import FoundCircuit
+from manyheads.api.result import Result, index_of, with_ids
+from manyheads.errors import ManyheadsError
+from manyheads.files.atomic import write_file
+from manyheads.files.csv_output import write_csv
+from manyheads.heads import HeadId, parse_head, require_known
+from manyheads.report.page.data import notebook_html, page_html
 from manyheads.api.trace import PromptSource, given_prompts
 from manyheads.data.corpus import DataOptions, read_corpus
 from manyheads.data.prompts import tokenize_prompts
@@ -20,7 +32,105 @@ from manyheads.files.treebank import read_treebank
 from manyheads.models.loading import LoadOptions
 from manyheads.models.opening import ModelSource, open_model
 
-_TOKENS, _CONTEXT = 2048, 128
+_TOKENS = 2048
+_CONTEXT = 128
+
+
+@dataclass(frozen=True)
+class InspectedHead:
+    id: str
+    roles: list[str]
+    scores: dict[str, float]
+    chance: dict[str, float | None]
+    thresholds: dict[str, float]
+    importance: float | None
+
+
+@dataclass(frozen=True)
+class RelationHead:
+    head: str
+    direction: str
+    accuracy: float
+    baseline: float  # the accuracy of the best fixed offset
+    offset: int  # that offset, in words
+    count: int
+
+
+@dataclass(frozen=True)
+class CoreferenceHead:
+    head: str
+    accuracy: float
+    baseline: float  # the accuracy of the nearer candidate
+    count: int
+
+
+class Census(Result):
+    """Every head's roles, scores and importance. `census["L5H5"]` is one head."""
+
+    def __init__(self, inspection: Inspection) -> None:
+        self._inspection = inspection
+        self.heads = [self._describe(head) for head in inspection.heads]
+        measured = inspection.measured
+        self.syntax = {relation: RelationHead(**with_ids(best)) for relation, best in measured.syntax.items()}
+        self.coreference = CoreferenceHead(**with_ids(measured.coreference)) if measured.coreference else None
+        circuits = measured.wiring.induction_circuits if measured.wiring else []
+        self.induction_circuits = [FoundCircuit(**with_ids(circuit)) for circuit in circuits]
+        self.notes = measured.notes
+
+    def __getitem__(self, head: str) -> InspectedHead:
+        return self.heads[index_of(head, self._inspection.heads)]
+
+    def __repr__(self) -> str:
+        return f"<Census of {len(self.heads)} heads of {self._inspection.model}>"
+
+    def with_role(self, role: str) -> list[str]:
+        """The ids of the heads that have this role, the clearest case first."""
+        if role not in ROLES:
+            raise ManyheadsError(f"there is no role {role!r}; the roles are {', '.join(ROLES)}")
+        return [str(head) for head in self._inspection.measured.heads_with(role)]
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the page: one HTML file that works offline."""
+        write_file(Path(path), page_html(self._inspection))
+
+    def save_csv(self, path: str | PathLike[str]) -> None:
+        """Write one row a head."""
+        names = list(dict.fromkeys(name for head in self.heads for name in head.scores))
+        rows = (
+            [head.id, " ".join(head.roles), head.importance, *map(head.scores.get, names)]
+            for head in self.heads
+        )
+        write_csv(Path(path), ["id", "roles", "importance", *names], rows)
+
+    def _repr_html_(self) -> str:
+        return notebook_html(self._inspection)
+
+    def _fields(self) -> dict[str, Any]:
+        inspection = self._inspection
+        verdicts = inspection.measured.wiring.writes_little if inspection.measured.wiring else {}
+        return {
+            "model": inspection.model,
+            "tokens": inspection.tokens,
+            "heads": [vars(head) for head in self.heads],
+            "syntax": {relation: vars(best) for relation, best in self.syntax.items()},
+            "coreference": vars(self.coreference) if self.coreference else None,
+            "induction_circuits": [vars(circuit) for circuit in self.induction_circuits],
+            "writes_little": {name: with_ids(verdict) for name, verdict in verdicts.items()},
+            "notes": self.notes,
+        }
+
+    def _describe(self, head: HeadId) -> InspectedHead:
+        measured = self._inspection.measured
+        evidence = measured.evidence_for(head)
+        statistics = {name: values[head] for name, values in measured.statistics.items() if head in values}
+        return InspectedHead(
+            str(head),
+            measured.roles_of(head),
+            {role: found.score for role, found in evidence.items()} | statistics,
+            {role: found.chance for role, found in evidence.items()},
+            {role: found.threshold for role, found in evidence.items()},
+            measured.importance.get(head),
+        )
 
 
 def inspect(
@@ -57,17 +167,17 @@ def inspect(
     )
     methods = _listed(rank) or ()
     for method in methods:
-        require_method(method)
+        method_named(method)
     sentences = None if treebank is None else list(read_treebank(Path(treebank)))
     pronouns = None if coref is None else list(read_coref(Path(coref)))
     task_prompts = None if prompts is None else given_prompts(prompts)
     with open_model(model, tokenizer, LoadOptions(device, dtype, trust_remote_code)) as hooked:
         tokenizing = Tokenizing(hooked, bos)
-        showings = prepare_texts(tokenizing, _listed(text), _listed(target))
+        shown_texts = prepare_texts(tokenizing, _listed(text), _listed(target))
         corpus = read_corpus(hooked, data_options, tokens=_TOKENS, context=_CONTEXT)
-        questions, notes = tokenize_prompts(tokenizing, task_prompts) if task_prompts else ([], [])
+        tokenized, notes = tokenize_prompts(tokenizing, task_prompts) if task_prompts else ([], [])
         measured = take_census(
-            tokenizing, corpus.examples, seed, CensusOptions(sentences, pronouns, methods, questions)
+            tokenizing, corpus.examples, seed, CensusOptions(sentences, pronouns, methods, tokenized)
         )
         measured.notes += notes
         inspection = Inspection(
@@ -75,13 +185,13 @@ def inspect(
             hooked.kind,
             hooked.model.config.to_dict(),
             [
-                LayerOutline(each.name, each.stack, each.heads, each.kv_of_head, each.causal)
-                for each in hooked.layers
+                LayerOutline(layer.name, layer.stack, layer.heads, layer.kv_of_head, layer.causal)
+                for layer in hooked.layers
             ],
             corpus.tokens,
             data is None,
             measured,
-            [(showing, attention_maps(tokenizing, showing)) for showing in showings],
+            [(shown, attention_maps(tokenizing, shown)) for shown in shown_texts],
         )
     return Census(inspection)
 

@@ -5,8 +5,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
-from manyheads.analysis.importance.methods import Ranker, require_method
-from manyheads.api.result import Result
+from manyheads.analysis.importance.registry import METHODS, method_named
+from manyheads.report.summaries.blocks import summary_html
+from manyheads.report.summaries.ranking import ranking_summary
+from manyheads.analysis.importance.ranker import Ranker, require_rankable
+from manyheads.api.result import Result, index_of
 from manyheads.data.corpus import Corpus, DataOptions, read_corpus
 from manyheads.edit.pruning.curve import CurvePoint, quality_curve
 from manyheads.errors import ManyheadsError
@@ -19,18 +22,9 @@ from manyheads.models.opening import ModelSource, open_model
 from manyheads.report.tables import html_image, html_table
 from manyheads.runtime.distributed import process_group
 
-_TOKENS, _CONTEXT = 2048, 128
+_TOKENS = 2048
+_CONTEXT = 128
 _CURVE_TOKENS = 4096  # the repair needs several tokens for each dimension
-_SHOWN = 15
-
-_MEANINGS = {
-    "fisher": "An estimate of the divergence, in nats a prediction, when the head is ablated to {}.",
-    "ablation": "The divergence, in nats a prediction, when the head is ablated to {}.",
-    "solo": "The divergence, in nats a prediction, when the layer's other heads are ablated to {}; low comes first.",
-    "michel": "The mean absolute gradient at the head's gate, normalised in each layer.",
-    "lrp": "The mean absolute relevance of the head's output to the top logit.",
-    "ov-norm": "The Frobenius norm of the head's OV map.",
-}
 
 
 @dataclass(frozen=True)
@@ -46,15 +40,15 @@ class Ranking(Result):
         self, model: str, method: str, ablation: str, tokens: int, scores: dict[HeadId, float]
     ) -> None:
         self.curve: list[CurvePoint] | None = None
-        self.model, self.method, self.tokens = model, method, tokens
-        self.ablation = ablation if "{}" in _MEANINGS[method] else None
-        self._order = sorted(scores, key=scores.__getitem__, reverse=method != "solo")
+        self.model = model
+        self.method = method
+        self.tokens = tokens
+        self.ablation = ablation if METHODS[method].ablates else None
+        self._order = sorted(scores, key=scores.__getitem__, reverse=not METHODS[method].lowest_first)
         self.heads = [RankedHead(str(head), scores[head]) for head in self._order]
 
     def __getitem__(self, head: str) -> RankedHead:
-        wanted = parse_head(head)
-        require_known([wanted], self._order)
-        return self.heads[self._order.index(wanted)]
+        return self.heads[index_of(head, self._order)]
 
     def __repr__(self) -> str:
         return f"<Ranking of {len(self.heads)} heads of {self.model} by {self.method}>"
@@ -64,7 +58,7 @@ class Ranking(Result):
         write_file(Path(path), self._plot())
 
     def _plot(self) -> bytes:
-        from manyheads.report.curve_plot import curve_plot  # matplotlib is slow to import
+        from manyheads.report.plots.curve import curve_plot  # matplotlib is slow to import
 
         if self.curve is None:
             raise ManyheadsError("this ranking has no curve; rank with curve=True")
@@ -72,7 +66,7 @@ class Ranking(Result):
 
     def _repr_html_(self) -> str:
         plot = html_image(self._plot(), "Quality against the share of heads removed") if self.curve else ""
-        return plot + html_table(*summary(self))
+        return plot + summary_html(ranking_summary(self._fields()))
 
     def _fields(self) -> dict[str, Any]:
         return {
@@ -83,15 +77,6 @@ class Ranking(Result):
             "heads": [vars(head) for head in self.heads],
             "curve": None if self.curve is None else list(map(asdict, self.curve)),
         }
-
-
-def summary(ranking: Ranking) -> tuple[list[str], list[list[str]], list[str]]:
-    """The header, rows and notes of a table of the two ends of the ranking."""
-    rows = [[head.id, str(index), f"{head.importance:.3g}"] for index, head in enumerate(ranking.heads, 1)]
-    if len(rows) > 2 * _SHOWN:
-        rows[_SHOWN:-_SHOWN] = [["…", "", ""]]
-    meaning = _MEANINGS[ranking.method].format("zero" if ranking.ablation == "zero" else "the mean")
-    return ["Head", "Rank", ranking.method], rows, [meaning]
 
 
 def rank(
@@ -118,29 +103,24 @@ def rank(
     `method` is fisher, ablation, solo, michel, lrp or ov-norm. The first three replace a head's output by its mean,
     or by zero with `ablation="zero"`. `curve` also measures quality on held-out text as ever more heads go.
     """
-    require_method(method)
+    chosen = method_named(method)
     if ablation not in ("mean", "zero"):
         raise ManyheadsError(f"ablation is 'mean' or 'zero', not {ablation!r}")
-    if ablation == "zero" and "{}" not in _MEANINGS[method]:
-        raise ManyheadsError(
-            f"{method} ablates nothing; leave --ablation out, or use fisher, ablation or solo"
-        )
+    if ablation == "zero" and not chosen.ablates:
+        ablating = ", ".join(name for name, other in METHODS.items() if other.ablates)
+        raise ManyheadsError(f"{method} ablates nothing; leave --ablation out, or use one of {ablating}")
     data_options = DataOptions(
         data, Columns(column, pair_column, target_column, label_column), tokens, context
     )
-    reads_text = method != "ov-norm" or curve
+    reads_text = chosen.needs_text or curve
     load_options = LoadOptions(device, dtype, trust_remote_code)
     with process_group(), open_model(model, tokenizer, load_options, needs_text=reads_text) as hooked:
+        require_rankable(hooked, method)
         corpus = Corpus([], [], 0)
         if reads_text:
             held_out = held_out_tokens(hooked) if curve else 0
-            corpus = read_corpus(
-                hooked,
-                data_options,
-                tokens=_CURVE_TOKENS if curve else _TOKENS,
-                context=_CONTEXT,
-                held_out=held_out,
-            )
+            wanted = _CURVE_TOKENS if curve else _TOKENS
+            corpus = read_corpus(hooked, data_options, tokens=wanted, context=_CONTEXT, held_out=held_out)
         scores = Ranker(hooked, corpus.examples, seed, ablation == "zero").scores(method)
         ranking = Ranking(hooked.name, method, ablation, corpus.tokens, scores)
         if curve:

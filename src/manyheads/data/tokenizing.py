@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from manyheads.errors import ManyheadsError
@@ -27,45 +26,25 @@ class Encoded:
         return [index for index, (first, last) in enumerate(self.spans) if first < end and last > start]
 
 
-@dataclass(frozen=True)
 class Tokenizing:
     """Probes, prompts and shown text start with exactly one BOS in a causal model that has one, or none if
-    `bos` is off. Running text follows the tokenizer's own habit."""
+    `bos` is off. Running text gets the special tokens that the tokenizer adds by default."""
 
-    hooked: HookedModel
-    bos: bool = True
-
-    @property
-    def tokenizer(self) -> Any:
-        return self.hooked.tokenizer
-
-    @cached_property
-    def default_specials(self) -> tuple[list[int], list[int]]:
-        """The special tokens that the tokenizer puts before and after a text."""
-        encoding = self.tokenizer("a", return_special_tokens_mask=True)
-        ids, added = encoding["input_ids"], encoding["special_tokens_mask"]
-        first = added.index(0) if 0 in added else len(ids)
-        return ids[:first], [
-            token for token, special in zip(ids[first:], added[first:], strict=True) if special
-        ]
-
-    @cached_property
-    def probe_specials(self) -> tuple[list[int], list[int]]:
-        """The special tokens before and after a probe."""
-        if not self.hooked.causal:
-            return self.default_specials
-        bos_id = self.tokenizer.bos_token_id
-        return self.default_specials[0][:1] or [bos_id] * (bos_id is not None) if self.bos else [], []
-
-    @cached_property
-    def special_ids(self) -> set[int]:
-        added = self.tokenizer.added_tokens_decoder
-        return {*self.tokenizer.all_special_ids, *(token for token, entry in added.items() if entry.special)}
-
-    @cached_property
-    def ordinary_ids(self) -> list[int]:
-        size = min(len(self.tokenizer), self.hooked.vocabulary_size)
-        return [token for token in range(size) if token not in self.special_ids]
+    def __init__(self, hooked: HookedModel, bos: bool = True) -> None:
+        self.hooked = hooked
+        self.bos = bos
+        self.tokenizer = tokenizer = hooked.tokenizer
+        # Each is the special tokens before a text, and those after it.
+        self.default_specials = _default_specials(tokenizer)
+        self.probe_specials = self.default_specials
+        if hooked.causal:
+            named = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
+            first = self.default_specials[0][:1] or named
+            self.probe_specials = (first if bos else [], [])
+        added = [token for token, entry in tokenizer.added_tokens_decoder.items() if entry.special]
+        self.special_ids = {*tokenizer.all_special_ids, *added}
+        size = min(len(tokenizer), hooked.vocabulary_size)
+        self.ordinary_ids = [token for token in range(size) if token not in self.special_ids]
 
     def token_ids(self, text: str) -> list[int]:
         """A text's tokens with nothing added."""
@@ -85,7 +64,8 @@ class Tokenizing:
         bare = self.checked(encoding["input_ids"])
         # Tokenizers written in Python give no offsets.
         spans = [tuple(span) for span in encoding.get("offset_mapping", [(0, 0)] * len(bare))]
-        ids, after = self.with_probe_specials(bare), len(self.probe_specials[1])
+        ids = self.with_probe_specials(bare)
+        after = len(self.probe_specials[1])
         return Encoded(text, ids, [(0, 0)] * (len(ids) - len(bare) - after) + spans + [(0, 0)] * after)
 
     def labels(self, encoded: Encoded) -> list[str]:
@@ -114,6 +94,14 @@ class Tokenizing:
                 "use the tokenizer that belongs to this model"
             )
         return ids
+
+
+def _default_specials(tokenizer: Any) -> tuple[list[int], list[int]]:
+    encoding = tokenizer("a", return_special_tokens_mask=True)
+    ids = encoding["input_ids"]
+    added = encoding["special_tokens_mask"]
+    first = added.index(0) if 0 in added else len(ids)
+    return ids[:first], [token for token, special in zip(ids[first:], added[first:], strict=True) if special]
 
 
 def _between(before: list[int], ids: Sequence[int], after: list[int]) -> list[int]:

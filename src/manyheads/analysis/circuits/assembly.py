@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from manyheads.analysis.circuits.composition import Ends, composition
+from manyheads.errors import ManyheadsError
+from manyheads.analysis.circuits.composition import LayerFactors, composition
 from manyheads.analysis.circuits.induction import induction_circuits
 from manyheads.analysis.circuits.likeness import PatternProducts, likeness
 from manyheads.analysis.circuits.maps import layer_maps
@@ -13,7 +14,7 @@ from manyheads.analysis.circuits.vocabulary import Vocabulary
 from manyheads.analysis.circuits.wiring import PORTS, HeadCircuit, Likeness, Partner, Wiring
 from manyheads.analysis.outputs import head_outputs
 from manyheads.analysis.reduction import observe, require_heads
-from manyheads.analysis.roles.evidence import Findings, UnmeasurableError, unmeasurable_if_refused
+from manyheads.analysis.inspection import Findings
 from manyheads.analysis.roles.repeats import repeat_probes, repeat_roles
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.heads import HeadId
@@ -31,7 +32,7 @@ _STRONGEST = 5
 
 
 @dataclass(frozen=True)
-class Scope:
+class CircuitOptions:
     """How much to read. The defaults suit a page."""
 
     heads: Collection[HeadId] | None = None  # None is all, here and below
@@ -48,70 +49,70 @@ def require_circuits(hooked: HookedModel) -> None:
     require_memory(5 * 4 * numbers, hooked.device, "circuits", "use a machine or a device with more")
 
 
-def study_circuits(tokenizing: Tokenizing, examples: Sequence[Example], seed: int, scope: Scope) -> Wiring:
+def study_circuits(tokenizing: Tokenizing, examples: Sequence[Example], seed: int, options: CircuitOptions) -> Wiring:
     """The wiring without a census around it."""
-    hooked, patterns = tokenizing.hooked, PatternProducts(tokenizing)
+    hooked = tokenizing.hooked
+    patterns = PatternProducts(tokenizing)
     findings: Findings = {}
     notes = []
     try:
-        with unmeasurable_if_refused():
-            probes = repeat_probes(tokenizing, seed)
-        findings = repeat_roles(hooked, probes)
-    except UnmeasurableError as reason:
+        probes = repeat_probes(tokenizing, seed)
+    except ManyheadsError as reason:
         notes.append(f"Induction circuits were not sought: {reason}.")
+    else:
+        findings = repeat_roles(hooked, probes)
     batches = hooked.batches(sorted(examples, key=len))
     observe(hooked, batches, "Patterns", patterns.add)
     alike = likeness(patterns.totals, head_outputs(hooked, batches).covariance)
-    wiring = read_wiring(tokenizing, findings, alike, seed, scope)
+    wiring = read_wiring(tokenizing, findings, alike, seed, options)
     return replace(wiring, notes=notes + wiring.notes)
 
 
 def read_wiring(
-    tokenizing: Tokenizing, findings: Findings, alike: dict[str, Likeness], seed: int, scope: Scope
+    tokenizing: Tokenizing, findings: Findings, alike: dict[str, Likeness], seed: int, options: CircuitOptions
 ) -> Wiring:
     """`findings` name the previous-token and induction heads."""
     hooked = tokenizing.hooked
     streams = Streams(hooked)
-    vocabulary = Vocabulary(tokenizing, streams, scope.words)
-    heads, ends = {}, []
+    vocabulary = Vocabulary(tokenizing, streams, options.words)
+    heads = {}
+    factors = []
     for layer in track(hooked.live_layers, "Circuits"):
-        maps = layer_maps(hooked, streams, layer, scope.offset)
-        ends.append(Ends.of(layer, maps))
+        maps = layer_maps(hooked, streams, layer, options.offset)
+        factors.append(LayerFactors.of(layer, maps))
         indices = [
-            index for index, head in enumerate(layer.heads) if scope.heads is None or head in scope.heads
+            index for index, head in enumerate(layer.heads) if options.heads is None or head in options.heads
         ]
         if not indices:
             continue
-        maps = maps if scope.heads is None else maps.of_heads(indices)
-        ov_spectra = maps.ov.spectrum
+        maps = maps if options.heads is None else maps.of_heads(indices)
+        ov_spectra = maps.ov.spectrum()
         columns = (
             ov_spectra.norm(dim=-1).tolist(),
             vocabulary.copying(layer, maps),
-            maps.qk.spectrum.tolist(),
+            maps.qk.spectrum().tolist(),
             ov_spectra.tolist(),
             vocabulary.looks_for(layer, maps),
             vocabulary.writes(layer, maps),
         )
         for index, *row in zip(indices, *columns, strict=True):
-            norm, copying, qk_spectrum, ov_spectrum, looks_for, writes = row
-            heads[layer.heads[index]] = HeadCircuit(
-                norm, copying, qk_spectrum, ov_spectrum, looks_for, writes, {}, {}
-            )
+            heads[layer.heads[index]] = HeadCircuit(*row)
 
-    scores, everyone = composition(streams, ends), hooked.heads
-    for index, head in enumerate(everyone):
+    scores = composition(streams, factors)
+    all_heads = hooked.heads
+    for index, head in enumerate(all_heads):
         if head in heads:
             heads[head] = replace(
                 heads[head],
                 composes_with={
-                    port: _partners(everyone, scores[port][:, index], scope.partners) for port in PORTS
+                    port: _partners(all_heads, scores[port][:, index], options.partners) for port in PORTS
                 },
-                feeds={port: _partners(everyone, scores[port][index], _STRONGEST) for port in PORTS},
+                feeds={port: _partners(all_heads, scores[port][index], _STRONGEST) for port in PORTS},
             )
     circuits = []
     if "induction" in findings:
         circuits = induction_circuits(hooked, streams, repeat_probes(tokenizing, seed), findings)
-    notes = list(_approximations(hooked, scope.offset))
+    notes = list(_approximations(hooked, options.offset))
     return Wiring(heads, hooked.d_model**-0.5, circuits, alike, {}, notes)
 
 

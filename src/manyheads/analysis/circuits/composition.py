@@ -23,7 +23,7 @@ _TILE = 128
 
 
 @dataclass(frozen=True)
-class Ends:
+class LayerFactors:
     """What a layer's heads write and, by port, what they read."""
 
     layer: Layer
@@ -31,8 +31,9 @@ class Ends:
     reading: dict[str, Factor]
 
     @classmethod
-    def of(cls, layer: Layer, maps: Maps) -> "Ends":
-        return cls(layer, maps.ov.writing, {"q": maps.qk.reading, "k": maps.qk.writing, "v": maps.ov.reading})
+    def of(cls, layer: Layer, maps: Maps) -> "LayerFactors":
+        reading = {"q": maps.qk.reading(), "k": maps.qk.writing(), "v": maps.ov.reading()}
+        return cls(layer, maps.ov.writing(), reading)
 
 
 @dataclass(frozen=True)
@@ -42,23 +43,23 @@ class _Reader:
     read_point: ReadPoint
 
 
-def composition(streams: Streams, layers: Sequence[Ends]) -> dict[str, Float[Tensor, "earlier later"]]:
+def composition(streams: Streams, layers: Sequence[LayerFactors]) -> dict[str, Float[Tensor, "earlier later"]]:
     """By port, over the heads of `layers` in order. NaN where the one head's output cannot reach the other."""
-    sizes = [len(ends.writing) for ends in layers]
+    sizes = [len(factors.writing) for factors in layers]
     numbers = torch.arange(sum(sizes)).split(sizes)
     scores = {port: torch.full((sum(sizes), sum(sizes)), torch.nan) for port in PORTS}
     # Readers at one depth of one stream see the same writes. A pre-norm stream has only one depth.
     stages = defaultdict(list)
-    for index, ends in enumerate(layers):
+    for index, factors in enumerate(layers):
         for port in PORTS:
             read_point = (
-                streams.query_read_point(ends.layer) if port == "q" else streams.key_read_point(ends.layer)
+                streams.query_read_point(factors.layer) if port == "q" else streams.key_read_point(factors.layer)
             )
             stages[read_point.in_decoder, read_point.depth].append(_Reader(index, port, read_point))
 
-    written = [(ends.writing, streams.depth(ends.layer)) for ends in layers]
-    for (side, depth), readers in sorted(stages.items()):
-        writers = [index for index in range(readers[-1].index) if layers[index].layer.in_decoder == side]
+    written = [(factors.writing, streams.depth(factors.layer)) for factors in layers]
+    for (in_decoder, depth), readers in sorted(stages.items()):
+        writers = [index for index in range(readers[-1].index) if layers[index].layer.in_decoder == in_decoder]
         for index in writers:
             if written[index][1] < depth:
                 written[index] = streams.carried(*written[index], readers[0].read_point), depth
@@ -69,7 +70,7 @@ def composition(streams: Streams, layers: Sequence[Ends]) -> dict[str, Float[Ten
         blocks = _scores(
             [written[index][0] for index in writers],
             [
-                (layers[reader.index].reading[reader.port], sum(sizes[p] for p in indices))
+                (layers[reader.index].reading[reader.port], sum(sizes[index] for index in indices))
                 for reader, indices in fed
             ],
         )

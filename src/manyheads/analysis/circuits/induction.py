@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
-from manyheads.analysis.circuits.composition import Ends
+from manyheads.analysis.circuits.composition import LayerFactors
 from manyheads.analysis.circuits.maps import layer_maps
 from manyheads.analysis.circuits.wiring import InductionCircuit
 from manyheads.analysis.reduction import PatternView, Term, mean_scores
-from manyheads.analysis.roles.evidence import Findings
+from manyheads.analysis.inspection import Findings
 from manyheads.analysis.roles.repeats import RepeatProbes, induction_term
 from manyheads.heads import HeadId
 from manyheads.models.hooks.sites import ablated, recording
@@ -64,14 +64,14 @@ def _candidates(
     looking_back = [head for head, found in previous.items() if found.earned or found.score >= _LOOKS_BACK]
     upstream = sorted(looking_back, key=lambda head: -previous[head].score)[:_MOST_UPSTREAM]
     downstream = [head for head, found in findings.get("induction", {}).items() if found.earned]
-    homes = {head: (layer, index) for layer in hooked.layers for index, head in enumerate(layer.heads)}
+    locations = {head: (layer, index) for layer in hooked.layers for index, head in enumerate(layer.heads)}
 
     @cache
-    def ends(head: HeadId) -> Ends:
-        layer, index = homes[head]
-        return Ends.of(layer, layer_maps(hooked, streams, layer, probes.length - 1).of_heads([index]))
+    def factors(head: HeadId) -> LayerFactors:
+        layer, index = locations[head]
+        return LayerFactors.of(layer, layer_maps(hooked, streams, layer, probes.length - 1).of_heads([index]))
 
-    def score(earlier: Ends, later: Ends) -> float:
+    def score(earlier: LayerFactors, later: LayerFactors) -> float:
         written = streams.carried(
             earlier.writing[0], streams.depth(earlier.layer), streams.key_read_point(later.layer)
         )
@@ -79,7 +79,7 @@ def _candidates(
         return ((written @ read.T).norm() / written.norm() / read.norm()).nan_to_num(0).item()
 
     scores = {
-        (earlier, later): score(ends(earlier), ends(later))
+        (earlier, later): score(factors(earlier), factors(later))
         for earlier in upstream
         for later in downstream
         if earlier.stack == later.stack and earlier.layer < later.layer

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from manyheads.analysis.circuits.wiring import Likeness
 from manyheads.analysis.reduction import PatternView
-from manyheads.analysis.roles.sink import resting_places, separator_ids
+from manyheads.analysis.statistics import separator_ids, sink_keys
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.models.layers import Layer
 
@@ -16,14 +16,14 @@ Products = Float[Tensor, "heads heads"]
 
 
 class PatternProducts:
-    """Inner products of patterns. Sinks are left out, since resting in one place would make most heads look alike."""
+    """Inner products of patterns. Sinks are left out, since attention to them would make most heads look alike."""
 
     def __init__(self, tokenizing: Tokenizing) -> None:
         self.separators = separator_ids(tokenizing)
         self.totals: dict[Layer, Products] = {}
 
     def add(self, view: PatternView) -> None:
-        counted = view.real[:, :, None] & ~resting_places(view, self.separators)
+        counted = view.real[:, :, None] & ~sink_keys(view, self.separators)
         rows = (view.pattern * counted[:, None]).flatten(2)
         self.totals[view.layer] = self.totals.get(view.layer, 0) + (rows @ rows.mT).sum(0).cpu().double()
 

@@ -1,7 +1,6 @@
 """Each head's QK and OV maps, with the norms folded in and never multiplied out (Elhage et al. 2021)."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from jaxtyping import Float
@@ -16,31 +15,25 @@ from manyheads.models.weights.views import read_weights
 Factor = Float[Tensor, "heads d_head d_model"]
 
 
-@dataclass(frozen=True)
 class Factored:
-    """One map a head, `leftᵀ right`, from the stream to the stream."""
+    """One map a head, `leftᵀ right`, from the residual stream to itself."""
 
-    left: Factor
-    right: Factor
+    def __init__(self, left: Factor, right: Factor) -> None:
+        self.left = left
+        self.right = right
+        self._left_root = gram_root(left)
+        self._right_root = gram_root(right)
 
-    @property
     def reading(self) -> Factor:
         """The map with its right side turned into `d_head` dimensions, which keeps the norm of any `x @ map`."""
-        return self._roots[1].to(self.left) @ self.left
+        return self._right_root.to(self.left) @ self.left
 
-    @property
     def writing(self) -> Factor:
         """The same for its left side, and the norm of any `map @ x`."""
-        return self._roots[0].to(self.right) @ self.right
+        return self._left_root.to(self.right) @ self.right
 
-    @property
     def spectrum(self) -> Float[Tensor, "heads d_head"]:
-        left, right = self._roots
-        return torch.linalg.svdvals(left @ right.mT)
-
-    @cached_property
-    def _roots(self) -> tuple[Tensor, Tensor]:
-        return gram_root(self.left), gram_root(self.right)
+        return torch.linalg.svdvals(self._left_root @ self._right_root.mT)
 
 
 @dataclass(frozen=True)
@@ -49,16 +42,18 @@ class Maps:
     ov: Factored  # the attended token on the left
 
     def of_heads(self, indices: list[int]) -> "Maps":
-        return Maps(*(Factored(each.left[indices], each.right[indices]) for each in (self.qk, self.ov)))
+        return Maps(*(Factored(part.left[indices], part.right[indices]) for part in (self.qk, self.ov)))
 
 
 def layer_maps(hooked: HookedModel, streams: Streams, layer: Layer, offset: int = 0) -> Maps:
     """`offset` is how far the key lies behind the query, which matters under RoPE."""
-    weights, shared = read_weights(layer), list(layer.kv_of_head)
+    weights = read_weights(layer)
+    shared = list(layer.kv_of_head)
     query_norm, key_norm = query_key_norms(layer)
     queries = rotated(hooked, layer, query_norm.scaled(weights.W_Q), offset)
     keys = rotated(hooked, layer, key_norm.scaled(weights.W_K), 0)
-    before_queries, before_keys = streams.query_read_point(layer).norm, streams.key_read_point(layer).norm
+    before_queries = streams.query_read_point(layer).norm
+    before_keys = streams.key_read_point(layer).norm
     written = streams.end(layer.in_decoder).norm.centred(output_norm(layer).passed(weights.W_O))
     qk = before_queries.folded(queries.mT.contiguous()), before_keys.folded(keys.mT[shared])
     ov = before_keys.folded(weights.W_V.mT[shared]), written

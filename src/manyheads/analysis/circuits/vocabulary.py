@@ -1,7 +1,6 @@
 """A head's maps between tokens, without ever forming a vocabulary-by-vocabulary matrix."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from itertools import islice
 
 import numpy as np
@@ -19,7 +18,8 @@ from manyheads.models.weights.norms import ReadPoint, Streams
 
 Pairs = list[tuple[str, str]]
 
-_SHOWN, _SHORTLIST = 6, 48
+_SHOWN = 6
+_SHORTLIST = 48
 _FEWEST_WORDS = 64
 _OUTLIERS = 1 / 8
 _PIECE = 8192  # tokens handled at once
@@ -29,14 +29,20 @@ class Vocabulary:
     """Pairs of tokens are sought among the first `size` whole words, since vocabularies list common ones early."""
 
     def __init__(self, tokenizing: Tokenizing, streams: Streams, size: int | None) -> None:
-        self.hooked, self.streams = tokenizing.hooked, streams
+        self.hooked = tokenizing.hooked
+        self.streams = streams
         words = dict(islice(_words(tokenizing), size))
         if len(words) >= _FEWEST_WORDS:
             words = {token: words[token] for token in _well_trained(self.hooked, list(words))}
         else:
             words = {token: tokenizing.tokenizer.decode([token]) for token in tokenizing.ordinary_ids[:size]}
-        self.tokens, self.labels = list(words), [word.replace("\ufffd", "·") for word in words.values()]
+        self.tokens = list(words)
+        self.labels = [word.replace("\ufffd", "·") for word in words.values()]
         self._last_arrival: dict[tuple[bool, int], Tensor] = {}
+        if has_unembedding(self.hooked):
+            rows = unembedding(self.hooked, self.tokens)
+            self._logits = rows - rows.mean(0)
+            self._round_trip = _round_trip(self.hooked)
 
     def copying(self, layer: Layer, maps: Maps) -> list[float | None]:
         """The sum of the eigenvalues of the token-to-logit map, over the sum of their sizes."""
@@ -63,14 +69,14 @@ class Vocabulary:
         """The best target of each of the sources that the head responds to most; no target is named twice."""
         found = []
         for reading, writing in zip(left, right, strict=True):
-            rows, columns = sources @ reading.T, targets @ writing.T
+            rows = sources @ reading.T
+            columns = targets @ writing.T
             responses = (rows @ (columns.T @ columns) * rows).sum(-1)
             shortlist = responses.topk(min(_SHORTLIST, len(rows))).indices
             scores, best = (rows[shortlist] @ columns.T).max(-1)
             pairs: dict[int, int] = {}
-            for score, source, target in sorted(
-                zip(scores.tolist(), shortlist.tolist(), best.tolist(), strict=True)
-            )[::-1]:
+            candidates = zip(scores.tolist(), shortlist.tolist(), best.tolist(), strict=True)
+            for score, source, target in sorted(candidates, reverse=True):
                 if score > 0:
                     pairs.setdefault(target, source)
             found.append(
@@ -93,21 +99,16 @@ class Vocabulary:
             self._last_arrival = {index: rows - rows.mean(0)}
         return self._last_arrival[index]
 
-    @cached_property
-    def _logits(self) -> Float[Tensor, "words d_model"]:
-        rows = unembedding(self.hooked, self.tokens)
-        return rows - rows.mean(0)
 
-    @cached_property
-    def _round_trip(self) -> Float[Tensor, "d_model d_model"]:
-        """`W_U W_E` over the whole vocabulary, with the logits centred."""
-        size = self.hooked.vocabulary_size
-        pieces = [slice(start, min(start + _PIECE, size)) for start in range(0, size, _PIECE)]
-        mean = torch.stack([unembedding(self.hooked, piece).sum(0) for piece in pieces]).sum(0) / size
-        total = mean.new_zeros(len(mean), len(mean))
-        for piece in pieces:
-            total.addmm_((unembedding(self.hooked, piece) - mean).T, embedding(self.hooked, piece))
-        return total
+def _round_trip(hooked: HookedModel) -> Float[Tensor, "d_model d_model"]:
+    """`W_U W_E` over the whole vocabulary, with the logits centred."""
+    size = hooked.vocabulary_size
+    pieces = [slice(start, min(start + _PIECE, size)) for start in range(0, size, _PIECE)]
+    mean = torch.stack([unembedding(hooked, piece).sum(0) for piece in pieces]).sum(0) / size
+    total = mean.new_zeros(len(mean), len(mean))
+    for piece in pieces:
+        total.addmm_((unembedding(hooked, piece) - mean).T, embedding(hooked, piece))
+    return total
 
 
 def _well_trained(hooked: HookedModel, tokens: list[int]) -> list[int]:
@@ -118,11 +119,11 @@ def _well_trained(hooked: HookedModel, tokens: list[int]) -> list[int]:
 
 
 def _words(tokenizing: Tokenizing) -> Iterator[tuple[int, str]]:
-    tokenizer, tokens = tokenizing.tokenizer, tokenizing.ordinary_ids
+    tokenizer = tokenizing.tokenizer
     # Byte-level and SentencePiece vocabularies mark the start of a word. WordPiece marks the rest, with ##.
     marks = "\u0120\u2581"
     marked = any(piece[0] in marks for piece in tokenizer.tokenize("a b"))
-    for token in tokens:
+    for token in tokenizing.ordinary_ids:
         piece = tokenizer.convert_ids_to_tokens(token)
         if piece and (piece[0] in marks or not marked):
             word = tokenizer.decode([token]).strip()

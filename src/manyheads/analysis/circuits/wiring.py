@@ -1,6 +1,6 @@
 """All that is known of a model's circuits, as plain data that no longer holds the model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from manyheads.heads import HeadId
 
@@ -22,8 +22,9 @@ class HeadCircuit:
     ov_spectrum: list[float]
     looks_for: list[tuple[str, str]]  # a query token, and the key token that it scores highest
     writes: list[tuple[str, str]]  # an attended token, and the token whose logit that raises most
-    composes_with: dict[str, list[Partner]]  # by port: the earlier heads that it reads, strongest first
-    feeds: dict[str, list[Partner]]  # by port: the later heads that read it, strongest first
+    # By port, strongest first: the earlier heads that it reads, and the later heads that read it.
+    composes_with: dict[str, list[Partner]] = field(default_factory=dict)
+    feeds: dict[str, list[Partner]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""How much each head matters, one method a module."""
+"""How much each head matters. Each module is a method, and `registry` lists them all."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from manyheads.analysis.importance.ranker import Ranker
 from manyheads.analysis.sweep import Trial, sweep
 from manyheads.evaluation.distributions import Categorical, Outputs, rows_in_cache
 from manyheads.evaluation.task import Task
@@ -14,26 +15,20 @@ from manyheads.models.hooks.sites import ablated
 from manyheads.models.layers import Layer
 from manyheads.runtime.distributed import all_sum, shard
 
-Means = Mapping[Layer, Tensor] | None  # None ablates to zero
 
-
-def ablation(task: Task, batches: Sequence[Batch], means: Means) -> dict[HeadId, float]:
+def ablation(ranker: Ranker) -> dict[HeadId, float]:
     """Nats a prediction."""
-    return _divergences(task, batches, means, "Ablating", lambda _, head: {head})
+    return _divergences(ranker, "Ablating", lambda _, head: {head})
 
 
-def solo(task: Task, batches: Sequence[Batch], means: Means) -> dict[HeadId, float]:
+def solo(ranker: Ranker) -> dict[HeadId, float]:
     """Nats a prediction, so that a head which suffices for its layer scores low (Michel et al. 2019)."""
-    return _divergences(task, batches, means, "Each head alone", lambda layer, head: {*layer.heads} - {head})
+    return _divergences(ranker, "Each head alone", lambda layer, head: {*layer.heads} - {head})
 
 
-def _divergences(
-    task: Task,
-    batches: Sequence[Batch],
-    means: Means,
-    description: str,
-    removed: Callable[[Layer, HeadId], set[HeadId]],
-) -> dict[HeadId, float]:
+def _divergences(ranker: Ranker, description: str, removed: Callable[[Layer, HeadId], set[HeadId]]) -> dict[HeadId, float]:
+    task = ranker.task
+    means = ranker.replacements()
     predictions = []
 
     def prepare(batch: Batch) -> Trial:
@@ -47,7 +42,7 @@ def _divergences(
 
         return trial
 
-    totals = sweep(task.hooked, list(shard(batches).values()), description, prepare)
+    totals = sweep(task.hooked, list(shard(ranker.batches).values()), description, prepare)
     count = all_sum(sum(predictions))
     # Rounding can leave a head that changes nothing just below zero.
     return {head: max(all_sum(total), 0.0) / count for head, total in totals.items()}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from manyheads.analysis.importance.ranker import Ranker
 from manyheads.analysis.gradients import head_gradients
 from manyheads.analysis.reduction import by_head
 from manyheads.evaluation.task import Task
@@ -18,18 +19,15 @@ from manyheads.runtime.distributed import all_sum, sharded_batches
 _WINDOW = 4
 
 
-def fisher(
-    task: Task, batches: Sequence[Batch], means: Mapping[Layer, Tensor] | None, seed: int
-) -> dict[HeadId, float]:
-    """Half the sum of `(gradient · (z - mean z))²`, in nats a prediction, with labels drawn from the model.
-
-    Without `means` it estimates ablation to zero.
-    """
+def fisher(ranker: Ranker) -> dict[HeadId, float]:
+    """Half the sum of `(gradient · (z - mean z))²`, in nats a prediction, with labels drawn from the model."""
+    task = ranker.task
+    means = ranker.replacements()
     totals = {
         layer: torch.zeros(len(layer.head_ids), dtype=torch.float64) for layer in task.hooked.live_layers
     }
     predictions = 0
-    for batch, generator in sharded_batches(batches, seed, "Importance"):
+    for batch, generator in sharded_batches(ranker.batches, ranker.seed, "Importance"):
         found, count = head_gradients(
             task, batch, partial(task.distribution.sampled_gradient, generator=generator)
         )

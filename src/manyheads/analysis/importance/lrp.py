@@ -1,10 +1,11 @@
-"""Each head's relevance to the top logit (Voita et al. 2019), under the rules of `models.relevance`."""
+"""Each head's relevance to the top logit (Voita et al. 2019), under the rules of `models.hooks.relevance`."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from manyheads.analysis.importance.ranker import Ranker
 from manyheads.analysis.gradients import head_gradients
 from manyheads.analysis.reduction import by_head
 from manyheads.evaluation.distributions import Categorical
@@ -16,13 +17,14 @@ from manyheads.progress import track
 from manyheads.runtime.distributed import all_sum, shard
 
 
-def lrp(task: Task, batches: Sequence[Batch]) -> dict[HeadId, float]:
+def lrp(ranker: Ranker) -> dict[HeadId, float]:
     """The absolute relevance of the head's output at each token, in logits a prediction."""
+    task = ranker.task
     totals = {layer: torch.zeros(len(layer.head_ids)).double() for layer in task.hooked.live_layers}
     start = _top_logit if isinstance(task.distribution, Categorical) else torch.ones_like
     predictions = 0
     with propagating_relevance(task.hooked):
-        for batch in track(shard(batches).values(), "Relevance"):
+        for batch in track(shard(ranker.batches).values(), "Relevance"):
             found, count = head_gradients(task, batch, start)
             predictions += count
             for layer, (z, gradient) in found.items():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from manyheads.analysis.importance.ranker import Ranker
 from manyheads.analysis.gradients import head_gradients
 from manyheads.analysis.reduction import by_head
 from manyheads.evaluation.distributions import Categorical
@@ -16,10 +17,11 @@ from manyheads.models.batch import UNSCORED, Batch
 from manyheads.runtime.distributed import all_sum, sharded_batches
 
 
-def michel(task: Task, batches: Sequence[Batch], seed: int) -> dict[HeadId, float]:
+def michel(ranker: Ranker) -> dict[HeadId, float]:
     """The mean absolute gate gradient of each example, scaled to a length of one in each layer."""
+    task = ranker.task
     totals = {layer: torch.zeros(len(layer.head_ids)).double() for layer in task.hooked.live_layers}
-    for batch, generator in sharded_batches(batches, seed, "Gate gradients"):
+    for batch, generator in sharded_batches(ranker.batches, ranker.seed, "Gate gradients"):
         found, _ = head_gradients(task, batch, partial(_loss_gradient, task, batch, generator))
         for layer, (z, gradient) in found.items():
             totals[layer] += (z * gradient).sum((1, 3)).abs().sum(0).cpu()
@@ -30,7 +32,8 @@ def _loss_gradient(task: Task, batch: Batch, generator: torch.Generator, outputs
     """The model's own answer stands in for a missing label."""
     if not isinstance(task.distribution, Categorical):
         return task.distribution.sampled_gradient(outputs, generator)
-    answers, labels = outputs.argmax(-1), task.labels(batch)
+    answers = outputs.argmax(-1)
+    labels = task.labels(batch)
     if labels is not None:
         answers = torch.where(labels == UNSCORED, answers, labels)
     return outputs.softmax(-1).scatter_add_(1, answers[:, None], -torch.ones_like(outputs[:, :1]))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from manyheads.analysis.importance.ranker import Ranker
 from manyheads.analysis.circuits.maps import layer_maps
 from manyheads.analysis.circuits.wiring import WritesLittle
 from manyheads.analysis.reduction import by_head
@@ -14,14 +15,10 @@ from manyheads.models.weights.norms import Streams
 Scores = Mapping[HeadId, float]
 
 
-def ov_norm(hooked: HookedModel) -> dict[HeadId, float]:
+def ov_norm(ranker: Ranker) -> dict[HeadId, float]:
+    hooked = ranker.hooked
     streams = Streams(hooked)
-    return by_head(
-        {
-            layer: layer_maps(hooked, streams, layer).ov.writing.norm(dim=(1, 2))
-            for layer in hooked.live_layers
-        }
-    )
+    return by_head({layer: layer_maps(hooked, streams, layer).ov.writing().norm(dim=(1, 2)) for layer in hooked.live_layers})
 
 
 def writes_little(statistics: Mapping[str, Scores], importance: Scores) -> dict[str, WritesLittle]:
@@ -31,7 +28,8 @@ def writes_little(statistics: Mapping[str, Scores], importance: Scores) -> dict[
         sizes = statistics.get(name, {})
         heads = [head for head in importance if head in sizes]
         quarter = len(heads) // 4
-        writing, mattering = [sizes[head] for head in heads], [importance[head] for head in heads]
+        writing = [sizes[head] for head in heads]
+        mattering = [importance[head] for head in heads]
         if not quarter or len(set(writing)) == 1 or len(set(mattering)) == 1:
             continue
         quiet = sorted(heads, key=sizes.__getitem__)[:quarter]
@@ -48,6 +46,6 @@ def writes_little(statistics: Mapping[str, Scores], importance: Scores) -> dict[
 
 
 def _ranks(values: list[float]) -> list[float]:
-    """Ties share their mean rank. Importing scipy.stats for this would add a second to every census."""
+    """Ties share their mean rank."""
     ordered = np.sort(values)
     return ((ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")) / 2).tolist()

@@ -1,1 +1,1 @@
-"""What heads do. Each module measures a few roles; `catalogue` names them all."""
+"""What heads do. Each module measures one role or a few, and `registry` lists them all."""

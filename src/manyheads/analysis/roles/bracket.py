@@ -6,38 +6,40 @@ from random import Random
 
 import torch
 
+from manyheads.analysis.inspection import Evidence, Findings
 from manyheads.analysis.reduction import PatternView, Term, batched, mean_scores
-from manyheads.analysis.roles.evidence import Evidence, Findings, UnmeasurableError
+from manyheads.analysis.roles.evidence import RoleContext, UnmeasurableError, label_heads, require_logits, unmeasurable_if_refused
 from manyheads.data.probes.templates import bracket_probes
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.heads import HeadId
 
 _PROBES = 8
-_AT_LEAST, _ABOVE_BASELINE = 0.3, 0.1
+_AT_LEAST = 0.3
+_ABOVE_BASELINE = 0.1
 
 
-def bracket_role(tokenizing: Tokenizing, random: Random) -> Findings:
-    probes = bracket_probes(tokenizing, _PROBES, random)
+def bracket_role(context: RoleContext) -> Findings:
+    hooked = context.tokenizing.hooked
+    probes = bracket_probes(context.tokenizing, _PROBES, Random(context.seed))
     if len(probes) < _PROBES // 2:
         raise UnmeasurableError("its probes do not fit this model's context or tokenizer")
-    batches = batched(tokenizing.hooked, probes, lambda probe: probe.encoded.example)
+    batches = batched(hooked, probes, lambda probe: probe.encoded.example)
 
     def reduce(view: PatternView) -> Iterator[tuple[str, Term]]:
         if view.layer.stack == "cross":
             return
-        own, latest = torch.zeros(2, *view.visible.shape, dtype=torch.bool)
-        shift = view.layer.in_decoder  # a decoder reads the probe behind its start token
+        own = torch.zeros_like(view.visible)
+        latest = torch.zeros_like(view.visible)
         for row, probe in enumerate(batches[view.batch]):
             for opening, closing in probe.pairs:
                 last = max(other for other, _ in probe.pairs if other < closing)
-                own[row, closing + shift, opening + shift] = True
-                latest[row, closing + shift, last + shift] = last != opening
-        own, latest = own.to(view.real.device), latest.to(view.real.device)
+                own[row, closing + view.start, opening + view.start] = True
+                latest[row, closing + view.start, last + view.start] = last != opening
         yield "all", view.attention_to(own)
         yield "outer", view.attention_to(own & latest.any(-1, keepdim=True))
         yield "latest", view.attention_to(latest)
 
-    means = mean_scores(tokenizing.hooked, list(batches), "Brackets", reduce)
+    means = mean_scores(hooked, list(batches), "Brackets", reduce)
     distances = Counter(closing - opening for probe in probes for opening, closing in probe.pairs)
     baseline = max(distances.values()) / distances.total()
     threshold = max(_AT_LEAST, baseline + _ABOVE_BASELINE)

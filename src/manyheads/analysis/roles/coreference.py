@@ -6,33 +6,38 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from random import Random
+from manyheads.data.probes.grammar import pronoun_pairs
+from manyheads.data.probes.templates import fits
+from manyheads.analysis.inspection import Evidence, Findings, CoreferenceScore
 from manyheads.analysis.reduction import PatternView, batched, observe
-from manyheads.analysis.roles.evidence import Evidence, Findings, UnmeasurableError
-from manyheads.analysis.roles.linguistic import CoreferenceScore
+from manyheads.analysis.roles.evidence import RoleContext, UnmeasurableError, label_heads, require_logits, unmeasurable_if_refused
 from manyheads.analysis.roles.words import between_words, words_of
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.files.coref import CorefExample
 from manyheads.heads import HeadId
 from manyheads.models.layers import Layer
 
-_AT_LEAST, _ABOVE_BASELINE = 0.75, 0.1
+_PROBE_PAIRS = 24
+_AT_LEAST = 0.75
+_ABOVE_BASELINE = 0.1
 _FEWEST_PRONOUNS = 30
-# The right candidate's mean lead in weight. Without it a head that ignores both could win on its crumbs.
+# The right candidate's mean lead in weight. Without it a head that ignores both could win by a tiny difference.
 _LEAD = 0.05
 
 
-def coreference_role(
-    tokenizing: Tokenizing, examples: Sequence[CorefExample]
-) -> tuple[Findings, CoreferenceScore, int]:
-    """The role, the best head, and the number of rows that the model could not take."""
+def coreference_role(context: RoleContext) -> Findings:
+    """It also records the best head in `context.measured`."""
+    tokenizing = context.tokenizing
     hooked = tokenizing.hooked
-    placed = {
-        words: each
-        for each in examples
-        if (words := words_of(tokenizing, each.text, (each.pronoun, each.right, each.wrong)))
-        and words.apart[0, 1:].all()
-    }
-    usable = [words for words, each in placed.items() if not hooked.causal or _looks_back(each)]
+    probes = pronoun_pairs(_PROBE_PAIRS, Random(context.seed))
+    examples = context.coref or [probe for probe in probes if fits(tokenizing, tokenizing.encode(probe.text))]
+    placed = {}
+    for example in examples:
+        words = words_of(tokenizing, example.text, (example.pronoun, example.right, example.wrong))
+        if words and words.apart[0, 1:].all():
+            placed[words] = example
+    usable = [words for words, example in placed.items() if not hooked.causal or _looks_back(example)]
     batches = batched(hooked, usable, lambda words: words.example)
     leads: dict[Layer, list[Tensor]] = defaultdict(list)
     nearer: dict[Layer, list[float]] = defaultdict(list)
@@ -52,7 +57,8 @@ def coreference_role(
     evidence: dict[HeadId, Evidence] = {}
     scores = []
     for layer, rows in leads.items():
-        lead, count = torch.stack(rows).double(), len(rows)
+        lead = torch.stack(rows).double()
+        count = len(rows)
         baseline = sum(nearer[layer]) / count
         # Always choosing the farther candidate is a positional rule too.
         threshold = max(_AT_LEAST, max(baseline, 1 - baseline) + _ABOVE_BASELINE)
@@ -65,7 +71,13 @@ def coreference_role(
             )
             evidence[head] = Evidence(accuracy, baseline, threshold, earned, detail)
             scores.append(((accuracy, mean_lead), CoreferenceScore(head, accuracy, baseline, count)))
-    return {"coreference": evidence}, max(scores, key=lambda entry: entry[0])[1], len(examples) - len(usable)
+    _, context.measured.coreference = max(scores, key=lambda entry: entry[0])
+    if len(usable) < len(examples):
+        context.measured.notes.append(
+            f"{len(examples) - len(usable):,} of {len(examples):,} pronouns were left out: the text is past the "
+            "model's context, or the pronoun cannot see both candidates."
+        )
+    return {"coreference": evidence}
 
 
 def _looks_back(example: CorefExample) -> bool:

@@ -1,32 +1,36 @@
-"""A role's score for one head, with what it takes to judge it."""
+"""What a role's function is given, and how it turns scores into labels."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from manyheads.analysis.inspection import Evidence, Measurements
 from manyheads.analysis.reduction import Mean
+from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
 from manyheads.evaluation.task import Task
+from manyheads.files.coref import CorefExample
+from manyheads.files.treebank import Sentence
 from manyheads.heads import HeadId
+from manyheads.models.batch import Example
 from manyheads.models.model import HookedModel
 from manyheads.models.weights.embeddings import has_unembedding
 from manyheads.models.weights.views import require_weights
 
 # In a short context chance itself is high, so every label also asks for this much more than chance.
-MARGIN = 0.3
+_ABOVE_CHANCE = 0.3
 
 
 @dataclass(frozen=True)
-class Evidence:
-    score: float
-    chance: float | None
-    threshold: float
-    earned: bool
-    detail: str = ""
-
-
-# By role, then by head. A role that cannot apply to a head has no entry for it.
-Findings = dict[str, dict[HeadId, Evidence]]
+class RoleContext:
+    tokenizing: Tokenizing  # it holds the model, as `hooked`
+    seed: int
+    examples: Sequence[Example] = ()  # the text that is measured
+    treebank: Sequence[Sentence] | None = None  # the user's, in place of the built-in probes
+    coref: Sequence[CorefExample] | None = None
+    pattern_means: dict[str, Mean] = field(default_factory=dict)  # of `pattern_statistics`, on the text
+    # The statistics, the importance and the roles listed before this one. A role may add notes.
+    measured: Measurements = field(default_factory=Measurements)
 
 
 class UnmeasurableError(ManyheadsError):
@@ -50,12 +54,12 @@ def require_logits(hooked: HookedModel) -> None:
         raise UnmeasurableError("the unembedding is not a plain matrix")
 
 
-def judged(
-    mean: Mean, at_least: float, detail: Callable[[HeadId], str] = lambda _: ""
+def label_heads(
+    mean: Mean, at_least: float
 ) -> dict[HeadId, Evidence]:
     """Label the heads that reach `at_least` and stand clear of chance."""
-    thresholds = {head: max(at_least, chance + MARGIN) for head, chance in mean.chance.items()}
-    return {
-        head: Evidence(score, mean.chance[head], thresholds[head], score >= thresholds[head], detail(head))
-        for head, score in mean.by_head.items()
-    }
+    evidence = {}
+    for head, score in mean.by_head.items():
+        threshold = max(at_least, mean.chance[head] + _ABOVE_CHANCE)
+        evidence[head] = Evidence(score, mean.chance[head], threshold, score >= threshold)
+    return evidence

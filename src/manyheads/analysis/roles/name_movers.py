@@ -7,8 +7,9 @@ from random import Random
 import torch
 from torch import Tensor
 
+from manyheads.analysis.inspection import Evidence, Findings
 from manyheads.analysis.reduction import batched
-from manyheads.analysis.roles.evidence import Evidence, Findings, UnmeasurableError, require_logits
+from manyheads.analysis.roles.evidence import RoleContext, UnmeasurableError, label_heads, require_logits, unmeasurable_if_refused
 from manyheads.analysis.tracing.effects import direct_effects
 from manyheads.data.probes.templates import IOIProbe, ioi_probes
 from manyheads.data.prompts import TokenizedPrompt
@@ -21,16 +22,18 @@ from manyheads.models.model import HookedModel
 from manyheads.progress import track
 
 _PROBES = 24
-_EFFECT, _ATTENTION = 0.3, 0.25
+_EFFECT = 0.3
+_ATTENTION = 0.25
 
 
-def name_mover_roles(tokenizing: Tokenizing, random: Random) -> Findings:
+def name_mover_roles(context: RoleContext) -> Findings:
+    tokenizing = context.tokenizing
     hooked = tokenizing.hooked
     if hooked.kind not in (Kind.CAUSAL, Kind.MASKED):
         return {}
     require_logits(hooked)
     ending = f" {tokenizing.tokenizer.mask_token}." if hooked.kind == Kind.MASKED else ""
-    probes = ioi_probes(tokenizing, _PROBES, random, ending)
+    probes = ioi_probes(tokenizing, _PROBES, Random(context.seed), ending)
     if len(probes) < _PROBES // 2:
         raise UnmeasurableError(
             "the tokenizer splits the names, or the prompts do not fit the model's context"
@@ -42,9 +45,8 @@ def name_mover_roles(tokenizing: Tokenizing, random: Random) -> Findings:
 
     findings: Findings = {"name_mover": {}, "negative_name_mover": {}}
     for layer in hooked.live_layers:
-        for head, (effect, right, wrong) in zip(
-            layer.heads, torch.cat(rows[layer]).mean(0).tolist(), strict=True
-        ):
+        means = torch.cat(rows[layer]).mean(0).tolist()
+        for head, (effect, right, wrong) in zip(layer.heads, means, strict=True):
             attends = right >= _ATTENTION and right > wrong
             detail = (
                 f"It gives {right:.2f} of its attention to the right name and {wrong:.2f} to the wrong one's first "
@@ -57,18 +59,18 @@ def name_mover_roles(tokenizing: Tokenizing, random: Random) -> Findings:
 
 def _measure(hooked: HookedModel, batch: Batch, probes: Sequence[IOIProbe]) -> dict[Layer, Tensor]:
     """As [batch, heads, 3]: the direct effect, and the attention to the right and the wrong name."""
-    questions = []
+    prompts = []
     for probe in probes:
         ids = probe.encoded.ids
         position = len(ids) - 1 if hooked.kind == Kind.CAUSAL else ids.index(hooked.tokenizer.mask_token_id)
-        questions.append(TokenizedPrompt(probe.encoded.example, position, ids[probe.right], ids[probe.wrong]))
+        prompts.append(TokenizedPrompt(probe.encoded.example, position, ids[probe.right], ids[probe.wrong]))
     attention = {}
 
     def look(layer: Layer, pattern: Tensor) -> None:
-        rows, queries = range(len(probes)), [question.position for question in questions]
+        queries = [prompt.position for prompt in prompts]
         names = [probe.right for probe in probes], [probe.wrong for probe in probes]
-        attention[layer] = [pattern[rows, :, queries, keys] for keys in names]
+        attention[layer] = [pattern[range(len(probes)), :, queries, keys] for keys in names]
 
     with add_hook(hooked.layers, "pattern", look):
-        _, effects = direct_effects(hooked, batch, questions)
+        _, effects = direct_effects(hooked, batch, prompts)
     return {layer: torch.stack([effect, *attention[layer]], -1) for layer, effect in effects.items()}

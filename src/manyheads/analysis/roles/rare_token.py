@@ -6,22 +6,25 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from manyheads.analysis.inspection import Evidence, Findings
 from manyheads.analysis.reduction import PatternView, Term, mean_scores
-from manyheads.analysis.roles.evidence import Findings, judged
+from manyheads.analysis.roles.evidence import RoleContext, UnmeasurableError, label_heads, require_logits, unmeasurable_if_refused
 from manyheads.data.sampling import spread_evenly
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.models.batch import Example
 
 _AT_LEAST = 0.5
-_SHORTEST, _LONGEST = 8, 64
+_SHORTEST = 8
+_LONGEST = 64
 _TOKENS = 768
 _SENTENCE_END = re.compile(r"[.!?\n\u3002\uff01\uff1f][\"'\u201d\u2019)\s]*$")
 
 
-def rare_token_role(tokenizing: Tokenizing, examples: Sequence[Example]) -> Findings:
+def rare_token_role(context: RoleContext) -> Findings:
+    tokenizing = context.tokenizing
     hooked = tokenizing.hooked
     counts = Counter(
-        token for example in examples for token in example.ids if token not in tokenizing.special_ids
+        token for example in context.examples for token in example.ids if token not in tokenizing.special_ids
     )
     # Rarest first. Vocabularies list common tokens early, so of two equally rare tokens the later is the rarer.
     rarity = torch.full((hooked.vocabulary_size,), len(counts))
@@ -33,10 +36,10 @@ def rare_token_role(tokenizing: Tokenizing, examples: Sequence[Example]) -> Find
         second_rarest = ranks.topk(2, largest=False).values[:, 1:]
         yield "rare_token", view.hits_on(((ranks <= second_rarest) & (ranks < len(counts)))[:, None])
 
-    sentences = list(_sentences(tokenizing, examples))
+    sentences = list(_sentences(tokenizing, context.examples))
     chosen = [sentences[index] for index in spread_evenly([len(sentence) for sentence in sentences], _TOKENS)]
     means = mean_scores(hooked, hooked.batches(sorted(chosen, key=len)), "Rare tokens", reduce)
-    return {"rare_token": judged(means["rare_token"], _AT_LEAST)}
+    return {"rare_token": label_heads(means["rare_token"], _AT_LEAST)}
 
 
 def _sentences(tokenizing: Tokenizing, examples: Sequence[Example]) -> Iterator[Example]:

@@ -8,15 +8,17 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from manyheads.analysis.inspection import Evidence, Findings
 from manyheads.analysis.reduction import Mean, PatternView, Term, mean_scores
-from manyheads.analysis.roles.evidence import Evidence, Findings, judged
+from manyheads.analysis.roles.evidence import RoleContext, UnmeasurableError, label_heads, require_logits, unmeasurable_if_refused
 from manyheads.data.probes.repeats import longest_run, random_runs
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.heads import HeadId
 from manyheads.models.batch import Example
 from manyheads.models.model import HookedModel
 
-_RUNS, _RUN_LENGTH = 8, 50
+_RUNS = 8
+_RUN_LENGTH = 50
 _FARTHEST_OFFSET = 8
 _POSITIONAL = 0.5
 _POSITIONAL_HITS = 0.9
@@ -34,11 +36,14 @@ class RepeatProbes:
 def repeat_probes(tokenizing: Tokenizing, seed: int) -> RepeatProbes:
     length = min(_RUN_LENGTH, longest_run(tokenizing, tokenizing.hooked.context))
     runs = random_runs(tokenizing, _RUNS, length, torch.Generator().manual_seed(seed))
-    return RepeatProbes(
-        [Example(tokenizing.with_probe_specials(run * 2)) for run in runs],
-        len(tokenizing.probe_specials[0]),
-        length,
-    )
+    examples = [Example(tokenizing.with_probe_specials(run * 2)) for run in runs]
+    return RepeatProbes(examples, len(tokenizing.probe_specials[0]), length)
+
+
+def repeated_token_roles(context: RoleContext) -> Findings:
+    with unmeasurable_if_refused():
+        probes = repeat_probes(context.tokenizing, context.seed)
+    return repeat_roles(context.tokenizing.hooked, probes)
 
 
 def repeat_roles(hooked: HookedModel, probes: RepeatProbes) -> Findings:
@@ -53,10 +58,8 @@ def repeat_roles(hooked: HookedModel, probes: RepeatProbes) -> Findings:
         for offset in offsets:
             yield f"at {offset}", view.attention_to(view.offset == offset)
             yield f"hits {offset}", view.hits_on(view.offset == offset)
-        yield (
-            "duplicate_token",
-            view.attention_to(_second_copy(view, probes) & (view.offset == -probes.length)),
-        )
+        same_token = _second_copy(view, probes) & (view.offset == -probes.length)
+        yield "duplicate_token", view.attention_to(same_token)
         yield "induction", induction_term(view, probes)
 
     means = mean_scores(hooked, hooked.batches(probes.examples), "Repeated tokens", reduce)
@@ -69,8 +72,8 @@ def repeat_roles(hooked: HookedModel, probes: RepeatProbes) -> Findings:
             head: max((found[head] for found in others if head in found), key=lambda evidence: evidence.score)
             for head in at[0]
         },
-        "duplicate_token": judged(means["duplicate_token"], _MATCHING),
-        "induction": judged(means["induction"], _MATCHING),
+        "duplicate_token": label_heads(means["duplicate_token"], _MATCHING),
+        "induction": label_heads(means["induction"], _MATCHING),
     }
 
 
@@ -79,22 +82,16 @@ def induction_term(view: PatternView, probes: RepeatProbes) -> Term:
 
 
 def _second_copy(view: PatternView, probes: RepeatProbes) -> torch.Tensor:
-    # A decoder reads the probe behind its start token.
-    second = probes.start + probes.length + view.layer.in_decoder
+    second = view.start + probes.start + probes.length
     return (view.query_position >= second) & (view.query_position < second + probes.length)
 
 
 def _positional(offset: int, weight: Mean, hits: Mean) -> dict[HeadId, Evidence]:
-    index = f"at offset {offset:+d}" if offset else "on the token itself"
-    found = judged(
-        weight,
-        _POSITIONAL,
-        lambda head: f"Its largest weight is {index} {hits.by_head[head]:.0%} of the time.",
-    )
-    # Weights that are nearly uniform can still peak in one place, which is no speciality.
-    peaked = {head for head in found if hits.by_head[head] >= _POSITIONAL_HITS}
-    lowered = judged(weight, 0.0)
-    return {
-        head: replace(lowered[head], detail=evidence.detail) if head in peaked else evidence
-        for head, evidence in found.items()
-    }
+    where = f"at offset {offset:+d}" if offset else "on the token itself"
+    evidence = label_heads(weight, _POSITIONAL)
+    # A head that nearly always peaks there need only stand clear of chance, which rules out nearly even weights.
+    lenient = label_heads(weight, 0.0)
+    for head, share in hits.by_head.items():
+        chosen = lenient[head] if share >= _POSITIONAL_HITS else evidence[head]
+        evidence[head] = replace(chosen, detail=f"Its largest weight is {where} {share:.0%} of the time.")
+    return evidence

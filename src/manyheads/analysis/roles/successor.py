@@ -8,8 +8,9 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from manyheads.analysis.inspection import Evidence, Findings
 from manyheads.analysis.reduction import batched
-from manyheads.analysis.roles.evidence import Evidence, Findings, UnmeasurableError, require_logits
+from manyheads.analysis.roles.evidence import RoleContext, UnmeasurableError, label_heads, require_logits, unmeasurable_if_refused
 from manyheads.data.probes.templates import SuccessorProbe, successor_probes
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.models.batch import Batch
@@ -22,16 +23,18 @@ from manyheads.models.weights.norms import Streams, output_norm
 from manyheads.models.weights.views import matrix_of
 from manyheads.progress import track
 
-_EACH_SERIES, _FEWEST = 7, 16
-_AT_LEAST, _ATTENTION = 0.5, 0.2
+_PER_SERIES = 7
+_FEWEST = 16
+_AT_LEAST = 0.5
+_ATTENTION = 0.2
 
 
-def successor_role(tokenizing: Tokenizing, random: Random) -> Findings:
-    hooked = tokenizing.hooked
+def successor_role(context: RoleContext) -> Findings:
+    hooked = context.tokenizing.hooked
     if hooked.kind != Kind.CAUSAL:
         return {}
     require_logits(hooked)
-    probes = successor_probes(tokenizing, _EACH_SERIES, random)
+    probes = successor_probes(context.tokenizing, _PER_SERIES, Random(context.seed))
     if len(probes) < _FEWEST:
         raise UnmeasurableError(
             "the tokenizer splits the numbers, days and months, or they do not fit the context"
@@ -44,21 +47,20 @@ def successor_role(tokenizing: Tokenizing, random: Random) -> Findings:
     chance = fmean(1 / len(probe.series) for probe in probes)
     evidence = {}
     for layer in hooked.live_layers:
-        for head, (score, attention) in zip(
-            layer.heads, torch.cat(rows[layer]).mean(0).tolist(), strict=True
-        ):
+        means = torch.cat(rows[layer]).mean(0).tolist()
+        for head, (score, attention) in zip(layer.heads, means, strict=True):
             detail = (
                 f"It gives {attention:.2f} of its attention to the latest item; a label needs {_ATTENTION}."
             )
-            evidence[head] = Evidence(
-                score, chance, _AT_LEAST, score >= _AT_LEAST and attention >= _ATTENTION, detail
-            )
+            earned = score >= _AT_LEAST and attention >= _ATTENTION
+            evidence[head] = Evidence(score, chance, _AT_LEAST, earned, detail)
     return {"successor": evidence}
 
 
 def _measure(hooked: HookedModel, batch: Batch, probes: Sequence[SuccessorProbe]) -> dict[Layer, Tensor]:
     """As [batch, heads, 2]: whether the head raises the due item most, and its attention to the latest."""
-    rows, last = range(len(probes)), [len(probe.encoded.ids) - 1 for probe in probes]
+    rows = range(len(probes))
+    last = [len(probe.encoded.ids) - 1 for probe in probes]
     attention = {}
 
     def look(layer: Layer, pattern: Tensor) -> None:

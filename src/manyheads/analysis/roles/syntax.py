@@ -7,26 +7,30 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from random import Random
+from manyheads.data.probes.grammar import parsed_sentences
+from manyheads.data.probes.templates import fits
+from manyheads.analysis.inspection import Evidence, Findings, RelationScore
 from manyheads.analysis.reduction import PatternView, batched, observe
-from manyheads.analysis.roles.evidence import Evidence, Findings, UnmeasurableError
-from manyheads.analysis.roles.linguistic import RelationScore
+from manyheads.analysis.roles.evidence import RoleContext, UnmeasurableError, label_heads, require_logits, unmeasurable_if_refused
 from manyheads.analysis.roles.words import Words, between_words, words_of
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.files.treebank import Sentence
 from manyheads.heads import HeadId
 from manyheads.models.layers import Layer
 
+_PROBES = 56
 _ABOVE_BASELINE = 0.1
 _FEWEST_ARCS = 30
 # Weights that are nearly even still peak somewhere, so the partner's mean weight must pass an even one by this.
 _ABOVE_EVEN = 0.2
 
-_Way = tuple[str, str]  # a relation and a direction
+_Label = tuple[str, str]  # an arc's relation and direction
 
 
 @dataclass
 class _Tally:
-    """One layer's sums for each way: [ways, heads], but for `even`, which no head changes."""
+    """One layer's sums for each label: [labels, heads], but for `even`, which no head changes."""
 
     hits: Tensor
     weights: Tensor
@@ -35,31 +39,34 @@ class _Tally:
 
 @dataclass
 class _Arcs:
-    """The arcs that one kind of layer can follow, by sentence, as rows of source, partner and way."""
+    """The arcs that one kind of layer can follow, by sentence, as rows of source, partner and label."""
 
     rows: dict[Words, Tensor]
-    offsets: dict[_Way, Counter[int]]
+    offsets: dict[_Label, Counter[int]]
 
 
-def syntactic_role(
-    tokenizing: Tokenizing, sentences: Sequence[Sentence]
-) -> tuple[Findings, dict[str, RelationScore], int]:
-    """The role, each relation's best head, and the number of sentences that the model could not take."""
+def syntactic_role(context: RoleContext) -> Findings:
+    """It also records each relation's best head in `context.measured`."""
+    tokenizing = context.tokenizing
     hooked = tokenizing.hooked
-    parsed = {words: each for each in sentences if (words := words_of(tokenizing, each.text, each.spans))}
+    probes = parsed_sentences(_PROBES, Random(context.seed))
+    sentences = context.treebank or [probe for probe in probes if fits(tokenizing, tokenizing.encode(probe.text))]
+    parsed = {}
+    for sentence in sentences:
+        words = words_of(tokenizing, sentence.text, sentence.spans)
+        if words:
+            parsed[words] = sentence
     layers = [layer for layer in hooked.live_layers if layer.stack != "cross"]
     arcs = {causal: _arcs(parsed, causal) for causal in {layer.causal for layer in layers}}
-    if not any(each.offsets for each in arcs.values()):
+    if not any(found.offsets for found in arcs.values()):
         raise UnmeasurableError(
             "no sentence has an arc that the model can take in and the tokenizer can place"
         )
     batches = batched(hooked, parsed, lambda words: words.example)
     tallies = {}
     for layer in layers:
-        hits, weights = torch.zeros(
-            2, len(arcs[layer.causal].offsets), len(layer.head_ids), dtype=torch.float64
-        )
-        tallies[layer] = _Tally(hits, weights, hits[:, 0].clone())
+        zeros = torch.zeros(len(arcs[layer.causal].offsets), len(layer.head_ids), dtype=torch.float64)
+        tallies[layer] = _Tally(zeros, zeros.clone(), zeros[:, 0].clone())
 
     def look(view: PatternView) -> None:
         if view.layer in tallies:
@@ -71,12 +78,17 @@ def syntactic_role(
     best: dict[str, RelationScore] = {}
     for layer, tally in tallies.items():
         _judge(layer, tally, arcs[layer.causal].offsets, evidence, best)
-    by_frequency = dict(sorted(best.items(), key=lambda entry: -entry[1].count))
-    return {"syntactic": evidence}, by_frequency, len(sentences) - len(parsed)
+    context.measured.syntax = dict(sorted(best.items(), key=lambda entry: -entry[1].count))
+    if len(parsed) < len(sentences):
+        context.measured.notes.append(
+            f"{len(sentences) - len(parsed):,} of the treebank's {len(sentences):,} sentences are past the model's "
+            "context and were left out."
+        )
+    return {"syntactic": evidence}
 
 
 def _arcs(parsed: dict[Words, Sentence], causal: bool) -> _Arcs:
-    found: dict[Words, list[tuple[int, int, _Way]]] = {words: [] for words in parsed}
+    found: dict[Words, list[tuple[int, int, _Label]]] = {words: [] for words in parsed}
     for words, sentence in parsed.items():
         apart = words.apart.tolist()
         for word, (governor, relation) in enumerate(zip(sentence.governors, sentence.relations, strict=True)):
@@ -86,25 +98,24 @@ def _arcs(parsed: dict[Words, Sentence], causal: bool) -> _Arcs:
                     (governor, word, (relation, "to_dependent")),
                 )
                 found[words] += [arc for arc in both if not causal or arc[1] < arc[0]]
-    counts = Counter(way for rows in found.values() for _, _, way in rows)
+    counts = Counter(label for rows in found.values() for _, _, label in rows)
     most = {relation: count for (relation, _), count in reversed(counts.most_common())}
-    # A causal layer is judged in the direction in which most of a relation's arcs look back.
-    numbers = {way: n for n, way in enumerate(way for way, count in counts.items() if count == most[way[0]])}
-    arcs = _Arcs({}, {way: Counter() for way in numbers})
+    # A causal layer is label_heads in the direction in which most of a relation's arcs look back.
+    numbers = {label: n for n, label in enumerate(label for label, count in counts.items() if count == most[label[0]])}
+    arcs = _Arcs({}, {label: Counter() for label in numbers})
     for words, rows in found.items():
-        kept = [(source, partner, way) for source, partner, way in rows if way in numbers]
-        for source, partner, way in kept:
-            arcs.offsets[way][partner - source] += 1
-        table = [(source, partner, numbers[way]) for source, partner, way in kept]
+        kept = [(source, partner, label) for source, partner, label in rows if label in numbers]
+        for source, partner, label in kept:
+            arcs.offsets[label][partner - source] += 1
+        table = [(source, partner, numbers[label]) for source, partner, label in kept]
         arcs.rows[words] = torch.tensor(table, dtype=torch.long).view(-1, 3)
     return arcs
 
 
 def _count(tally: _Tally, view: PatternView, row: int, words: Words, arcs: Tensor) -> None:
-    sources, partners, ways = arcs.T
-    weights, even = (
-        between_words(view, row, words, each)[:, sources] for each in (view.pattern, view.uniform[:, None])
-    )
+    sources, partners, labels = arcs.T
+    weights = between_words(view, row, words, view.pattern)[:, sources]
+    even = between_words(view, row, words, view.uniform[:, None])[:, sources]
     largest, chosen = weights.max(-1)
     # The words of a multiword token may have all their pieces in common, and then either counts.
     hits = words.same[partners, chosen] & (largest > 0)
@@ -112,38 +123,38 @@ def _count(tally: _Tally, view: PatternView, row: int, words: Words, arcs: Tenso
     def at_partner(rows: Tensor) -> Tensor:
         return rows[:, range(len(arcs)), partners].T.double()
 
-    tally.hits.index_add_(0, ways, hits.T.double())
-    tally.weights.index_add_(0, ways, at_partner(weights))
-    tally.even.index_add_(0, ways, at_partner(even)[:, 0])
+    tally.hits.index_add_(0, labels, hits.T.double())
+    tally.weights.index_add_(0, labels, at_partner(weights))
+    tally.even.index_add_(0, labels, at_partner(even)[:, 0])
 
 
 def _judge(
     layer: Layer,
     tally: _Tally,
-    offsets: dict[_Way, Counter[int]],
+    offsets: dict[_Label, Counter[int]],
     evidence: dict[HeadId, Evidence],
     best: dict[str, RelationScore],
 ) -> None:
     cases = defaultdict(list)
     for number, ((relation, direction), counter) in enumerate(offsets.items()):
-        count, (offset, at_offset) = counter.total(), counter.most_common(1)[0]
+        count = counter.total()
+        offset, at_offset = counter.most_common(1)[0]
         accuracies = (tally.hits[number] / count).tolist()
         focused = (tally.weights[number] - tally.even[number] >= _ABOVE_EVEN * count).tolist()
         for head, accuracy, is_focused in zip(layer.heads, accuracies, focused, strict=True):
             score = RelationScore(head, direction, accuracy, at_offset / count, offset, count)
-            margin, enough = accuracy - score.baseline, count >= _FEWEST_ARCS
+            margin = accuracy - score.baseline
+            enough = count >= _FEWEST_ARCS
             earned = enough and is_focused and margin >= _ABOVE_BASELINE - 1e-9
             cases[head].append(((earned, enough, margin), relation, score))
-            if relation not in best or (enough, accuracy) > (
-                best[relation].count >= _FEWEST_ARCS,
-                best[relation].accuracy,
-            ):
+            leader = best.get(relation)
+            if leader is None or (enough, accuracy) > (leader.count >= _FEWEST_ARCS, leader.accuracy):
                 best[relation] = score
     for head, found in cases.items():
         (earned, enough, margin), relation, score = max(found, key=lambda case: case[0])
-        way = "dependent to governor" if score.direction == "to_governor" else "governor to dependent"
+        direction = "dependent to governor" if score.direction == "to_governor" else "governor to dependent"
         detail = (
-            f"Its best relation is {relation}, from {way}, over {score.count:,} arcs. The best fixed offset, "
+            f"Its best relation is {relation}, from {direction}, over {score.count:,} arcs. The best fixed offset, "
             f"{score.offset:+d}, finds {score.baseline:.0%} of them."
         )
         if margin >= _ABOVE_BASELINE and not earned:

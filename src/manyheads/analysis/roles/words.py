@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from jaxtyping import Bool, Float
@@ -17,17 +16,8 @@ from manyheads.models.batch import Example
 class Words:
     example: Example
     pieces: Float[Tensor, "words tokens"]  # 1 where the token is part of the word
-
-    @cached_property
-    def apart(self) -> Bool[Tensor, "words words"]:
-        """Whether both words have tokens, and none in common."""
-        present = self.pieces.any(1)
-        return (self.pieces @ self.pieces.T == 0) & present & present[:, None]
-
-    @cached_property
-    def same(self) -> Bool[Tensor, "words words"]:
-        common, sizes = self.pieces @ self.pieces.T, self.pieces.sum(1)
-        return (common == sizes) & (common == sizes[:, None])
+    apart: Bool[Tensor, "words words"]  # both words have tokens, and none in common
+    same: Bool[Tensor, "words words"]  # they have all their tokens in common
 
 
 def words_of(tokenizing: Tokenizing, text: str, spans: Sequence[tuple[int, int]]) -> Words | None:
@@ -35,18 +25,22 @@ def words_of(tokenizing: Tokenizing, text: str, spans: Sequence[tuple[int, int]]
     encoded = tokenizing.encode(text)
     if not 0 < len(encoded.ids) <= tokenizing.hooked.context:
         return None
-    (starts, ends), (firsts, lasts) = torch.tensor(spans).T[:, :, None], torch.tensor(encoded.spans).T
-    pieces = (firsts < ends) & (lasts > starts)
-    return Words(encoded.example, pieces.float()) if pieces.any() else None
+    word_starts, word_ends = torch.tensor(spans).T[:, :, None]
+    token_starts, token_ends = torch.tensor(encoded.spans).T
+    pieces = ((token_starts < word_ends) & (token_ends > word_starts)).float()
+    if not pieces.any():
+        return None
+    common = pieces @ pieces.T
+    sizes = pieces.sum(1)
+    apart = (common == 0) & (sizes > 0) & (sizes[:, None] > 0)
+    return Words(encoded.example, pieces, apart, same=(common == sizes) & (common == sizes[:, None]))
 
 
 def between_words(
     view: PatternView, row: int, words: Words, pattern: Float[Tensor, "batch heads query key"]
 ) -> Float[Tensor, "heads words words"]:
     """Summed over the target's pieces and averaged over the source's, with 0 from a word to itself."""
-    # A decoder reads the text behind its start token.
-    start = int(view.layer.in_decoder)
-    length = len(words.example) - start
-    pieces = words.pieces[:, :length]
-    weights = pattern[row, :, start : start + length, start : start + length].float().cpu()
+    text = slice(view.start, len(words.example))
+    pieces = words.pieces[:, : len(words.example) - view.start]
+    weights = pattern[row, :, text, text].float().cpu()
     return (pieces / pieces.sum(1, keepdim=True).clamp(min=1)) @ weights @ pieces.T * words.apart

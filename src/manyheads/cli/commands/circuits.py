@@ -4,6 +4,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from manyheads.cli.summaries import print_summary
+import manyheads
+from manyheads.report.summaries.circuits import circuits_summary
 from manyheads.cli import options
 from manyheads.cli.printing import print_json, print_table, print_text
 
@@ -20,21 +23,8 @@ def command(
     **shared: Any,
 ) -> None:
     """Read each head's QK and OV circuits, and find which heads feed which."""
-    from manyheads.api.circuits import circuits, summary
-
-    found = circuits(
-        model,
-        head=" ".join(head) if head else None,
-        offset=offset,
-        bos=not no_bos,
-        **shared,
-    )
+    found = manyheads.circuits(model, head=" ".join(head) if head else None, offset=offset, bos=not no_bos, **shared)
     if json:
         print_json(found.to_dict())
-        return
-    print_text(model, bold=True)
-    for header, rows in summary(found):
-        print_text("")
-        print_table(header, rows, left=2)
-    for note in found.notes:
-        print_text(f"\n{note}")
+    else:
+        print_summary(model, circuits_summary(found.to_dict()))

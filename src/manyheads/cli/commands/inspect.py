@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 import manyheads
+from manyheads.cli.summaries import print_summary
+from manyheads.report.summaries.census import census_summary
+from manyheads.analysis.importance.registry import METHODS
+from manyheads.analysis.roles.registry import ROLES
 from manyheads.cli import options
 from manyheads.cli.printing import print_json, print_table, print_text
 from manyheads.files.atomic import check_writable
 
-if TYPE_CHECKING:
-    from manyheads.api.census import Census
-
-_LISTED, _RELATIONS = 6, 20
 
 
 @options.with_shared_flags()
@@ -26,7 +26,7 @@ def command(
     treebank: Annotated[Path | None, Option(help="Score syntax on this CoNLL-U file.")] = None,
     coref: Annotated[Path | None, Option(help="Score coreference on this table, laid out like GAP.")] = None,
     rank: Annotated[
-        list[str] | None, Option(metavar="METHOD", help="Add ablation, solo, michel or lrp. Repeatable.")
+        list[str] | None, Option(metavar="METHOD", help=f"Add one of {', '.join(METHODS)}. Repeatable.")
     ] = None,
     prompts: Annotated[
         Path | None, Option(help="Add each head's effect on these prompts, as in trace.")
@@ -54,50 +54,10 @@ def command(
         census.save_csv(csv)
     if json:
         print_json(census.to_dict())
-    else:
-        print_text(f"{model}: {len(census.heads)} heads\n", bold=True)
-        _summarise(census)
-        if treebank and census.syntax:
-            _print_syntax(census)
-        if coref and (best := census.coreference):
-            print_text(
-                f"\nCoreference: {best.head} is right on {best.accuracy:.1%} of {best.count:,} pronouns, and the "
-                f"nearer candidate on {best.baseline:.1%}."
-            )
-        for note in census.notes:
-            print_text(f"\n{note}")
-        print_text(f"\nOpen {output} to explore them.")
+        return
+    heads_by_role = {role: census.with_role(role) for role in ROLES}
+    summary = census_summary(census.to_dict(), heads_by_role, syntax=bool(treebank), coreference=bool(coref))
+    print_summary(f"{model}: {len(census.heads)} heads", [*summary, f"Open {output} to explore them."])
 
 
-def _summarise(census: "Census") -> None:
-    from manyheads.analysis.roles.catalogue import ROLES
-
-    measured = [role for role in ROLES if any(role in head.scores for head in census.heads)]
-    holders = {ROLES[role].title: census.with_role(role) for role in measured}
-    rows = [(title, f"{len(ids):>5}", _first_few(ids)) for title, ids in holders.items()]
-    print_table(("Role", "Heads", "Clearest first"), rows, left=3)
-    ranked = sorted(
-        (head for head in census.heads if head.importance), key=lambda head: -(head.importance or 0)
-    )
-    if ranked:
-        print_text(f"\nMost important: {' '.join(head.id for head in ranked[:_LISTED])}")
-
-
-def _print_syntax(census: "Census") -> None:
-    rows = [
-        (
-            relation,
-            best.head,
-            best.direction,
-            f"{best.accuracy:.1%}",
-            f"{best.baseline:.1%}",
-            f"{best.count:,}",
-        )
-        for relation, best in list(census.syntax.items())[:_RELATIONS]
-    ]
-    print_text("")
-    print_table(("Relation", "Best head", "Direction", "Accuracy", "Fixed offset", "Arcs"), rows, left=3)
-
-
-def _first_few(ids: list[str]) -> str:
-    return " ".join(ids[:_LISTED]) + " …" * (len(ids) > _LISTED)
+command.__doc__ = f"{command.__doc__}\n\nThe roles are {', '.join(ROLES)}."

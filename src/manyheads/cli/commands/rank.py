@@ -5,6 +5,10 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
+from manyheads.cli.summaries import print_summary
+import manyheads
+from manyheads.report.summaries.ranking import ranking_summary
+from manyheads.analysis.importance.registry import DEFAULT_METHOD, METHODS
 from manyheads.cli import options
 from manyheads.cli.printing import print_json, print_table, print_text
 from manyheads.files.atomic import check_writable
@@ -14,7 +18,7 @@ from manyheads.report.profiles import profile_rows
 @options.with_shared_flags()
 def command(
     model: options.Model,
-    method: Annotated[str, Option(help="fisher, ablation, solo, michel, lrp or ov-norm.")] = "fisher",
+    method: Annotated[str, Option(help=f"One of {', '.join(METHODS)}.")] = DEFAULT_METHOD,
     ablation: Annotated[
         Literal["mean", "zero"], Option(help="What replaces an ablated head's output.")
     ] = "mean",
@@ -26,33 +30,14 @@ def command(
     **shared: Any,
 ) -> None:
     """Rank the heads by how much they matter."""
-    from manyheads.api.rank import rank, summary
-
     if curve:
         check_writable(output)
-    ranking = rank(
-        model,
-        method=method,
-        ablation=ablation,
-        curve=curve,
-        **shared,
-    )
+    ranking = manyheads.rank(model, method=method, ablation=ablation, curve=curve, **shared)
+    summary = ranking_summary(ranking.to_dict())
     if curve:
         ranking.save_curve(output)
+        summary.append(f"The plot is in {output}.")
     if json:
         print_json(ranking.to_dict())
-        return
-    header, rows, notes = summary(ranking)
-    print_text(f"{model}: {len(ranking.heads)} heads\n", bold=True)
-    print_table(header, rows)
-    for note in notes:
-        print_text(f"\n{note}")
-    if ranking.curve:
-        qualities = [vars(point.pruned or point.masked) for point in ranking.curve]
-        titles, *columns = zip(*profile_rows(qualities), strict=True)
-        print_text(f"\nOn held-out text, {'pruned and repaired' if ranking.curve[0].pruned else 'masked'}:\n")
-        print_table(
-            ("Removed", *titles),
-            [(f"{point.share:.0%}", *cells) for point, cells in zip(ranking.curve, columns, strict=True)],
-        )
-        print_text(f"\nThe plot is in {output}.")
+    else:
+        print_summary(f"{model}: {len(ranking.heads)} heads", summary)

@@ -9,96 +9,34 @@ from manyheads.files.coref import CorefExample
 from manyheads.files.treebank import Sentence
 
 _PEOPLE = [
-    "teacher",
-    "farmer",
-    "doctor",
-    "captain",
-    "manager",
-    "student",
-    "driver",
-    "artist",
-    "officer",
-    "nurse",
-    "judge",
+    "teacher", "farmer", "doctor", "captain", "manager", "student", "driver", "artist", "officer", "nurse", "judge",
     "writer",
-]
+]  # fmt: skip
 _THINGS = [
-    "door",
-    "letter",
-    "table",
-    "box",
-    "window",
-    "basket",
-    "map",
-    "clock",
-    "boat",
-    "bottle",
-    "ticket",
-    "wall",
-]
+    "door", "letter", "table", "box", "window", "basket", "map", "clock", "boat", "bottle", "ticket", "wall",
+]  # fmt: skip
 _PLACES = [
-    "house",
-    "bridge",
-    "market",
-    "station",
-    "garden",
-    "church",
-    "hotel",
-    "school",
-    "tower",
-    "road",
-    "shop",
-    "gate",
-]
+    "house", "bridge", "market", "station", "garden", "church", "hotel", "school", "tower", "road", "shop", "gate",
+]  # fmt: skip
 _MATERIALS = ["glass", "paper", "steel", "stone", "plastic", "metal"]
 _TOWN_PARTS = ["city", "village", "harbour", "hill", "river", "country"]
 # In the order in which English stacks them.
 _OF_PEOPLE = ("famous clever tired friendly", "tall little", "young old", "French German local")
 _OF_THINGS = ("lovely strange dirty cheap", "large small heavy", "old new", "red green white")
 _VERBS = [
-    "painted",
-    "moved",
-    "cleaned",
-    "found",
-    "repaired",
-    "sold",
-    "checked",
-    "bought",
-    "dropped",
-    "carried",
-    "examined",
+    "painted", "moved", "cleaned", "found", "repaired", "sold", "checked", "bought", "dropped", "carried", "examined",
     "damaged",
-]
+]  # fmt: skip
 _ADVERBS = ["quickly", "finally", "carefully", "probably", "already", "quietly"]
 _PREPOSITIONS = ["near", "behind", "outside", "beside", "at"]
 _AUXILIARIES = ((), (), ("has",), ("had",), ("would", "have"), ("might", "have"))
 
 _WOMEN = [
-    "Mary",
-    "Anna",
-    "Sarah",
-    "Laura",
-    "Alice",
-    "Emma",
-    "Helen",
-    "Susan",
-    "the queen",
-    "the girl",
-    "the woman",
-]
+    "Mary", "Anna", "Sarah", "Laura", "Alice", "Emma", "Helen", "Susan", "the queen", "the girl", "the woman",
+]  # fmt: skip
 _MEN = [
-    "John",
-    "Peter",
-    "David",
-    "James",
-    "Paul",
-    "Henry",
-    "Robert",
-    "George",
-    "the king",
-    "the boy",
-    "the man",
-]
+    "John", "Peter", "David", "James", "Paul", "Henry", "Robert", "George", "the king", "the boy", "the man",
+]  # fmt: skip
 _MEETINGS = (
     "{} met {} before {} left.",
     "{} called {} at noon, and {} was happy.",
@@ -126,16 +64,17 @@ class _Phrase:
             yield from dependent.words(self)
 
 
-def parsed_sentences(count: int, random: Random) -> list[Sentence]:
-    return [_flattened(_clause(random)) for _ in range(count)]
+def parsed_sentences(count: int, rng: Random) -> list[Sentence]:
+    return [_flattened(_clause(rng)) for _ in range(count)]
 
 
-def pronoun_pairs(count: int, random: Random) -> list[CorefExample]:
+def pronoun_pairs(count: int, rng: Random) -> list[CorefExample]:
     """Each sentence comes with "he" and with "she", so a head that ignores the pronoun is right half the time."""
     examples = []
     for number in range(count):
-        people = [(random.choice(_WOMEN), "she"), (random.choice(_MEN), "he")]
-        people = people[:: 1 if number // len(_MEETINGS) % 2 else -1]
+        people = [(rng.choice(_WOMEN), "she"), (rng.choice(_MEN), "he")]
+        if number // len(_MEETINGS) % 2 == 0:
+            people.reverse()
         parts = _MEETINGS[number % len(_MEETINGS)].split("{}")
         for right, (_, pronoun) in enumerate(people):
             pieces = [parts[0], people[0][0], parts[1], people[1][0], parts[2], pronoun, parts[3]]
@@ -147,24 +86,28 @@ def pronoun_pairs(count: int, random: Random) -> list[CorefExample]:
     return examples
 
 
-def _clause(random: Random) -> _Phrase:
-    def place(relation: str, chance: float) -> list[_Phrase]:
-        preposition = _Phrase(random.choice(_PREPOSITIONS), "case")
-        phrase = _noun(random, _PLACES, _OF_THINGS, _TOWN_PARTS, relation, before=[preposition])
-        return [phrase] * (random.random() < chance)
+def _clause(rng: Random) -> _Phrase:
+    def location(relation: str, probability: float) -> list[_Phrase]:
+        preposition = _Phrase(rng.choice(_PREPOSITIONS), "case")
+        phrase = _noun(rng, _PLACES, _OF_THINGS, _TOWN_PARTS, relation, before=[preposition])
+        return [phrase] if rng.random() < probability else []
 
-    subject = _noun(random, _PEOPLE, _OF_PEOPLE, _TOWN_PARTS, "nsubj", after=place("", 0.3))
-    helpers = [_Phrase(word, "aux") for word in random.choice(_AUXILIARIES)]
-    adverb = [_Phrase(random.choice(_ADVERBS), "advmod")] * (random.random() < 0.6)
-    slot = random.randrange(3)
-    helpers[min(1, len(helpers)) : 1] = adverb * (slot == 0)
-    before = [*adverb * (slot == 1), *place("obl", 0.25), subject, *helpers]
-    after = [_noun(random, _THINGS, _OF_THINGS, _MATERIALS, "obj"), *adverb * (slot == 2), _Phrase(".")]
-    return _Phrase(random.choice(_VERBS), "", before, after)
+    subject = _noun(rng, _PEOPLE, _OF_PEOPLE, _TOWN_PARTS, "nsubj", after=location("", 0.3))
+    auxiliaries = [_Phrase(word, "aux") for word in rng.choice(_AUXILIARIES)]
+    adverb = _Phrase(rng.choice(_ADVERBS), "advmod")
+    has_adverb = rng.random() < 0.6
+    slot = rng.randrange(3)
+    fronted = location("obl", 0.25)
+    after = [_noun(rng, _THINGS, _OF_THINGS, _MATERIALS, "obj")]
+    if has_adverb:
+        # After the first auxiliary, at the start of the sentence, or after the object.
+        phrases, index = [(auxiliaries, 1), (fronted, 0), (after, 1)][slot]
+        phrases.insert(index, adverb)
+    return _Phrase(rng.choice(_VERBS), "", [*fronted, subject, *auxiliaries], [*after, _Phrase(".")])
 
 
 def _noun(
-    random: Random,
+    rng: Random,
     nouns: Sequence[str],
     adjectives: Sequence[str],
     compounds: Sequence[str],
@@ -172,27 +115,30 @@ def _noun(
     before: Sequence[_Phrase] = (),
     after: Sequence[_Phrase] = (),
 ) -> _Phrase:
-    if random.random() < 0.35:
-        first = _Phrase(random.choice(("my", "his", "her", "their", "our", "your")), "nmod:poss")
+    if rng.random() < 0.35:
+        first = _Phrase(rng.choice(("my", "his", "her", "their", "our", "your")), "nmod:poss")
     else:
-        first = _Phrase(random.choice(("the", "the", "this", "that", "another")), "det")
-    kinds = sorted(random.sample(range(len(adjectives)), random.choice((0, 0, 0, 1, 1, 2, 3))))
-    described = [_Phrase(random.choice(adjectives[kind].split()), "amod") for kind in kinds]
-    compound = [_Phrase(random.choice(compounds))] * (random.random() < 0.25)
-    return _Phrase(random.choice(nouns), relation, [*before, first, *described, *compound], after)
+        first = _Phrase(rng.choice(("the", "the", "this", "that", "another")), "det")
+    kinds = sorted(rng.sample(range(len(adjectives)), rng.choice((0, 0, 0, 1, 1, 2, 3))))
+    described = [_Phrase(rng.choice(adjectives[kind].split()), "amod") for kind in kinds]
+    compound = _Phrase(rng.choice(compounds))
+    if rng.random() < 0.25:
+        described.append(compound)
+    return _Phrase(rng.choice(nouns), relation, [*before, first, *described], after)
 
 
 def _flattened(root: _Phrase) -> Sentence:
     phrases, governors = zip(*root.words(), strict=True)
-    places = {id(phrase): place for place, phrase in enumerate(phrases)}
-    text, spans = "", []
+    indices = {id(phrase): index for index, phrase in enumerate(phrases)}
+    text = ""
+    spans = []
     for phrase in phrases:
-        text += " " * (bool(text) and phrase.word != ".") + phrase.word
+        text += f" {phrase.word}" if text and phrase.word != "." else phrase.word
         spans.append((len(text) - len(phrase.word), len(text)))
     text = _capitalised(text)
     return Sentence(
         tuple(text[start:end] for start, end in spans),
-        tuple(places.get(id(governor), -1) for governor in governors),
+        tuple(indices.get(id(governor), -1) for governor in governors),
         tuple(phrase.relation for phrase in phrases),
         text,
         tuple(spans),

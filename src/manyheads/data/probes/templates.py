@@ -7,43 +7,12 @@ from random import Random
 from manyheads.data.tokenizing import Encoded, Tokenizing
 
 _FILLERS = [
-    "cat",
-    "red",
-    "town",
-    "old",
-    "work",
-    "day",
-    "line",
-    "water",
-    "house",
-    "time",
-    "book",
-    "road",
-    "hand",
-    "light",
-]
+    "cat", "red", "town", "old", "work", "day", "line", "water", "house", "time", "book", "road", "hand", "light",
+]  # fmt: skip
 _NAMES = [
-    "John",
-    "Mary",
-    "Tom",
-    "James",
-    "Dan",
-    "Paul",
-    "Sarah",
-    "Alice",
-    "Bob",
-    "Kate",
-    "Mark",
-    "Anna",
-    "David",
-    "Laura",
-    "Peter",
-    "Emma",
-    "Jack",
-    "Sam",
-    "Henry",
-    "Susan",
-]
+    "John", "Mary", "Tom", "James", "Dan", "Paul", "Sarah", "Alice", "Bob", "Kate", "Mark", "Anna", "David", "Laura",
+    "Peter", "Emma", "Jack", "Sam", "Henry", "Susan",
+]  # fmt: skip
 _IOI_TEMPLATES = (
     "When {} and {} went to the market, {} gave a coin to",
     "After {} and {} left, {} sent a long letter to",
@@ -66,7 +35,8 @@ _SUCCESSOR_TEMPLATES = (
     "It went {}, then {}, and then",
     "First {}, then {}, and after that",
 )
-_FEWEST_NAMES, _SHORTEST_SERIES = 4, 6
+_FEWEST_NAMES = 4
+_SHORTEST_SERIES = 6
 
 
 @dataclass(frozen=True)
@@ -91,7 +61,7 @@ class SuccessorProbe:
     encoded: Encoded
     latest: int  # the position of the second
     series: list[int]  # its tokens
-    due: int  # a place in the series
+    due: int  # an index into the series
 
 
 def fits(tokenizing: Tokenizing, encoded: Encoded) -> bool:
@@ -103,21 +73,23 @@ def fits(tokenizing: Tokenizing, encoded: Encoded) -> bool:
     )
 
 
-def bracket_probes(tokenizing: Tokenizing, count: int, random: Random) -> list[BracketProbe]:
+def bracket_probes(tokenizing: Tokenizing, count: int, rng: Random) -> list[BracketProbe]:
     """A probe has one kind of bracket, so that only depth can tell which opening one is meant."""
     probes = []
     for number in range(count):
         opening, closing = "[]" if number % 3 == 2 else "()"
         unclosed: list[int] = []
-        text, pairs, left = random.choice(_FILLERS), [], 5
+        text = rng.choice(_FILLERS)
+        pairs = []
+        left = 5
         while left or unclosed:
-            if left and (not unclosed or random.random() < 1 - len(unclosed) / 4):
+            if left and (not unclosed or rng.random() < 1 - len(unclosed) / 4):
                 unclosed.append(len(text) + 1)
-                text += f" {opening}{' '.join(random.sample(_FILLERS, random.randint(1, 6)))}"
+                text += f" {opening}{' '.join(rng.sample(_FILLERS, rng.randint(1, 6)))}"
                 left -= 1
             else:
                 pairs.append((unclosed.pop(), len(text)))
-                text += f"{closing} {' '.join(random.sample(_FILLERS, random.randint(1, 2)))}"
+                text += f"{closing} {' '.join(rng.sample(_FILLERS, rng.randint(1, 2)))}"
         encoded = tokenizing.encode(text)
         indices = [[encoded.covering(start, start + 1) for start in pair] for pair in pairs]
         if fits(tokenizing, encoded) and all(first and second for first, second in indices):
@@ -125,41 +97,42 @@ def bracket_probes(tokenizing: Tokenizing, count: int, random: Random) -> list[B
     return probes
 
 
-def ioi_probes(tokenizing: Tokenizing, count: int, random: Random, ending: str = "") -> list[IOIProbe]:
+def ioi_probes(tokenizing: Tokenizing, count: int, rng: Random, ending: str = "") -> list[IOIProbe]:
     """Each pair of names plays both parts (Wang et al. 2022). None, if the tokenizer splits nearly all names."""
     names = [name for name in _NAMES if _token(tokenizing, name) is not None]
     probes = []
     for number in range(count // 2 if len(names) >= _FEWEST_NAMES else 0):
-        pair = random.sample(names, 2)
+        pair = rng.sample(names, 2)
         for giver in range(2):
             text = _IOI_TEMPLATES[number % len(_IOI_TEMPLATES)].format(*pair, pair[giver]) + ending
             encoded = tokenizing.encode(text)
             if fits(tokenizing, encoded):
-                first, second = (_place(encoded, text.index(f" {name} ") + len(name)) for name in pair)
+                first, second = (_position(encoded, text.index(f" {name} ") + len(name)) for name in pair)
                 probes.append(IOIProbe(encoded, *((first, second) if giver else (second, first))))
     return probes
 
 
-def successor_probes(tokenizing: Tokenizing, each: int, random: Random) -> list[SuccessorProbe]:
-    """`each` probes from every series that begins with enough whole tokens."""
+def successor_probes(tokenizing: Tokenizing, per_series: int, rng: Random) -> list[SuccessorProbe]:
+    """`per_series` probes from every series that begins with enough whole tokens."""
     probes: list[SuccessorProbe] = []
     for line in _SERIES:
         words = line.split()
         series = _whole_tokens(tokenizing, words)
         dues = range(2, len(series)) if len(series) >= _SHORTEST_SERIES else range(0)
-        for due in random.sample(dues, min(each, len(dues))):
+        for due in rng.sample(dues, min(per_series, len(dues))):
             template = _SUCCESSOR_TEMPLATES[len(probes) % len(_SUCCESSOR_TEMPLATES)]
             encoded = tokenizing.encode(template.format(*words[due - 2 : due]))
             if fits(tokenizing, encoded):
                 end = len(encoded.text) - len(template.rpartition("{}")[2])
-                probes.append(SuccessorProbe(encoded, _place(encoded, end - 1), series, due))
+                probes.append(SuccessorProbe(encoded, _position(encoded, end - 1), series, due))
     return probes
 
 
 def _whole_tokens(tokenizing: Tokenizing, words: Sequence[str]) -> list[int]:
     tokens = []
     for word in words:
-        if (token := _token(tokenizing, word)) is None:
+        token = _token(tokenizing, word)
+        if token is None:
             break
         tokens.append(token)
     return tokens
@@ -171,5 +144,5 @@ def _token(tokenizing: Tokenizing, word: str) -> int | None:
     return added[0] if len(added) == 1 and added[0] not in tokenizing.special_ids else None
 
 
-def _place(encoded: Encoded, character: int) -> int:
+def _position(encoded: Encoded, character: int) -> int:
     return encoded.covering(character, character + 1)[-1]

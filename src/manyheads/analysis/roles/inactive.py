@@ -1,0 +1,33 @@
+"""Heads that do little: sinks (Gu et al. 2024), and heads whose output is nearly constant and irrelevant."""
+
+from statistics import fmean
+
+from manyheads.analysis.inspection import Evidence, Findings
+from manyheads.analysis.roles.evidence import RoleContext, label_heads
+from manyheads.analysis.roles.registry import ROLES
+
+_VARIATION = 0.03
+_SHARE_OF_MEAN_IMPORTANCE = 0.1
+
+
+def sink_role(context: RoleContext) -> Findings:
+    return {"sink": label_heads(context.pattern_means["sink"], 0.0)}
+
+
+def idle_role(context: RoleContext) -> Findings:
+    """A specialist is never idle: an induction head does nothing on most text, and yet the model needs it."""
+    measured = context.measured
+    if not measured.importance:
+        return {}
+    mean = fmean(measured.importance.values())
+    evidence = {}
+    for head, variation in measured.statistics["output_size"].items():
+        share = measured.importance[head] / mean if mean else 0.0
+        specialist = any(ROLES[role].speciality for role in measured.roles_of(head))
+        earned = variation <= _VARIATION and share <= _SHARE_OF_MEAN_IMPORTANCE and not specialist
+        detail = (
+            f"Its importance is {share:.0%} of the mean head's. An idle head has at most "
+            f"{_SHARE_OF_MEAN_IMPORTANCE:.0%}, and no speciality."
+        )
+        evidence[head] = Evidence(variation, None, _VARIATION, earned, detail)
+    return {"idle": evidence}

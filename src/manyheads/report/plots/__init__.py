@@ -1,0 +1,1 @@
+"""Results as matplotlib figures. matplotlib is slow to import, so import these where they are used."""
