@@ -15,7 +15,9 @@ def scripted():
 
         def note_ids(_, __, inputs):
             lengths = inputs["attention_mask"].sum(1)
-            rows[:] = [ids[:length].tolist() for ids, length in zip(inputs["input_ids"], lengths, strict=True)]
+            rows[:] = [
+                ids[:length].tolist() for ids, length in zip(inputs["input_ids"], lengths, strict=True)
+            ]
 
         def replace(_, pattern):
             pattern = torch.zeros_like(pattern)

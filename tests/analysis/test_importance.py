@@ -4,8 +4,8 @@ import pytest
 import torch
 from scipy.stats import spearmanr
 
-from manyheads.analysis.importance.ranker import Ranker
 from manyheads.analysis.importance.ov_norm import writes_little
+from manyheads.analysis.importance.ranker import Ranker
 from manyheads.evaluation.task import Task
 from manyheads.heads import HeadId
 from manyheads.models.hooks.relevance import propagating_relevance

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import manyheads
-from manyheads.analysis.roles.evidence import RoleContext
 from manyheads.analysis.census import probe_roles
 from manyheads.analysis.roles.bracket import bracket_role
 from manyheads.analysis.roles.coreference import coreference_role
+from manyheads.analysis.roles.evidence import RoleContext
 from manyheads.analysis.roles.syntax import syntactic_role
 from manyheads.data.probes.grammar import parsed_sentences, pronoun_pairs
 from manyheads.data.probes.templates import bracket_probes, ioi_probes, successor_probes

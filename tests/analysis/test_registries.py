@@ -39,7 +39,9 @@ def extended(tmp_path, monkeypatch):
     for package, name, source in ((roles, "three_back", ROLE_MODULE), (importance, "depth", METHOD_MODULE)):
         (tmp_path / f"{name}.py").write_text(source)
         monkeypatch.setattr(package, "__path__", [*package.__path__, str(tmp_path)])
-    monkeypatch.setitem(ROLES, "three_back", Role("Three back", "A new role.", "three_back:three_back_role", True))
+    monkeypatch.setitem(
+        ROLES, "three_back", Role("Three back", "A new role.", "three_back:three_back_role", True)
+    )
     monkeypatch.setitem(METHODS, "by-depth", Method("By depth", "A new method.", "depth:depth"))
     hand_built().save_pretrained(tmp_path / "model")
     tiny_tokenizer().save_pretrained(tmp_path / "model")
@@ -70,5 +72,7 @@ run(["inspect", "--help"])
 run(["rank", "--help"])
 assert not {"torch", "transformers"} & set(sys.modules)
 """
-    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    printed = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    ).stdout
     assert (printed.count("newmethod"), printed.count("newrole")) == (2, 1)

@@ -1,7 +1,5 @@
 import csv
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -160,7 +158,9 @@ def test_the_pages_limits_hold_on_both_sides():
 
     with pytest.raises(ManyheadsError, match="2,049 tokens, past the page's limit of 2,048"):
         show(tiny_model("llama", max_position_embeddings=4096), 2048)
-    many_heads = tiny_model("llama", max_position_embeddings=4096, num_attention_heads=32, num_hidden_layers=3)
+    many_heads = tiny_model(
+        "llama", max_position_embeddings=4096, num_attention_heads=32, num_hidden_layers=3
+    )
     assert len(show(many_heads, 9).heads) == 96
     with pytest.raises(ManyheadsError, match="maps of these texts"):
         show(many_heads, 2000)

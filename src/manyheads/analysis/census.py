@@ -57,7 +57,9 @@ def take_census(
         statistics |= {"direct_effect": effects.direct, "patch_effect": effects.patched}
         measured.notes += effects.notes
 
-    context = RoleContext(tokenizing, seed, examples, options.treebank, options.coref, pattern_means, measured)
+    context = RoleContext(
+        tokenizing, seed, examples, options.treebank, options.coref, pattern_means, measured
+    )
     _measure_roles(context)
     try:
         require_circuits(hooked)
@@ -93,7 +95,9 @@ def _measure_roles(context: RoleContext) -> None:
             context.measured.notes.append(f"{subject} not measured: {reason}.")
 
 
-def _measure_patterns(tokenizing: Tokenizing, examples: Sequence[Example]) -> tuple[dict[str, Mean], PatternProducts]:
+def _measure_patterns(
+    tokenizing: Tokenizing, examples: Sequence[Example]
+) -> tuple[dict[str, Mean], PatternProducts]:
     hooked = tokenizing.hooked
     products = PatternProducts(tokenizing)
 

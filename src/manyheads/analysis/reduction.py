@@ -1,7 +1,7 @@
 """Reduce each layer's patterns to a few numbers a head as they pass, so that no map is kept."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import TypeVar
@@ -135,4 +135,8 @@ def batched(
 
 def by_head(values: dict[Layer, Tensor]) -> dict[HeadId, float]:
     """From one number a head in each layer to one flat mapping."""
-    return {head: value for layer, row in values.items() for head, value in zip(layer.heads, row.tolist(), strict=True)}
+    return {
+        head: value
+        for layer, row in values.items()
+        for head, value in zip(layer.heads, row.tolist(), strict=True)
+    }

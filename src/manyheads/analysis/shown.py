@@ -49,7 +49,9 @@ def prepare_texts(
     else:
         sources = [_encoded(tokenizing, text, "--text") for text in texts]
     outputs: Sequence[str | None] = targets or [None for _ in sources]
-    shown_texts = [_shown_text(tokenizing, source, target) for source, target in zip(sources, outputs, strict=True)]
+    shown_texts = [
+        _shown_text(tokenizing, source, target) for source, target in zip(sources, outputs, strict=True)
+    ]
     size = 0
     for shown in shown_texts:
         for layer in hooked.layers:

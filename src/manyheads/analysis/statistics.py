@@ -28,10 +28,12 @@ _STATISTICS = {
         "OV copying", "From -1 to 1: how far attending to a token raises that same token's logit."
     ),
     "direct_effect": Statistic(
-        "Direct effect", "What it adds directly to the right answer's logit over the wrong one's, on your prompts."
+        "Direct effect",
+        "What it adds directly to the right answer's logit over the wrong one's, on your prompts.",
     ),
     "patch_effect": Statistic(
-        "Patch effect", "How much of that logit difference is lost when its output comes from the corrupted prompt."
+        "Patch effect",
+        "How much of that logit difference is lost when its output comes from the corrupted prompt.",
     ),
 }
 

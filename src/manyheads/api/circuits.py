@@ -2,11 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import combinations
 from typing import Any
 
-from manyheads.report.summaries.blocks import summary_html
-from manyheads.report.summaries.circuits import circuits_summary
 from manyheads.analysis.circuits.assembly import CircuitOptions, require_circuits, study_circuits
 from manyheads.analysis.circuits.wiring import PORTS, HeadCircuit, Partner, Wiring
 from manyheads.api.result import Result, index_of, with_ids
@@ -14,11 +11,12 @@ from manyheads.data.corpus import DataOptions, read_corpus
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
 from manyheads.files.records import Columns
-from manyheads.heads import parse_head, parse_heads, require_known
+from manyheads.heads import parse_heads, require_known
 from manyheads.models.loading import LoadOptions
 from manyheads.models.opening import ModelSource, open_model
 from manyheads.models.weights.rotary import has_rope
-from manyheads.report.tables import html_table
+from manyheads.report.summaries.blocks import summary_html
+from manyheads.report.summaries.circuits import circuits_summary
 
 _TOKENS = 512
 _CONTEXT = 128
@@ -116,7 +114,9 @@ class Circuits(Result):
 
 def _described(name: str, circuit: HeadCircuit) -> CircuitHead:
     def named(ports: dict[str, list[Partner]]) -> dict[str, list[Composition]]:
-        return {port: [Composition(str(partner.head), partner.score) for partner in ports[port]] for port in PORTS}
+        return {
+            port: [Composition(str(partner.head), partner.score) for partner in ports[port]] for port in PORTS
+        }
 
     partners: dict[str, Any] = {"composes_with": named(circuit.composes_with), "feeds": named(circuit.feeds)}
     return CircuitHead(name, **vars(circuit) | partners)

@@ -1,36 +1,32 @@
 """`manyheads.inspect` and its result."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from manyheads.analysis.census import CensusOptions, take_census
 from manyheads.analysis.importance.registry import method_named
-from manyheads.analysis.shown import attention_maps, prepare_texts
 from manyheads.analysis.inspection import Inspection, LayerOutline
-from dataclasses import dataclass
-from os import PathLike
-from pathlib import Path
-from typing import Any
-
 from manyheads.analysis.roles.registry import ROLES
+from manyheads.analysis.shown import attention_maps, prepare_texts
 from manyheads.api.circuits import FoundCircuit
 from manyheads.api.result import Result, index_of, with_ids
-from manyheads.errors import ManyheadsError
-from manyheads.files.atomic import write_file
-from manyheads.files.csv_output import write_csv
-from manyheads.heads import HeadId, parse_head, require_known
-from manyheads.report.page.data import notebook_html, page_html
 from manyheads.api.trace import PromptSource, given_prompts
 from manyheads.data.corpus import DataOptions, read_corpus
 from manyheads.data.prompts import tokenize_prompts
 from manyheads.data.tokenizing import Tokenizing
+from manyheads.errors import ManyheadsError
+from manyheads.files.atomic import write_file
 from manyheads.files.coref import read_coref
+from manyheads.files.csv_output import write_csv
 from manyheads.files.records import Columns
 from manyheads.files.treebank import read_treebank
+from manyheads.heads import HeadId
 from manyheads.models.loading import LoadOptions
 from manyheads.models.opening import ModelSource, open_model
+from manyheads.report.page.data import notebook_html, page_html
 
 _TOKENS = 2048
 _CONTEXT = 128

@@ -5,10 +5,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
-from manyheads.analysis.importance.registry import METHODS, method_named
-from manyheads.report.summaries.blocks import summary_html
-from manyheads.report.summaries.ranking import ranking_summary
 from manyheads.analysis.importance.ranker import Ranker, require_rankable
+from manyheads.analysis.importance.registry import METHODS, method_named
 from manyheads.api.result import Result, index_of
 from manyheads.data.corpus import Corpus, DataOptions, read_corpus
 from manyheads.edit.pruning.curve import CurvePoint, quality_curve
@@ -16,10 +14,12 @@ from manyheads.errors import ManyheadsError
 from manyheads.evaluation.quality import held_out_tokens
 from manyheads.files.atomic import write_file
 from manyheads.files.records import Columns
-from manyheads.heads import HeadId, parse_head, require_known
+from manyheads.heads import HeadId, parse_head
 from manyheads.models.loading import LoadOptions
 from manyheads.models.opening import ModelSource, open_model
-from manyheads.report.tables import html_image, html_table
+from manyheads.report.summaries.blocks import summary_html
+from manyheads.report.summaries.ranking import ranking_summary
+from manyheads.report.tables import html_image
 from manyheads.runtime.distributed import process_group
 
 _TOKENS = 2048

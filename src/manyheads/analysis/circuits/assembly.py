@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from manyheads.errors import ManyheadsError
 from manyheads.analysis.circuits.composition import LayerFactors, composition
 from manyheads.analysis.circuits.induction import induction_circuits
 from manyheads.analysis.circuits.likeness import PatternProducts, likeness
 from manyheads.analysis.circuits.maps import layer_maps
 from manyheads.analysis.circuits.vocabulary import Vocabulary
 from manyheads.analysis.circuits.wiring import PORTS, HeadCircuit, Likeness, Partner, Wiring
+from manyheads.analysis.inspection import Findings
 from manyheads.analysis.outputs import head_outputs
 from manyheads.analysis.reduction import observe, require_heads
-from manyheads.analysis.inspection import Findings
 from manyheads.analysis.roles.repeats import repeat_probes, repeat_roles
 from manyheads.data.tokenizing import Tokenizing
+from manyheads.errors import ManyheadsError
 from manyheads.heads import HeadId
 from manyheads.models.batch import Example
 from manyheads.models.kinds import Kind
@@ -49,7 +49,9 @@ def require_circuits(hooked: HookedModel) -> None:
     require_memory(5 * 4 * numbers, hooked.device, "circuits", "use a machine or a device with more")
 
 
-def study_circuits(tokenizing: Tokenizing, examples: Sequence[Example], seed: int, options: CircuitOptions) -> Wiring:
+def study_circuits(
+    tokenizing: Tokenizing, examples: Sequence[Example], seed: int, options: CircuitOptions
+) -> Wiring:
     """The wiring without a census around it."""
     hooked = tokenizing.hooked
     patterns = PatternProducts(tokenizing)

@@ -43,7 +43,9 @@ class _Reader:
     read_point: ReadPoint
 
 
-def composition(streams: Streams, layers: Sequence[LayerFactors]) -> dict[str, Float[Tensor, "earlier later"]]:
+def composition(
+    streams: Streams, layers: Sequence[LayerFactors]
+) -> dict[str, Float[Tensor, "earlier later"]]:
     """By port, over the heads of `layers` in order. NaN where the one head's output cannot reach the other."""
     sizes = [len(factors.writing) for factors in layers]
     numbers = torch.arange(sum(sizes)).split(sizes)
@@ -53,13 +55,17 @@ def composition(streams: Streams, layers: Sequence[LayerFactors]) -> dict[str, F
     for index, factors in enumerate(layers):
         for port in PORTS:
             read_point = (
-                streams.query_read_point(factors.layer) if port == "q" else streams.key_read_point(factors.layer)
+                streams.query_read_point(factors.layer)
+                if port == "q"
+                else streams.key_read_point(factors.layer)
             )
             stages[read_point.in_decoder, read_point.depth].append(_Reader(index, port, read_point))
 
     written = [(factors.writing, streams.depth(factors.layer)) for factors in layers]
     for (in_decoder, depth), readers in sorted(stages.items()):
-        writers = [index for index in range(readers[-1].index) if layers[index].layer.in_decoder == in_decoder]
+        writers = [
+            index for index in range(readers[-1].index) if layers[index].layer.in_decoder == in_decoder
+        ]
         for index in writers:
             if written[index][1] < depth:
                 written[index] = streams.carried(*written[index], readers[0].read_point), depth

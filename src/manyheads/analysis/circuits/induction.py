@@ -7,8 +7,8 @@ from functools import cache
 from manyheads.analysis.circuits.composition import LayerFactors
 from manyheads.analysis.circuits.maps import layer_maps
 from manyheads.analysis.circuits.wiring import InductionCircuit
-from manyheads.analysis.reduction import PatternView, Term, mean_scores
 from manyheads.analysis.inspection import Findings
+from manyheads.analysis.reduction import PatternView, Term, mean_scores
 from manyheads.analysis.roles.repeats import RepeatProbes, induction_term
 from manyheads.heads import HeadId
 from manyheads.models.hooks.sites import ablated, recording

@@ -1,9 +1,8 @@
 """The exact divergence from the intact model without one head, or with only one left in its layer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from manyheads.analysis.importance.ranker import Ranker
 from manyheads.analysis.sweep import Trial, sweep
@@ -26,7 +25,9 @@ def solo(ranker: Ranker) -> dict[HeadId, float]:
     return _divergences(ranker, "Each head alone", lambda layer, head: {*layer.heads} - {head})
 
 
-def _divergences(ranker: Ranker, description: str, removed: Callable[[Layer, HeadId], set[HeadId]]) -> dict[HeadId, float]:
+def _divergences(
+    ranker: Ranker, description: str, removed: Callable[[Layer, HeadId], set[HeadId]]
+) -> dict[HeadId, float]:
     task = ranker.task
     means = ranker.replacements()
     predictions = []

@@ -1,19 +1,15 @@
 """A second-order estimate, from one backward pass, of the divergence that mean-ablating a head would cause."""
 
-from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from manyheads.analysis.importance.ranker import Ranker
 from manyheads.analysis.gradients import head_gradients
+from manyheads.analysis.importance.ranker import Ranker
 from manyheads.analysis.reduction import by_head
-from manyheads.evaluation.task import Task
 from manyheads.heads import HeadId
-from manyheads.models.batch import Batch
-from manyheads.models.layers import Layer
 from manyheads.runtime.distributed import all_sum, sharded_batches
 
 _WINDOW = 4

@@ -1,17 +1,13 @@
 """Each head's relevance to the top logit (Voita et al. 2019), under the rules of `models.hooks.relevance`."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from manyheads.analysis.importance.ranker import Ranker
 from manyheads.analysis.gradients import head_gradients
+from manyheads.analysis.importance.ranker import Ranker
 from manyheads.analysis.reduction import by_head
 from manyheads.evaluation.distributions import Categorical
-from manyheads.evaluation.task import Task
 from manyheads.heads import HeadId
-from manyheads.models.batch import Batch
 from manyheads.models.hooks.relevance import propagating_relevance
 from manyheads.progress import track
 from manyheads.runtime.distributed import all_sum, shard

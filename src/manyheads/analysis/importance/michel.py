@@ -1,14 +1,13 @@
 """The loss's sensitivity to a gate on each head (Michel et al. 2019)."""
 
-from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from manyheads.analysis.importance.ranker import Ranker
 from manyheads.analysis.gradients import head_gradients
+from manyheads.analysis.importance.ranker import Ranker
 from manyheads.analysis.reduction import by_head
 from manyheads.evaluation.distributions import Categorical
 from manyheads.evaluation.task import Task

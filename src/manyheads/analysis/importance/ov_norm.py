@@ -4,12 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from manyheads.analysis.importance.ranker import Ranker
 from manyheads.analysis.circuits.maps import layer_maps
 from manyheads.analysis.circuits.wiring import WritesLittle
+from manyheads.analysis.importance.ranker import Ranker
 from manyheads.analysis.reduction import by_head
 from manyheads.heads import HeadId
-from manyheads.models.model import HookedModel
 from manyheads.models.weights.norms import Streams
 
 Scores = Mapping[HeadId, float]
@@ -18,7 +17,12 @@ Scores = Mapping[HeadId, float]
 def ov_norm(ranker: Ranker) -> dict[HeadId, float]:
     hooked = ranker.hooked
     streams = Streams(hooked)
-    return by_head({layer: layer_maps(hooked, streams, layer).ov.writing().norm(dim=(1, 2)) for layer in hooked.live_layers})
+    return by_head(
+        {
+            layer: layer_maps(hooked, streams, layer).ov.writing().norm(dim=(1, 2))
+            for layer in hooked.live_layers
+        }
+    )
 
 
 def writes_little(statistics: Mapping[str, Scores], importance: Scores) -> dict[str, WritesLittle]:

@@ -29,7 +29,9 @@ def require_rankable(hooked: HookedModel, name: str) -> None:
 class Ranker:
     """What a method is given. The methods share its batches and its mean outputs."""
 
-    def __init__(self, hooked: HookedModel, examples: Sequence[Example], seed: int, to_zero: bool = False) -> None:
+    def __init__(
+        self, hooked: HookedModel, examples: Sequence[Example], seed: int, to_zero: bool = False
+    ) -> None:
         self.hooked = hooked
         self.task = Task(hooked)
         self.seed = seed

@@ -45,7 +45,10 @@ METHODS = {
         "Michel", "The mean absolute gradient at the head's gate, normalised in each layer.", "michel:michel"
     ),
     "lrp": Method(
-        "LRP", "The mean absolute relevance of the head's output to the top logit.", "lrp:lrp", needs_weights=True
+        "LRP",
+        "The mean absolute relevance of the head's output to the top logit.",
+        "lrp:lrp",
+        needs_weights=True,
     ),
     "ov-norm": Method(
         "OV norm",

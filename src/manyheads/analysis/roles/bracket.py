@@ -8,9 +8,11 @@ import torch
 
 from manyheads.analysis.inspection import Evidence, Findings
 from manyheads.analysis.reduction import PatternView, Term, batched, mean_scores
-from manyheads.analysis.roles.evidence import RoleContext, UnmeasurableError, label_heads, require_logits, unmeasurable_if_refused
+from manyheads.analysis.roles.evidence import (
+    RoleContext,
+    UnmeasurableError,
+)
 from manyheads.data.probes.templates import bracket_probes
-from manyheads.data.tokenizing import Tokenizing
 from manyheads.heads import HeadId
 
 _PROBES = 8

@@ -1,19 +1,20 @@
 """Heads that take a pronoun to its antecedent (Clark et al. 2019)."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from random import Random
 
 import torch
 from torch import Tensor
 
-from random import Random
+from manyheads.analysis.inspection import CoreferenceScore, Evidence, Findings
+from manyheads.analysis.reduction import PatternView, batched, observe
+from manyheads.analysis.roles.evidence import (
+    RoleContext,
+    UnmeasurableError,
+)
+from manyheads.analysis.roles.words import between_words, words_of
 from manyheads.data.probes.grammar import pronoun_pairs
 from manyheads.data.probes.templates import fits
-from manyheads.analysis.inspection import Evidence, Findings, CoreferenceScore
-from manyheads.analysis.reduction import PatternView, batched, observe
-from manyheads.analysis.roles.evidence import RoleContext, UnmeasurableError, label_heads, require_logits, unmeasurable_if_refused
-from manyheads.analysis.roles.words import between_words, words_of
-from manyheads.data.tokenizing import Tokenizing
 from manyheads.files.coref import CorefExample
 from manyheads.heads import HeadId
 from manyheads.models.layers import Layer

@@ -1,6 +1,6 @@
 """What a role's function is given, and how it turns scores into labels."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -54,9 +54,7 @@ def require_logits(hooked: HookedModel) -> None:
         raise UnmeasurableError("the unembedding is not a plain matrix")
 
 
-def label_heads(
-    mean: Mean, at_least: float
-) -> dict[HeadId, Evidence]:
+def label_heads(mean: Mean, at_least: float) -> dict[HeadId, Evidence]:
     """Label the heads that reach `at_least` and stand clear of chance."""
     evidence = {}
     for head, score in mean.by_head.items():

@@ -9,11 +9,14 @@ from torch import Tensor
 
 from manyheads.analysis.inspection import Evidence, Findings
 from manyheads.analysis.reduction import batched
-from manyheads.analysis.roles.evidence import RoleContext, UnmeasurableError, label_heads, require_logits, unmeasurable_if_refused
+from manyheads.analysis.roles.evidence import (
+    RoleContext,
+    UnmeasurableError,
+    require_logits,
+)
 from manyheads.analysis.tracing.effects import direct_effects
 from manyheads.data.probes.templates import IOIProbe, ioi_probes
 from manyheads.data.prompts import TokenizedPrompt
-from manyheads.data.tokenizing import Tokenizing
 from manyheads.models.batch import Batch
 from manyheads.models.hooks.sites import add_hook
 from manyheads.models.kinds import Kind

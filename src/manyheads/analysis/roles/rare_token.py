@@ -6,9 +6,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from manyheads.analysis.inspection import Evidence, Findings
+from manyheads.analysis.inspection import Findings
 from manyheads.analysis.reduction import PatternView, Term, mean_scores
-from manyheads.analysis.roles.evidence import RoleContext, UnmeasurableError, label_heads, require_logits, unmeasurable_if_refused
+from manyheads.analysis.roles.evidence import (
+    RoleContext,
+    label_heads,
+)
 from manyheads.data.sampling import spread_evenly
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.models.batch import Example

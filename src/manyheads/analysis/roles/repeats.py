@@ -10,7 +10,11 @@ import torch
 
 from manyheads.analysis.inspection import Evidence, Findings
 from manyheads.analysis.reduction import Mean, PatternView, Term, mean_scores
-from manyheads.analysis.roles.evidence import RoleContext, UnmeasurableError, label_heads, require_logits, unmeasurable_if_refused
+from manyheads.analysis.roles.evidence import (
+    RoleContext,
+    label_heads,
+    unmeasurable_if_refused,
+)
 from manyheads.data.probes.repeats import longest_run, random_runs
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.heads import HeadId

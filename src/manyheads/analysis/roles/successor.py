@@ -10,9 +10,12 @@ from torch import Tensor
 
 from manyheads.analysis.inspection import Evidence, Findings
 from manyheads.analysis.reduction import batched
-from manyheads.analysis.roles.evidence import RoleContext, UnmeasurableError, label_heads, require_logits, unmeasurable_if_refused
+from manyheads.analysis.roles.evidence import (
+    RoleContext,
+    UnmeasurableError,
+    require_logits,
+)
 from manyheads.data.probes.templates import SuccessorProbe, successor_probes
-from manyheads.data.tokenizing import Tokenizing
 from manyheads.models.batch import Batch
 from manyheads.models.hooks.sites import add_hook, recording
 from manyheads.models.kinds import Kind

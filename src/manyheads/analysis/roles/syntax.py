@@ -1,20 +1,21 @@
 """Heads that follow a dependency relation (Clark et al. 2019, Voita et al. 2019)."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
+from random import Random
 
 import torch
 from torch import Tensor
 
-from random import Random
-from manyheads.data.probes.grammar import parsed_sentences
-from manyheads.data.probes.templates import fits
 from manyheads.analysis.inspection import Evidence, Findings, RelationScore
 from manyheads.analysis.reduction import PatternView, batched, observe
-from manyheads.analysis.roles.evidence import RoleContext, UnmeasurableError, label_heads, require_logits, unmeasurable_if_refused
+from manyheads.analysis.roles.evidence import (
+    RoleContext,
+    UnmeasurableError,
+)
 from manyheads.analysis.roles.words import Words, between_words, words_of
-from manyheads.data.tokenizing import Tokenizing
+from manyheads.data.probes.grammar import parsed_sentences
+from manyheads.data.probes.templates import fits
 from manyheads.files.treebank import Sentence
 from manyheads.heads import HeadId
 from manyheads.models.layers import Layer
@@ -50,7 +51,9 @@ def syntactic_role(context: RoleContext) -> Findings:
     tokenizing = context.tokenizing
     hooked = tokenizing.hooked
     probes = parsed_sentences(_PROBES, Random(context.seed))
-    sentences = context.treebank or [probe for probe in probes if fits(tokenizing, tokenizing.encode(probe.text))]
+    sentences = context.treebank or [
+        probe for probe in probes if fits(tokenizing, tokenizing.encode(probe.text))
+    ]
     parsed = {}
     for sentence in sentences:
         words = words_of(tokenizing, sentence.text, sentence.spans)
@@ -101,7 +104,10 @@ def _arcs(parsed: dict[Words, Sentence], causal: bool) -> _Arcs:
     counts = Counter(label for rows in found.values() for _, _, label in rows)
     most = {relation: count for (relation, _), count in reversed(counts.most_common())}
     # A causal layer is label_heads in the direction in which most of a relation's arcs look back.
-    numbers = {label: n for n, label in enumerate(label for label, count in counts.items() if count == most[label[0]])}
+    numbers = {
+        label: n
+        for n, label in enumerate(label for label, count in counts.items() if count == most[label[0]])
+    }
     arcs = _Arcs({}, {label: Counter() for label in numbers})
     for words, rows in found.items():
         kept = [(source, partner, label) for source, partner, label in rows if label in numbers]

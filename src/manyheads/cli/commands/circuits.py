@@ -4,11 +4,11 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from manyheads.cli.summaries import print_summary
 import manyheads
-from manyheads.report.summaries.circuits import circuits_summary
 from manyheads.cli import options
-from manyheads.cli.printing import print_json, print_table, print_text
+from manyheads.cli.printing import print_json
+from manyheads.cli.summaries import print_summary
+from manyheads.report.summaries.circuits import circuits_summary
 
 
 @options.with_shared_flags(without="label_column")
@@ -23,7 +23,9 @@ def command(
     **shared: Any,
 ) -> None:
     """Read each head's QK and OV circuits, and find which heads feed which."""
-    found = manyheads.circuits(model, head=" ".join(head) if head else None, offset=offset, bos=not no_bos, **shared)
+    found = manyheads.circuits(
+        model, head=" ".join(head) if head else None, offset=offset, bos=not no_bos, **shared
+    )
     if json:
         print_json(found.to_dict())
     else:

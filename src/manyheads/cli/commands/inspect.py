@@ -1,19 +1,18 @@
 """`manyheads inspect`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
 import manyheads
-from manyheads.cli.summaries import print_summary
-from manyheads.report.summaries.census import census_summary
 from manyheads.analysis.importance.registry import METHODS
 from manyheads.analysis.roles.registry import ROLES
 from manyheads.cli import options
-from manyheads.cli.printing import print_json, print_table, print_text
+from manyheads.cli.printing import print_json
+from manyheads.cli.summaries import print_summary
 from manyheads.files.atomic import check_writable
-
+from manyheads.report.summaries.census import census_summary
 
 
 @options.with_shared_flags()

@@ -5,14 +5,13 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from manyheads.cli.summaries import print_summary
 import manyheads
-from manyheads.report.summaries.ranking import ranking_summary
 from manyheads.analysis.importance.registry import DEFAULT_METHOD, METHODS
 from manyheads.cli import options
-from manyheads.cli.printing import print_json, print_table, print_text
+from manyheads.cli.printing import print_json
+from manyheads.cli.summaries import print_summary
 from manyheads.files.atomic import check_writable
-from manyheads.report.profiles import profile_rows
+from manyheads.report.summaries.ranking import ranking_summary
 
 
 @options.with_shared_flags()

@@ -20,7 +20,9 @@ def census_summary(
         if any(role in head["scores"] for head in census["heads"])
     ]
     summary: Summary = [Table(("Role", "Heads", "Clearest first"), rows, left=3)]
-    ranked = sorted((head for head in census["heads"] if head["importance"]), key=lambda head: -head["importance"])
+    ranked = sorted(
+        (head for head in census["heads"] if head["importance"]), key=lambda head: -head["importance"]
+    )
     if ranked:
         summary.append(f"Most important: {' '.join(head['id'] for head in ranked[:_LISTED])}")
     if syntax and census["syntax"]:

@@ -55,7 +55,9 @@ def _induction(circuits: Sequence[Mapping[str, Any]]) -> Table:
         + [f"{circuit[name]:.3f}" for name in ("composition", "induction", "ablated")]
         for circuit in circuits[:_ROWS]
     ]
-    return Table(["Induction circuit", "Confirmed", "K-composition", "Induction", "Upstream ablated"], rows, left=2)
+    return Table(
+        ["Induction circuit", "Confirmed", "K-composition", "Induction", "Upstream ablated"], rows, left=2
+    )
 
 
 def _most_alike(likeness: Mapping[str, Any], asked: set[str]) -> Table:
@@ -65,5 +67,7 @@ def _most_alike(likeness: Mapping[str, Any], asked: set[str]) -> Table:
         for (row, first), (column, second) in combinations(enumerate(layer["heads"]), 2)
         if first in asked or second in asked
     ]
-    rows = [[*heads, f"{output:.2f}", f"{pattern:.2f}"] for output, pattern, *heads in sorted(pairs, reverse=True)]
+    rows = [
+        [*heads, f"{output:.2f}", f"{pattern:.2f}"] for output, pattern, *heads in sorted(pairs, reverse=True)
+    ]
     return Table(["Most alike", "And", "In output", "In pattern"], rows[:_FEW], left=2)
