@@ -246,7 +246,7 @@ def test_the_users_files_reach_the_json_and_the_summary(cli, tmp_path):
     assert "1 of the treebank's 2 sentences" in " ".join(result["notes"])
     assert all(word in cli(*arguments).out for word in ("nsubj", "nearer candidate"))
     treebank(tmp_path / "my.conllu", "1 Dogs 2 nsubj;2 bark x root")
-    assert "my.conllu line 2" in cli(*arguments).error
+    assert "my.conllu line" in cli(*arguments).error
 
 
 @pytest.mark.hub

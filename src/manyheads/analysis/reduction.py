@@ -19,7 +19,7 @@ from manyheads.models.model import HookedModel, require_finite
 from manyheads.progress import track
 
 Item = TypeVar("Item")
-Target = Bool[Tensor, "#batch #query #key"]
+Target = Bool[Tensor, "*#batch #query #key"]
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,7 @@ def composition(
     return scores
 
 
-def _scores(writing: list[Factor], reading: list[tuple[Factor, int]]) -> list[Tensor]:
+def _scores(writing: list[Tensor], reading: list[tuple[Tensor, int]]) -> list[Tensor]:
     """Each reading factor against the first so many of the writing heads."""
     squares = [factor.new_zeros(count, len(factor)) for factor, count in reading]
     starts = range(0, writing[0].shape[-1], _TILE)

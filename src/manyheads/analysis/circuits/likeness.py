@@ -12,7 +12,7 @@ from manyheads.analysis.statistics import separator_ids, sink_keys
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.models.layers import Layer
 
-Products = Float[Tensor, "heads heads"]
+Products = Float[Tensor, "_heads _heads"]  # layers may differ in their number of heads
 
 
 class PatternProducts:
