@@ -13,9 +13,9 @@ from manyheads.api.result import Result
 from manyheads.errors import ManyheadsError
 from manyheads.files.atomic import writing_folder
 from manyheads.files.records import Columns, read_records
+from manyheads.report.plots.training import shape_name, training_plot
 from manyheads.report.summaries.train import shown_metrics, training_table, training_title
 from manyheads.report.tables import html_image, html_table
-from manyheads.report.training_plot import shape_name, training_plot
 from manyheads.training.llama import save_checkpoint
 from manyheads.training.loop import Run, train_run
 from manyheads.training.recipes import (

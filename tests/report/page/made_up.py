@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from manyheads.analysis.census import Measurements
 from manyheads.analysis.circuits.wiring import (
     PORTS,
     HeadCircuit,
@@ -14,11 +13,16 @@ from manyheads.analysis.circuits.wiring import (
     Wiring,
     WritesLittle,
 )
-from manyheads.analysis.roles.catalogue import ROLES
-from manyheads.analysis.roles.evidence import Evidence
-from manyheads.analysis.roles.linguistic import CoreferenceScore, RelationScore
+from manyheads.analysis.inspection import (
+    CoreferenceScore,
+    Evidence,
+    Inspection,
+    LayerOutline,
+    Measurements,
+    RelationScore,
+)
+from manyheads.analysis.roles.registry import ROLES
 from manyheads.analysis.shown import ShownText
-from manyheads.analysis.survey import Inspection, LayerOutline
 from manyheads.heads import HeadId
 from manyheads.models.batch import Example
 

@@ -3,8 +3,9 @@
 from typing import Any
 
 from manyheads.analysis.circuits.wiring import HeadCircuit, Partner, Wiring, WritesLittle
-from manyheads.analysis.roles.catalogue import RESTING, ROLES, STATISTICS
-from manyheads.analysis.survey import Inspection
+from manyheads.analysis.inspection import Inspection
+from manyheads.analysis.roles.registry import ROLES
+from manyheads.analysis.statistics import all_statistics
 from manyheads.heads import HeadId
 from manyheads.report.page.cache import cache_data
 from manyheads.report.page.findings import findings, opening_head, opening_text
@@ -36,13 +37,13 @@ def _page_data(inspection: Inspection) -> dict[str, Any]:
         "findings": findings(inspection),
         "opening": {"head": first, "text": opening_text(inspection, first)},
         "roles": {
-            name: {"title": role.title, "meaning": role.meaning, "resting": name in RESTING}
+            name: {"title": role.title, "meaning": role.meaning, "resting": not role.speciality}
             for name, role in ROLES.items()
             if measured.findings.get(name)
         },
         "statistics": {
             name: {"title": statistic.title, "meaning": statistic.meaning}
-            for name, statistic in STATISTICS.items()
+            for name, statistic in all_statistics().items()
             if measured.statistics.get(name)
         },
         "layers": [
@@ -76,7 +77,7 @@ def _head_data(inspection: Inspection, head: HeadId, kv: int) -> dict[str, Any]:
         "kv": kv,
         "roles": measured.roles_of(head),
         "importance": measured.importance.get(head),
-        "evidence": {role: found[head] for role, found in measured.findings.items() if head in found},
+        "evidence": measured.evidence_for(head),
         "statistics": {name: values[head] for name, values in measured.statistics.items() if head in values},
     }
 

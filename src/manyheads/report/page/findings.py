@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from manyheads.analysis.roles.catalogue import RESTING, ROLES
-from manyheads.analysis.survey import Inspection
+from manyheads.analysis.inspection import Inspection
+from manyheads.analysis.roles.registry import ROLES
 from manyheads.heads import HeadId
 
 _NAMED = 3
@@ -27,8 +27,8 @@ def findings(inspection: Inspection) -> list[Finding]:
 def opening_head(inspection: Inspection) -> HeadId:
     """The clearest induction head, else the clearest of another speciality, else the most important head."""
     for role in ("induction", *ROLES):
-        holders = _holders(inspection, role)
-        if holders and role not in RESTING:
+        holders = inspection.measured.heads_with(role)
+        if holders and ROLES[role].speciality:
             return holders[0]
     return max(inspection.heads, key=lambda head: inspection.measured.importance.get(head, 0.0))
 
@@ -41,7 +41,7 @@ def opening_text(inspection: Inspection, head: HeadId) -> int:
 
 
 def _specialists(inspection: Inspection) -> Iterator[Finding]:
-    by_role = {role: _holders(inspection, role) for role in ROLES if role not in RESTING}
+    by_role = {role: inspection.measured.heads_with(role) for role in ROLES if ROLES[role].speciality}
     jobs = {role: holders for role, holders in by_role.items() if holders}
     if not jobs:
         yield Finding("No head has a speciality", "None passed the test of any role that was measured.")
@@ -59,7 +59,7 @@ def _specialists(inspection: Inspection) -> Iterator[Finding]:
 
 
 def _induction(inspection: Inspection) -> Iterator[Finding]:
-    holders = _holders(inspection, "induction")
+    holders = inspection.measured.heads_with("induction")
     if not holders:
         return
     best = holders[0]
@@ -75,7 +75,7 @@ def _induction(inspection: Inspection) -> Iterator[Finding]:
 
 
 def _syntax(inspection: Inspection) -> Iterator[Finding]:
-    holders = _holders(inspection, "syntactic")
+    holders = inspection.measured.heads_with("syntactic")
     scores = {name: score for name, score in inspection.measured.syntax.items() if score.head in holders}
     if scores:
         # By arcs gained, so that a rare relation does not win by luck.
@@ -111,21 +111,14 @@ def _importance(inspection: Inspection) -> Iterator[Finding]:
 
 
 def _resting(inspection: Inspection) -> Iterator[Finding]:
-    sinks = _holders(inspection, "sink")
-    idle = _holders(inspection, "idle")
+    sinks = inspection.measured.heads_with("sink")
+    idle = inspection.measured.heads_with("idle")
     if sinks:
         text = "A sink parks much of its attention on the first token or on separators."
         and_idle = f", {len(idle)} idle" if idle else ""
         yield Finding(_counted(len(sinks), "sink head") + and_idle, text)
     elif idle:
         yield Finding(_counted(len(idle), "idle head"), "An idle head's output hardly varies or matters.")
-
-
-def _holders(inspection: Inspection, role: str) -> list[HeadId]:
-    """The clearest case first."""
-    found = inspection.measured.findings.get(role, {})
-    earned = [head for head, evidence in found.items() if evidence.earned]
-    return sorted(earned, key=lambda head: -abs(found[head].score - found[head].threshold))
 
 
 def _counted(count: int, noun: str) -> str:
