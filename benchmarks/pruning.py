@@ -16,9 +16,8 @@ import torch
 from benchmarks import judging
 from benchmarks.apart import run_edit
 from benchmarks.judging import CONTEXT, CORPORA, print_rows, scorer
-from manyheads.analysis.importance.michel import michel
+from manyheads.analysis.importance.ranker import Ranker
 from manyheads.data.corpus import DataOptions, read_corpus
-from manyheads.evaluation.task import Task
 from manyheads.models.hooks.sites import ablated
 from manyheads.models.loading import LoadOptions
 from manyheads.models.model import HookedModel
@@ -49,12 +48,11 @@ def calibration(case: str, scratch: Path) -> tuple[Path, int]:
 
 def michel_iterative(hooked: HookedModel, data: Path, count: int) -> set[Any]:
     """Score, mask the lowest tenth of all heads, and score again, until `count` are gone."""
-    task, gone = Task(hooked), set()
+    gone = set()
     examples = read_corpus(hooked, DataOptions(data), tokens=MICHEL_TOKENS, context=CONTEXT).examples
-    batches = hooked.batches(sorted(task.with_targets(examples, 0), key=len))
     while len(gone) < count:
         with ablated(hooked.layers, gone):
-            scores = michel(task, batches, 0)
+            scores = Ranker(hooked, examples, 0).scores("michel")
         step = min(count - len(gone), round(MICHEL_STEP * len(hooked.heads)))
         gone |= set(sorted((head for head in scores if head not in gone), key=scores.__getitem__)[:step])
     return gone

@@ -1,6 +1,7 @@
 import json
 import math
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,25 +13,19 @@ from manyheads.data.corpus import DataOptions, read_corpus
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.edit.calibration.batches import calibrate
 from manyheads.edit.calibration.own_text import own_text
-from manyheads.edit.fit import distillation as distilling
-from manyheads.edit.fit import fitter as fitting
+from manyheads.edit.calibration.splices import spliced
 from manyheads.edit.fit.optimizer import RelativeAdam
 from manyheads.edit.journal import Journal
-from manyheads.edit.pruning import learned_gates
 from manyheads.evaluation.task import Task
+from manyheads.models.batch import Example
 from manyheads.models.discovery import find_layers
 from manyheads.models.weights.views import read_weights, write_weights
 
+from support.fit import SMALL_FIT, slow_clock
 from support.hand_built import hand_built
-from support.tiny import FAMILIES, prose, tiny_folder, tiny_hooked, tiny_model, tiny_tokenizer
+from support.tiny import BOS, EOS, FAMILIES, prose, tiny_folder, tiny_hooked, tiny_model, tiny_tokenizer
 
-SMALL = {"tokens": 768, "context": 32}
-
-
-@pytest.fixture(autouse=True)
-def few_steps(monkeypatch):
-    monkeypatch.setattr(fitting, "_LAYER_STEPS", 6)
-    monkeypatch.setattr(learned_gates, "_STEPS", 60)
+SMALL = {"tokens": 768, "context": 32, "fit": SMALL_FIT}
 
 
 def pruned(family, auto=None, model=None, **keywords):
@@ -47,8 +42,9 @@ def test_each_effort_comes_closer_to_the_intact_model(family):
     full = pruned(family, remove=0.5)
     none, quick = (pruned(family, remove_heads=full.removed, fit=fit) for fit in ("none", "quick"))
     assert 2 * full.after.heads == full.before.heads
-    assert 0 < full.after.divergence < none.after.divergence
-    assert quick.after.divergence <= none.after.divergence  # a repair that does not help is not kept
+    assert 0 < full.after.divergence < quick.after.divergence
+    # Behind Gemma 3's norms the closed form does not help this random model, and so is not kept.
+    assert quick.after.divergence <= (1 if family == "gemma3_text" else 0.6) * none.after.divergence
 
 
 @pytest.mark.parametrize(
@@ -62,12 +58,12 @@ def test_each_effort_comes_closer_to_the_intact_model(family):
     ],
 )
 def test_any_task_head_can_be_pruned_without_labels(auto, tmp_path):
-    edited = pruned(
-        "bert", auto, keep=5, data=[sentence for line in prose() for sentence in line.split(". ")]
-    )
+    sentences = [sentence for line in prose() for sentence in line.split(". ")]
+    edited = pruned("bert", auto, keep=5, data=sentences)
+    sliced = pruned("bert", auto, remove_heads=edited.removed, data=sentences, fit="none")
     edited.save(tmp_path / "out")
     assert edited.after.heads == 5
-    assert 0 < edited.after.divergence < math.inf
+    assert 0 < edited.after.divergence < 0.15 * sliced.after.divergence
     assert edited.after.accuracy is None
     assert edited.after.cache_bytes_per_token == 0
 
@@ -104,7 +100,7 @@ def test_calibration_protects_copying_and_losing_it_is_reported():
 def test_half_of_the_sampled_text_goes_on_from_the_users():
     with tiny_hooked("llama") as hooked:
         texts = read_corpus(hooked, DataOptions(), tokens=512, context=64).examples
-        written = own_text(Tokenizing(hooked), texts, 512, 64, 0)
+        written = own_text(Tokenizing(hooked), texts, 512, 64, 0, SMALL_FIT)
         openings = {tuple(example.ids[:9]) for example in texts}
         assert [tuple(row[:9]) in openings for row in written] == [True] * 4 + [False] * 4
         assert not {tuple(row) for row in written} & {tuple(example.ids) for example in texts}
@@ -213,7 +209,7 @@ def test_an_interrupted_run_resumes_to_the_same_checkpoint(cli, tmp_path, monkey
         "--context",
         32,
     ]
-    monkeypatch.setattr(distilling, "_SECONDS_BETWEEN_SAVES", 0)
+    slow_clock(monkeypatch)
     write, written, limit = Journal.write, [], math.inf
 
     def write_until_interrupted(journal, stage, tensors):
@@ -252,7 +248,9 @@ def test_learned_gates_keep_exactly_the_heads_that_do_something():
     for block, useful in zip(model.transformer.h, (1, 3), strict=True):
         scale = torch.full((4, 1, 1), 0.02).index_fill(0, torch.tensor(useful), 2)
         block.attn.c_proj.weight.data.view(4, 8, 32).mul_(scale)
-    assert pruned("gpt2", model=model, keep=2, method="gates", fit="none").groups == [[["L0H1"]], [["L1H3"]]]
+    assert pruned(
+        "gpt2", model=model, keep=2, method="gates", fit=replace(SMALL_FIT, effort="none")
+    ).groups == [[["L0H1"]], [["L1H3"]]]
 
 
 def test_the_curve_starts_at_the_intact_model_and_is_plotted(cli, tmp_path):
@@ -279,7 +277,7 @@ def test_a_family_that_cannot_be_pruned_gets_the_masked_curve_alone(cli, tmp_pat
 def test_a_fit_sees_positions_past_its_short_windows_and_jumps_only_under_rope(family, last_position):
     with tiny_hooked(family) as hooked:
         corpus = read_corpus(hooked, DataOptions(), tokens=4096, context=16)
-        batches = calibrate(Task(hooked), corpus, 0, 0, Journal(), nullcontext).fitting
+        batches = calibrate(Task(hooked), corpus, 0, 0, SMALL_FIT, Journal(), nullcontext).fitting
         examples = [example for batch in batches for example in batch.examples]
         seen = {place for example in examples for place in example.positions or range(len(example))}
         assert seen == set(range(last_position + 1))
@@ -290,7 +288,7 @@ def test_a_fit_sees_positions_past_its_short_windows_and_jumps_only_under_rope(f
 def test_without_a_bos_a_fit_sees_many_first_tokens_but_takes_no_statistics_on_them(family, has_bos):
     with tiny_hooked(family) as hooked:
         corpus = read_corpus(hooked, DataOptions(), tokens=4096, context=128)
-        calibration = calibrate(Task(hooked), corpus, 0, 0, Journal(), nullcontext)
+        calibration = calibrate(Task(hooked), corpus, 0, 0, SMALL_FIT, Journal(), nullcontext)
         firsts = {example.ids[0] for batch in calibration.fitting for example in batch.examples}
         marks = [token for token in firsts if not hooked.tokenizer.decode([token]).strip().isalnum()]
         assert len(firsts) == 1 if has_bos else len(marks) > len(corpus.examples)
@@ -303,3 +301,11 @@ def test_a_fit_that_cannot_be_held_in_memory_is_refused():
         ManyheadsError, match=r"fitting on 1,000,000,000,000 tokens needs about .* of the --tokens"
     ):
         pruned("gpt2", remove=0.5, data=None, tokens=10**12)
+
+
+def test_a_splice_keeps_one_frame_and_takes_from_the_texts():
+    texts = [Example([BOS, *[token] * 6, EOS]) for token in range(10, 30)]
+    splices = spliced([*texts, Example([BOS, 5, EOS, 6, EOS], [0, 0, 0, 1, 1])], 16, 0)
+    assert [splice.ids[:2] for splice in splices] == [text.ids[:2] for text in texts]
+    assert all(splice.ids[-1] == EOS and min(splice.ids[1:-1]) >= 10 for splice in splices)
+    assert any(len(set(splice.ids)) == 4 for splice in splices)

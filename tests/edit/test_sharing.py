@@ -8,14 +8,13 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import manyheads
-from manyheads.edit.fit import distillation as distilling
-from manyheads.edit.fit import fitter as fitting
 from manyheads.edit.fit.optimizer import RelativeAdam
 from manyheads.edit.sharing.grouping import equal_groups
 from manyheads.edit.sharing.merging import Subspace
 from manyheads.models.discovery import find_layers
 from manyheads.models.weights.views import read_weights, write_weights
 
+from support.fit import SMALL_FIT, slow_clock
 from support.tiny import (
     DECODERS,
     ENCODER_DECODERS,
@@ -27,12 +26,7 @@ from support.tiny import (
     tiny_tokenizer,
 )
 
-SMALL = {"tokens": 768, "context": 24}
-
-
-@pytest.fixture(autouse=True)
-def few_steps(monkeypatch):
-    monkeypatch.setattr(fitting, "_LAYER_STEPS", 6)
+SMALL = {"tokens": 768, "context": 24, "fit": SMALL_FIT}
 
 
 def ungrouped(family, **overrides):
@@ -101,7 +95,7 @@ def test_each_step_beats_the_last(family):
         {"text": line[start:], "target": line[start + 60 :]} for line in prose() for start in (0, 40, 80)
     ]
     text = {"data": pairs, "tokens": 3072} if family == "t5" else {}
-    steps = [{"method": "mean"}, {"fit": "none"}, {"fit": "full"}]
+    steps = [{"method": "mean", "fit": "none"}, {"fit": "none"}, {}]
     mean, merged, fitted = (
         shared(family, ungrouped(family), kv_heads=1, **text, **step).after.divergence for step in steps
     )
@@ -212,13 +206,13 @@ def test_a_groups_cost_is_the_error_of_its_merge(seed, rotary):
 
 @given(st.integers(0, 999))
 def test_pairs_are_optimal_and_larger_groups_find_a_planted_answer(seed):
-    chance = random.Random(seed)
-    prices = {(a, b): chance.random() for a in range(6) for b in range(a + 1, 6)}
+    rng = random.Random(seed)
+    prices = {(a, b): rng.random() for a in range(6) for b in range(a + 1, 6)}
     best = min(
         sum(prices[tuple(sorted(order[i : i + 2]))] for i in (0, 2, 4)) for order in permutations(range(6))
     )
     assert sum(map(prices.get, equal_groups(6, 3, prices.get))) == pytest.approx(best)
-    colours = chance.sample([0, 1, 2] * 3, 9)
+    colours = rng.sample([0, 1, 2] * 3, 9)
     groups = equal_groups(9, 3, lambda group: sum(colours[a] != colours[b] for a in group for b in group))
     assert all(len({colours[member] for member in group}) == 1 for group in groups)
 
@@ -253,7 +247,7 @@ def test_healing_nears_the_teacher_and_resumes_to_the_same_weights(cli, tmp_path
         advance(optimizer)
 
     with monkeypatch.context() as patch:
-        patch.setattr(distilling, "_SECONDS_BETWEEN_SAVES", 0)
+        slow_clock(patch)
         patch.setattr(RelativeAdam, "advance", advance_until_interrupted)
         assert cli(*command, "-o", "resumed").status == 130
     assert "Resumed" in cli(*command, "-o", "resumed").out

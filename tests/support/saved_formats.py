@@ -4,7 +4,6 @@ import json
 import zlib
 from contextlib import chdir
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 import transformers
@@ -12,7 +11,6 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import manyheads
-from manyheads.edit.fit import fitter as fitting
 from manyheads.models.kinds import auto_class_name
 
 from support.tiny import tiny_model
@@ -94,7 +92,7 @@ def journals(source, scratch):
         "context": 16,
         "device": "cpu",
     }
-    with chdir(scratch), patch.object(fitting, "_LAYER_STEPS", 2):
+    with chdir(scratch):
         rebuild(source, Path("source"))
         manyheads.prune("source", keep=4, uniform=True, resume="prune", **keywords)
         manyheads.share("source", kv_heads=1, resume="share", **keywords)

@@ -1,6 +1,7 @@
 """The result of an edit."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,9 @@ from typing import Any
 from manyheads.api.result import Result
 from manyheads.checkpoints.saving import save_checkpoint
 from manyheads.edit.journal import discard_journal
-from manyheads.evaluation.profile import Profile
+from manyheads.edit.pruning.amount import groups_of
+from manyheads.edit.session import EditSession
+from manyheads.evaluation.profile import Profile, collapse_warnings
 from manyheads.launch import is_main_process
 from manyheads.models.kinds import auto_class_name
 from manyheads.record import read_record
@@ -31,8 +34,47 @@ class Edited(Result):
     groups: list[list[list[str]]]  # for each layer, the heads that share each KV head
     notes: list[str]
     warnings: list[str]
-    _source: Path | None = field(default=None)
-    _journal: Path | None = field(default=None)
+    _source: Path | None = None
+    _journal: Path | None = None
+
+    @classmethod
+    def of(
+        cls,
+        session: EditSession,
+        before: Profile,
+        after: Profile,
+        *,
+        removed: Sequence[str] = (),
+        specialists: dict[str, list[str]] | None = None,
+    ) -> "Edited":
+        """End the session: its working copy becomes the finished model."""
+        hooked = session.working.hooked
+        warnings = collapse_warnings(before, after)
+        groups = [
+            [[str(layer.heads[index]) for index in group] for group in groups_of(layer.kv_of_head)]
+            for layer in hooked.layers
+        ]
+        outcome = {
+            "removed": list(removed),
+            "before": vars(before),
+            "after": vars(after),
+            "warnings": warnings,
+        }
+        model, checkpoint_format = session.finish(outcome)
+        return cls(
+            model=model,
+            tokenizer=hooked.tokenizer,
+            format=checkpoint_format,
+            before=before,
+            after=after,
+            removed=list(removed),
+            removed_specialists=specialists or {},
+            groups=groups,
+            notes=session.notes,
+            warnings=warnings,
+            _source=Path(hooked.name).resolve() if Path(hooked.name).is_dir() else None,
+            _journal=None if session.resume is None else Path(session.resume),
+        )
 
     def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
         """Write a checkpoint that transformers loads without manyheads, and check that it does.

@@ -17,12 +17,12 @@ Output = Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folde
 
 
 def run_edit(
-    edit: Callable[[Path], "Edited"], sources: list[str], output: Path, *, overwrite: bool, json: bool
+    edit: Callable[..., "Edited"], sources: list[str], output: Path, *, overwrite: bool, json: bool
 ) -> None:
     """Check the output, call `edit` with the folder for its unfinished work, save, and report."""
     check_output_folder(output, overwrite=overwrite, sources=[Path(source) for source in sources])
     target = output.resolve()
-    edited = edit(target.with_name(f"{target.name}.unfinished"))
+    edited = edit(resume=target.with_name(f"{target.name}.unfinished"))
     edited.save(output, overwrite=overwrite)
     if json:
         print_json(edited.to_dict())

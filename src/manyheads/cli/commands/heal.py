@@ -1,5 +1,6 @@
 """`manyheads heal`."""
 
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from typer import Option
@@ -24,17 +25,5 @@ def command(
 
     An interrupted run resumes when the same command is given again.
     """
-    run_edit(
-        lambda resume: manyheads.heal(
-            model,
-            teacher=teacher,
-            steps=steps,
-            weights=weights,
-            resume=resume,
-            **shared,
-        ),
-        [model, teacher],
-        output,
-        overwrite=overwrite,
-        json=json,
-    )
+    edit = partial(manyheads.heal, model, teacher=teacher, steps=steps, weights=weights, **shared)
+    run_edit(edit, [model, teacher], output, overwrite=overwrite, json=json)

@@ -1,5 +1,6 @@
 """`manyheads prune`."""
 
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from typer import Option
@@ -51,21 +52,7 @@ def command(
 
     An interrupted run resumes when the same command is given again.
     """
-    run_edit(
-        lambda resume: manyheads.prune(
-            model,
-            remove=remove,
-            keep=keep,
-            remove_heads=None if remove_heads is None else ",".join(remove_heads),
-            max_drop=max_drop,
-            uniform=uniform,
-            method=method,
-            fit=fit,
-            resume=resume,
-            **shared,
-        ),
-        [model],
-        output,
-        overwrite=overwrite,
-        json=json,
-    )
+    named = None if remove_heads is None else ",".join(remove_heads)
+    edit = partial(manyheads.prune, model, uniform=uniform, method=method, fit=fit, **shared)
+    edit = partial(edit, remove=remove, keep=keep, remove_heads=named, max_drop=max_drop)
+    run_edit(edit, [model], output, overwrite=overwrite, json=json)

@@ -1,5 +1,6 @@
 """`manyheads share`."""
 
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from typer import Option
@@ -33,18 +34,5 @@ def command(
 
     An interrupted run resumes when the same command is given again.
     """
-    run_edit(
-        lambda resume: manyheads.share(
-            model,
-            kv_heads=kv_heads,
-            cache=cache,
-            method=method,
-            fit=fit,
-            resume=resume,
-            **shared,
-        ),
-        [model],
-        output,
-        overwrite=overwrite,
-        json=json,
-    )
+    edit = partial(manyheads.share, model, kv_heads=kv_heads, cache=cache, method=method, fit=fit, **shared)
+    run_edit(edit, [model], output, overwrite=overwrite, json=json)

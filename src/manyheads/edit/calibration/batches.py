@@ -3,8 +3,10 @@
 import math
 import random
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -12,25 +14,40 @@ from manyheads.data.corpus import Corpus, DataOptions, read_corpus
 from manyheads.data.probes.repeats import repeating_windows
 from manyheads.data.sampling import spread_evenly
 from manyheads.data.tokenizing import Tokenizing
-from manyheads.edit.calibration.lengthening import lengthened
+from manyheads.edit.calibration.additions import lengthened, varied_starts
 from manyheads.edit.calibration.own_text import own_text
 from manyheads.edit.calibration.splices import spliced
-from manyheads.edit.calibration.split import Split
-from manyheads.edit.calibration.starts import varied_starts
-from manyheads.edit.fit.precision import MatmulPrecision
 from manyheads.edit.journal import Journal, Tensors
+from manyheads.edit.settings import FitSettings
 from manyheads.evaluation.task import Task
 from manyheads.models.batch import Batch, Example
 from manyheads.models.kinds import Kind
 from manyheads.models.model import BATCH_TOKENS, HookedModel
 from manyheads.runtime.distributed import shard, world_size
 
+MatmulPrecision = Callable[[], AbstractContextManager[Any]]
 Item = TypeVar("Item")
+Other = TypeVar("Other")
 
-# Ordinary text uses induction heads too little for a fit to protect them.
-_PROBE_SHARE = 0.2
-_GROUPED_PROBE_SHARE = 1 / 3  # a model that already shares its keys has fewer to spare for copying
-_CHECK_SHARE, _MOST_CHECK_TOKENS = 0.1, 2048
+
+@dataclass(frozen=True)
+class Split(Generic[Item]):
+    """Something for each batch of the calibration, or None where this process holds no row of that batch."""
+
+    fitting: list[Item | None]  # as long in every process, since they take each step together
+    checking: list[Item]
+
+    def map(self, change: Callable[[Item], Other]) -> "Split[Other]":
+        fitting = [None if item is None else change(item) for item in self.fitting]
+        return Split(fitting, [change(item) for item in self.checking])
+
+    def beside(self, other: "Split[Other]") -> "Split[tuple[Item, Other]]":
+        pairs = zip(self.fitting, other.fitting, strict=True)
+        fitting = [None if mine is None or theirs is None else (mine, theirs) for mine, theirs in pairs]
+        return Split(fitting, list(zip(self.checking, other.checking, strict=True)))
+
+    def held(self) -> list[Item]:
+        return [item for item in self.fitting if item is not None]
 
 
 @dataclass(frozen=True)
@@ -42,13 +59,12 @@ class Calibration:
     context: int  # only the joined windows are longer
     starts: list[Batch]  # among `fitting`, and too unlike text to take statistics on
 
-    def rounds(self, hooked: HookedModel) -> Split[Batch]:
+    def split(self, hooked: HookedModel) -> Split[Batch]:
         """This process's rows of each batch. All rows are dealt in turn, so small batches spread evenly too."""
         batches = self.fitting + self.checking
         rows: list[list[Example]] = [[] for _ in batches]
-        for index, example in shard(
-            [(index, example) for index, batch in enumerate(batches) for example in batch.examples]
-        ).values():
+        numbered = [(index, example) for index, batch in enumerate(batches) for example in batch.examples]
+        for index, example in shard(numbered).values():
             rows[index].append(example)
         own = [hooked.batches(examples, sys.maxsize)[0] if examples else None for examples in rows]
         return Split(own[: len(self.fitting)], [batch for batch in own[len(self.fitting) :] if batch])
@@ -66,10 +82,17 @@ class Calibration:
 
 
 def calibrate(
-    task: Task, corpus: Corpus, sampled_tokens: int, seed: int, journal: Journal, fast: MatmulPrecision
+    task: Task,
+    corpus: Corpus,
+    sampled_tokens: int,
+    seed: int,
+    settings: FitSettings,
+    journal: Journal,
+    fast: MatmulPrecision,
 ) -> Calibration:
     texts, context = corpus.examples, corpus.context
-    hooked, generator = task.hooked, torch.Generator().manual_seed(seed)
+    hooked = task.hooked
+    generator = torch.Generator().manual_seed(seed)
     tokenizing = Tokenizing(hooked)
     kinds = [list(texts)]
     if hooked.kind == Kind.CAUSAL:
@@ -77,33 +100,35 @@ def calibrate(
 
             def write() -> Tensors:
                 with fast():
-                    return {"ids": torch.tensor(own_text(tokenizing, texts, sampled_tokens, context, seed))}
+                    return {
+                        "ids": torch.tensor(
+                            own_text(tokenizing, texts, sampled_tokens, context, seed, settings)
+                        )
+                    }
 
             kinds.append([Example(row) for row in journal.remember("samples", write)["ids"].tolist()])
         prose = [example for examples in kinds for example in examples]
         grouped = any(layer.kv_heads < len(layer.head_ids) for layer in hooked.layers)
-        probes = _GROUPED_PROBE_SHARE if grouped else _PROBE_SHARE
+        probes = settings.grouped_repeat_share if grouped else settings.repeat_share
         count = math.ceil(sum(map(len, prose)) / context * probes / (1 - probes))
         kinds.append(repeating_windows(tokenizing, prose, count, context, generator))
     elif hooked.kind in (Kind.CLASSIFIER, Kind.MULTI_LABEL) and not hooked.has_decoder:
         # The built-in prose brings the words and punctuation that a small sample happens to lack.
         prose = read_corpus(hooked, DataOptions(), tokens=sum(map(len, texts)), context=context).examples
-        kinds += [
-            spliced(texts, context, seed),
-            [example for example in prose if example not in corpus.held_out],
-        ]
+        kinds.append(spliced(texts, context, seed))
+        kinds.append([example for example in prose if example not in corpus.held_out])
 
-    share = min(
-        _CHECK_SHARE, _MOST_CHECK_TOKENS / sum(len(example) for examples in kinds for example in examples)
-    )
-    fitting, checking, rng = [], [], random.Random(seed)
+    tokens = sum(len(example) for examples in kinds for example in examples)
+    share = min(settings.check_share, settings.most_check_tokens / tokens)
+    fitting, checking = [], []
+    rng = random.Random(seed)
     for examples in kinds:
         sizes = [len(example) for example in examples]
         aside = set(spread_evenly(sizes, round(share * sum(sizes)))) if len(examples) > 1 else set()
         checking += [examples[index] for index in sorted(aside)]
         rest = [example for index, example in enumerate(examples) if index not in aside]
         windowed = hooked.kind in (Kind.CAUSAL, Kind.MASKED)
-        fitting += lengthened(tokenizing, rest, context, rng) if windowed else rest
+        fitting += lengthened(tokenizing, rest, context, settings, rng) if windowed else rest
 
     step_tokens = max(BATCH_TOKENS, world_size() * context)  # a window for each process
 
@@ -113,7 +138,9 @@ def calibrate(
     def batched(examples: list[Example]) -> list[Batch]:
         return hooked.batches(sorted(task.with_targets(shuffled(examples), seed), key=len), step_tokens)
 
-    starts = batched(varied_starts(tokenizing, fitting, rng)) if hooked.kind == Kind.CAUSAL else []
+    starts = []
+    if hooked.kind == Kind.CAUSAL:
+        starts = batched(varied_starts(tokenizing, fitting, settings.start_share, rng))
     return Calibration(
         shuffled(batched(fitting) + starts), shuffled(batched(checking or fitting)), context, starts
     )

@@ -1,14 +1,15 @@
 """Gradient steps on the whole model's divergence from the intact one."""
 
-import time
 from collections.abc import Callable, Sequence
+from time import monotonic
 
 import torch
 from torch import nn
 
-from manyheads.edit.calibration.split import Split
+from manyheads.edit.calibration.batches import Split
 from manyheads.edit.fit.optimizer import RelativeAdam, restore, snapshot
 from manyheads.edit.journal import Journal
+from manyheads.edit.settings import FitSettings
 from manyheads.evaluation.quality import recorded_outputs
 from manyheads.evaluation.task import Task
 from manyheads.models.hooks.replay import Replay
@@ -17,11 +18,6 @@ from manyheads.progress import track
 from manyheads.runtime.distributed import all_gather, all_sum
 
 _SECONDS_BETWEEN_SAVES = 60
-# In nats a token. Below this the steps shrink, or their noise would outweigh the little that is left to mend.
-_LARGE_DIVERGENCE = 0.2
-# Above this they grow in size and number, up to twice.
-_HUGE_DIVERGENCE = 0.6
-_PASSES = 2
 
 
 def distil(
@@ -30,6 +26,7 @@ def distil(
     teacher: Split[Replay],
     steps: int | None,
     rate: float,
+    settings: FitSettings,
     journal: Journal,
     stage: str,
 ) -> bool:
@@ -50,12 +47,13 @@ def distil(
                 outputs = task.outputs(replay.batch)
             outputs.backward(task.distribution.divergence_gradient(expected, outputs.detach()))
 
-    before, start = max(0.0, check()), snapshot(parameters)
+    before = max(0.0, check())
+    start = snapshot(parameters)
     growth = 1.0
     if task.hooked.kind in LANGUAGE_MODELS:
-        growth = min(2, max(1, before / _HUGE_DIVERGENCE))
-        rate *= growth * min(1, before / _LARGE_DIVERGENCE) ** 1.5
-    steps = steps or round(growth * _PASSES * len(teacher.fitting))
+        growth = min(2, max(1, before / settings.huge_divergence))
+        rate *= growth * min(1, before / settings.large_divergence) ** 1.5
+    steps = steps or round(growth * settings.distil_passes * len(teacher.fitting))
     learn(RelativeAdam(parameters, rate, steps, clipped=True), backward, "Distilling", journal, stage)
     helped = check() < before
     if not helped:
@@ -66,15 +64,15 @@ def distil(
 def learn(
     optimizer: RelativeAdam, backward: Callable[[int], None], description: str, journal: Journal, stage: str
 ) -> None:
-    """Take the descent's steps, from where the journal says that an earlier run stopped."""
+    """Take the optimizer's steps, from where the journal says that an earlier run stopped."""
     if saved := journal.read(stage):
         optimizer.load(saved)
-    saved_at = time.monotonic()
+    saved_at = monotonic()
     with optimizer.learning():
         for step in track(range(optimizer.step, optimizer.steps), description):
             backward(step)
             optimizer.advance()
-            due = any(all_gather(time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES))
+            due = any(all_gather(monotonic() - saved_at > _SECONDS_BETWEEN_SAVES))
             if due or optimizer.step == optimizer.steps:
                 journal.write(stage, optimizer.state())
-                saved_at = time.monotonic()
+                saved_at = monotonic()

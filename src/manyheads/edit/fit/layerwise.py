@@ -12,8 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from manyheads.edit.calibration.batches import Calibration
-from manyheads.edit.calibration.split import Split
+from manyheads.edit.calibration.batches import Calibration, Split
 from manyheads.edit.fit.optimizer import RelativeAdam, restore, snapshot
 from manyheads.edit.fit.ridge import Regression, correction
 from manyheads.edit.journal import Journal, Tensors
@@ -33,14 +32,13 @@ from manyheads.progress import track
 from manyheads.runtime.distributed import all_sum
 from manyheads.runtime.memory import return_freed_memory
 
-_MOMENTUM = 0.6  # the usual 0.9 overshoots in so few steps
-_MOST_PASSES = 4  # over the text; more would learn it by heart
-
 
 @dataclass(frozen=True)
 class Schedule:
     steps: int
     rates: tuple[float, ...]  # each is tried in turn, until one helps
+    momentum: float
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -75,9 +73,9 @@ def refit_output(layer: Layer, samples: Samples) -> None:
     if not layer.head_ids and bias is None:
         return
     regressions = Regression(), Regression()
-    for regression, part in zip(regressions, (samples.held, samples.checking), strict=True):
+    for regression, part in zip(regressions, (samples.held(), samples.checking), strict=True):
         for call, target in part:
-            inputs = torch.nn.functional.pad(call.z.float(), (0, bias is not None), value=1)
+            inputs = torch.nn.functional.pad(call.z.float(), (0, 0 if bias is None else 1), value=1)
             regression.add(
                 (inputs * target.weight).flatten(0, 1), target.error(call, call.output).flatten(0, 1)
             )
@@ -89,7 +87,7 @@ def refit_output(layer: Layer, samples: Samples) -> None:
     matrix_of(layer.out).add_(change)
 
 
-def descend(layer: Layer, samples: Samples, layer_schedule: Schedule, seed: int) -> None:
+def descend(layer: Layer, samples: Samples, schedule: Schedule) -> None:
     """Gradient steps on Q, K, V and O, kept only if they help on the checking batches."""
 
     def loss(call: AttentionCall, target: LayerTarget) -> Tensor:
@@ -98,23 +96,22 @@ def descend(layer: Layer, samples: Samples, layer_schedule: Schedule, seed: int)
     def check() -> float:
         return all_sum(sum(loss(*sample).item() for sample in samples.checking))
 
-    parameters, steps = (
-        attention_parameters(layer),
-        min(layer_schedule.steps, _MOST_PASSES * len(samples.fitting)),
-    )
-    before, start = check(), snapshot(parameters)
-    order = torch.randperm(len(samples.fitting), generator=torch.Generator().manual_seed(seed)).tolist()
-    for rate in layer_schedule.rates:
-        optimizer = RelativeAdam(parameters, rate, steps, momentum=_MOMENTUM)
+    parameters = attention_parameters(layer)
+    before = check()
+    start = snapshot(parameters)
+    generator = torch.Generator().manual_seed(schedule.seed + layer.index)
+    order = torch.randperm(len(samples.fitting), generator=generator).tolist()
+    for rate in schedule.rates:
+        optimizer = RelativeAdam(parameters, rate, schedule.steps, momentum=schedule.momentum)
         with optimizer.learning(), torch.enable_grad():
-            for step in range(steps):
+            for step in range(schedule.steps):
                 if sample := samples.fitting[order[step % len(order)]]:
                     loss(*sample).backward()
                 optimizer.advance()
         if check() < before:
             break
         restore(parameters, start)
-    for call, _ in (*samples.held, *samples.checking):
+    for call, _ in (*samples.held(), *samples.checking):
         call.repeat()
 
 
@@ -132,20 +129,19 @@ def fit_layerwise(
     hooked: HookedModel,
     plan: Plan,
     calibration: Calibration,
-    layer_schedule: Schedule | None,
-    seed: int,
+    schedule: Schedule | None,
     journal: Journal,
     stage: str,
 ) -> Split[Replay]:
-    """Edit and repair every layer, with gradient steps if given a `pace`. Returns the intact model's passes."""
-    teacher = calibration.rounds(hooked).map(partial(Replay, hooked))
+    """Edit and repair every layer, with gradient steps if given a `schedule`. Returns the intact model's passes."""
+    teacher = calibration.split(hooked).map(partial(Replay, hooked))
     student: Split[Replay] | None = None  # until the first change, the teacher's passes serve for both
 
     def fit(layer: Layer, passes: Split[Replay], targets: Split[LayerTarget], edited: bool) -> Tensors:
         samples = passes.map(partial(_call_of, layer)).beside(targets)
         refit_output(layer, samples)
-        if layer_schedule and edited and layer.head_ids:
-            descend(layer, samples, layer_schedule, seed + layer.index)
+        if schedule and edited and layer.head_ids:
+            descend(layer, samples, schedule)
             refit_output(layer, samples)
         return snapshot(attention_parameters(layer))
 

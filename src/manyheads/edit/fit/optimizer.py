@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from manyheads.edit.journal import Tensors
 from manyheads.runtime.distributed import sum_gradients
 
-_WARM_UP, _COOL_DOWN = 0.05, 0.6  # shares of the steps
+_WARM_UP = 0.05  # of the steps
+_COOL_DOWN = 0.6
 _SMALLEST_SIZE = 0.01
 
 
@@ -24,7 +25,9 @@ class RelativeAdam:
         clipped: bool = False,
     ) -> None:
         self.parameters = [parameter for parameter in parameters if parameter.numel()]
-        self.steps, self.step, self._clipped = steps, 0, clipped
+        self.steps = steps
+        self.step = 0
+        self._clipped = clipped
         # Half precision would round most steps away, so they add up in a float32 copy.
         self._exact = [each if each.itemsize > 2 else each.detach().float() for each in self.parameters]
         self._rates = [rate * max(each.square().mean().sqrt().item(), _SMALLEST_SIZE) for each in self._exact]
@@ -46,7 +49,8 @@ class RelativeAdam:
         sum_gradients(self.parameters)
         for parameter, exact in self._copies():
             if parameter.grad is not None:
-                exact.grad, parameter.grad = parameter.grad.float().nan_to_num_(0, 0, 0), None
+                exact.grad = parameter.grad.float().nan_to_num_(0, 0, 0)
+                parameter.grad = None
         if self._clipped:
             nn.utils.clip_grad_norm_(self._exact, 1.0)
         progress = (self.step + 0.5) / self.steps

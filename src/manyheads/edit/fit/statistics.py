@@ -1,7 +1,6 @@
 """Second moments of what each layer's heads give, and of how much the model minds a change there."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -18,46 +17,42 @@ from manyheads.runtime.distributed import all_sum, sharded_batches
 from manyheads.runtime.memory import return_freed_memory
 
 
-@dataclass(frozen=True)
-class OutputMoments:
-    """A Kronecker-factored curvature. Adding `z D` to what the heads pass to `W_O` costs about
-    `trace(Dᵀ outputs D gradients) / 2` nats a prediction."""
+def output_moments(task: Task, batches: Sequence[Batch], seed: int) -> dict[str, Tensor]:
+    """A Kronecker-factored curvature for each layer `L`. Adding `z D` to what its heads pass to `W_O` costs about
+    `trace(Dᵀ L.outputs D L.gradients) / 2` nats a prediction.
 
-    # Of z and a constant 1 after it. Each token counts by the size of its gradient, which keeps a first token's
-    # huge activations in their place, and in a classifier's last layer leaves only the token that is read.
-    outputs: Float[Tensor, "width+1 width+1"]
-    gradients: Float[Tensor, "width width"]
-
-
-def output_moments(task: Task, batches: Sequence[Batch], seed: int) -> dict[Layer, OutputMoments]:
+    `L.outputs` holds the moments of z and a constant 1. Each token counts by the size of its gradient, which keeps a
+    first token's huge activations in their place, and in a classifier's last layer leaves only the token that is read.
+    """
     layers = task.hooked.live_layers
-    outputs, gradients = ({layer: torch.zeros(()) for layer in layers} for _ in range(2))
+    outputs = {layer: torch.zeros(()) for layer in layers}
+    gradients = dict(outputs)
     predictions = 0
     for batch, generator in sharded_batches(batches, seed, "Measuring heads"):
         found, count = head_gradients(task, batch, partial(_sampled_gradient, task, generator))
         predictions += count
         for layer, (z, gradient) in found.items():
             real = batch.queries(layer)[1]
-            pulls = gradient[real].flatten(1)
-            outputs[layer] = _added(outputs[layer], _weighted_moments(z[real].flatten(1), pulls))
-            gradients[layer] = _added(gradients[layer], pulls.T @ pulls)
+            grads = gradient[real].flatten(1)
+            outputs[layer] = _added(outputs[layer], _weighted_moments(z[real].flatten(1), grads))
+            gradients[layer] = _added(gradients[layer], grads.T @ grads)
     return_freed_memory()
     predictions = all_sum(predictions)
-    return {
-        layer: OutputMoments(
-            _normalised(all_sum(outputs[layer].cpu())), all_sum(gradients[layer].cpu()) / predictions
-        )
-        for layer in layers
-    }
+    moments = {}
+    for layer in layers:
+        moments[f"{layer.name}.outputs"] = _normalised(all_sum(outputs[layer].cpu()))
+        moments[f"{layer.name}.gradients"] = all_sum(gradients[layer].cpu()) / predictions
+    return moments
 
 
 def key_value_moments(
     task: Task, layers: Sequence[Layer], batches: Sequence[Batch], seed: int
 ) -> dict[str, Tensor]:
-    """For each layer `L`: `L.keys` and `L.values` as `OutputMoments.outputs`, and `L.keys.gradients` and
+    """For each layer `L`: `L.keys` and `L.values` as `L.outputs` above, and `L.keys.gradients` and
     `L.values.gradients` as [kv_heads, d_head, d_head]."""
     names = [f"{layer.name}.{side}" for layer in layers for side in ("keys", "values")]
-    moments, metrics = ({name: torch.zeros(()) for name in names} for _ in range(2))
+    moments = {name: torch.zeros(()) for name in names}
+    metrics = dict(moments)
     predictions = 0
     for batch, generator in sharded_batches(batches, seed, "Measuring keys and values"):
         with torch.enable_grad(), keeping_projections(layers) as kept:
@@ -69,14 +64,15 @@ def key_value_moments(
         )
         for layer in layers:
             real = batch.keys(layer)[1]
-            pulled = keys_and_values(layer, [next(gradients) for _ in kept[layer]])
-            for side, rows, pulls in zip(
-                ("keys", "values"), keys_and_values(layer, kept[layer]), pulled, strict=True
+            layer_grads = keys_and_values(layer, [next(gradients) for _ in kept[layer]])
+            for side, rows, grads in zip(
+                ("keys", "values"), keys_and_values(layer, kept[layer]), layer_grads, strict=True
             ):
-                require_finite(pulls, "gradients")
-                name, rows, pulls = f"{layer.name}.{side}", rows[real], pulls[real]
-                moments[name] = _added(moments[name], _weighted_moments(rows.flatten(1), pulls.flatten(1)))
-                metrics[name] = _added(metrics[name], torch.einsum("thd,the->hde", pulls, pulls))
+                require_finite(grads, "gradients")
+                name = f"{layer.name}.{side}"
+                rows, grads = rows[real], grads[real]
+                moments[name] = _added(moments[name], _weighted_moments(rows.flatten(1), grads.flatten(1)))
+                metrics[name] = _added(metrics[name], torch.einsum("thd,the->hde", grads, grads))
     return_freed_memory()
     predictions = all_sum(predictions)
     return {name: _normalised(all_sum(moments[name].cpu())) for name in names} | {
@@ -88,8 +84,8 @@ def _sampled_gradient(task: Task, generator: torch.Generator, outputs: Tensor) -
     return task.distribution.sampled_gradient(outputs / task.distribution.temperature, generator)
 
 
-def _weighted_moments(rows: Float[Tensor, "tokens width"], pulls: Float[Tensor, "tokens width"]) -> Tensor:
-    weighted = torch.nn.functional.pad(rows, (0, 1), value=1) * pulls.norm(dim=-1, keepdim=True)
+def _weighted_moments(rows: Float[Tensor, "tokens width"], grads: Float[Tensor, "tokens width"]) -> Tensor:
+    weighted = torch.nn.functional.pad(rows, (0, 1), value=1) * grads.norm(dim=-1, keepdim=True)
     return weighted.T @ weighted
 
 

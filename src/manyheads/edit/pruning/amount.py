@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
-from manyheads.edit.pruning.choosing import groups_of
 from manyheads.errors import ManyheadsError
 from manyheads.heads import HeadId, parse_heads, require_known
 from manyheads.models.layers import Layer
@@ -44,7 +44,7 @@ class Amount:
             uniform,
         )
 
-    def settings(self) -> dict[str, object]:
+    def request(self) -> dict[str, object]:
         """As the user would write it in Python."""
         named = [str(head) for head in self.heads or []]
         given = {"remove": self.share, "keep": self.keep, "remove_heads": named, "max_drop": self.max_drop}
@@ -69,9 +69,7 @@ class Amount:
         total = sum(len(layer.head_ids) for layer in layers)
         possible = list(range(1, total))
         if self.uniform:
-            possible = sorted(
-                count for each in uniform_shapes(layers) if (count := total - each * len(layers))
-            )
+            possible = sorted({total - heads * len(layers) for heads in uniform_shapes(layers)} - {0})
         if not possible:
             reason = (
                 "no smaller shape gives every layer the same heads" if self.uniform else "one head is left"
@@ -81,12 +79,11 @@ class Amount:
             return possible
         if self.keep is not None:
             if total - self.keep not in possible:
-                nearest = sorted(
-                    sorted(possible, key=lambda count: abs(total - count - (self.keep or 0)))[:2]
-                )
+                nearest = sorted(possible, key=lambda count: abs(total - count - (self.keep or 0)))[:2]
+                condition = " with --uniform" if self.uniform else ""
                 raise ManyheadsError(
-                    f"cannot keep {self.keep} of {total} heads{' with --uniform' * self.uniform}; the nearest "
-                    f"counts that work are {' and '.join(str(total - count) for count in reversed(nearest))}"
+                    f"cannot keep {self.keep} of {total} heads{condition}; the nearest counts that work are "
+                    + " and ".join(str(total - count) for count in sorted(nearest, reverse=True))
                 )
             return [total - self.keep]
         wanted = round((self.share or 0) * total)
@@ -106,3 +103,9 @@ def uniform_shapes(layers: Sequence[Layer]) -> dict[int, tuple[int, int]]:
         for kv_heads in range(1, min(map(len, sizes)) + 1)
         for group in range(1, min(each[kv_heads - 1] for each in sizes) + 1)
     }
+
+
+def groups_of(kv_of_head: Sequence[int]) -> list[list[int]]:
+    """The indices of the heads that read each KV head."""
+    indices = sorted(range(len(kv_of_head)), key=kv_of_head.__getitem__)
+    return [list(members) for _, members in groupby(indices, kv_of_head.__getitem__)]

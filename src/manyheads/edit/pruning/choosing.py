@@ -1,22 +1,49 @@
 """Which heads to remove."""
 
 from collections.abc import Mapping, Sequence
-from itertools import groupby
+from functools import partial
 
-from manyheads.edit.fit.statistics import OutputMoments
+from manyheads.checkpoints.formats import shares_position_bias
+from manyheads.edit.fit.fitter import Fitter
+from manyheads.edit.fit.statistics import output_moments
+from manyheads.edit.pruning.amount import groups_of, uniform_shapes
 from manyheads.edit.pruning.surgeon import Surgeon
 from manyheads.heads import HeadId
 from manyheads.models.layers import Layer
 from manyheads.models.weights.views import bias_of
 
 
-def surgeons_for(moments: Mapping[Layer, OutputMoments], *, repaired: bool) -> dict[Layer, Surgeon]:
-    return {
-        layer: Surgeon(
-            each.outputs, each.gradients, layer.d_head, bias=bias_of(layer.out) is not None, repaired=repaired
+class Chooser:
+    """Measures the intact model once, and then says which heads go for any count."""
+
+    def __init__(self, fitter: Fitter, *, repaired: bool, uniform: bool) -> None:
+        self._hooked = fitter.task.hooked
+        self._repaired = repaired
+        with fitter.fast():
+            measure = partial(output_moments, fitter.task, fitter.statistics_batches(), fitter.seed)
+            self._moments = fitter.journal.remember("moments", measure)
+        self._order = None if uniform else removal_order(self._surgeons())
+
+    def heads(self, count: int) -> list[HeadId]:
+        """Ask while the model is intact."""
+        if self._order is not None:
+            return self._order[:count]
+        layers = self._hooked.layers
+        kv_heads, group = uniform_shapes(layers)[(len(self._hooked.heads) - count) // len(layers)]
+        return uniform_removal(
+            self._surgeons(), kv_heads, group, in_step=shares_position_bias(self._hooked.model)
         )
-        for layer, each in moments.items()
-    }
+
+    def _surgeons(self) -> dict[Layer, Surgeon]:
+        surgeons = {}
+        for layer in self._hooked.live_layers:
+            outputs = self._moments[f"{layer.name}.outputs"]
+            gradients = self._moments[f"{layer.name}.gradients"]
+            has_bias = bias_of(layer.out) is not None
+            surgeons[layer] = Surgeon(
+                outputs, gradients, layer.d_head, bias=has_bias, repaired=self._repaired
+            )
+        return surgeons
 
 
 def removal_order(surgeons: Mapping[Layer, Surgeon]) -> list[HeadId]:
@@ -42,30 +69,22 @@ def uniform_removal(
 
     With `in_step`, the self-attention layers of a stack all lose the same heads.
     """
-    teams: dict[str, list[Layer]] = {}
+    tied: dict[str, list[Layer]] = {}
     for layer in surgeons:
-        teams.setdefault(layer.stack if in_step and layer.stack != "cross" else layer.name, []).append(layer)
-    return [
-        head
-        for team in teams.values()
-        for indices in [_thin([surgeons[layer] for layer in team], team[0].kv_of_head, kv_heads, group)]
-        for layer in team
-        for head in (layer.heads[index] for index in indices)
-    ]
+        tied.setdefault(layer.stack if in_step and layer.stack != "cross" else layer.name, []).append(layer)
+    removed = []
+    for layers in tied.values():
+        indices = _thin([surgeons[layer] for layer in layers], layers[0].kv_of_head, kv_heads, group)
+        removed += [layer.heads[index] for layer in layers for index in indices]
+    return removed
 
 
-def groups_of(kv_of_head: Sequence[int]) -> list[list[int]]:
-    """The places of the heads that read each KV head."""
-    indices = sorted(range(len(kv_of_head)), key=kv_of_head.__getitem__)
-    return [list(members) for _, members in groupby(indices, kv_of_head.__getitem__)]
-
-
-def _thin(team: Sequence[Surgeon], kv_of_head: Sequence[int], kv_heads: int, group: int) -> list[int]:
+def _thin(surgeons: Sequence[Surgeon], kv_of_head: Sequence[int], kv_heads: int, group: int) -> list[int]:
     removed: list[int] = []
 
     def remove_cheapest(candidates: list[list[int]]) -> list[int]:
-        indices = min(candidates, key=lambda indices: sum(surgeon.cost(indices) for surgeon in team))
-        for surgeon in team:
+        indices = min(candidates, key=lambda indices: sum(surgeon.cost(indices) for surgeon in surgeons))
+        for surgeon in surgeons:
             surgeon.remove(indices)
         removed.extend(indices)
         return indices

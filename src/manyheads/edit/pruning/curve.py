@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from manyheads.analysis.outputs import head_outputs
 from manyheads.data.corpus import Corpus
 from manyheads.edit.calibration.batches import calibrate
-from manyheads.edit.fit.fitter import Fit, Fitter
-from manyheads.edit.fit.precision import choose_precision
+from manyheads.edit.fit.fitter import Fitter, choose_precision
 from manyheads.edit.journal import Journal
-from manyheads.edit.pruning.removal import Chooser, without
+from manyheads.edit.pruning.choosing import Chooser
+from manyheads.edit.pruning.removal import without
+from manyheads.edit.settings import Effort, FitSettings
 from manyheads.edit.working_copy import scratch_copy
 from manyheads.errors import ManyheadsError
 from manyheads.evaluation.quality import Quality, measure_quality, record_passes
@@ -62,13 +63,14 @@ def _pruned(
         task = Task(scratch_copy(hooked))
     except ManyheadsError:  # it can be masked, though not pruned
         return
-    fast = choose_precision(task, corpus.examples, seed)
-    calibration = calibrate(task, corpus, 0, seed, Journal(), fast)
-    fitter = Fitter(task, calibration, seed, Journal(), fast)
+    settings = FitSettings(Effort.QUICK)
+    fast = choose_precision(task, corpus.examples, seed, settings)
+    calibration = calibrate(task, corpus, 0, seed, settings, Journal(), fast)
+    fitter = Fitter(task, calibration, seed, settings, Journal(), fast)
     chooser = Chooser(fitter, repaired=True, uniform=False)
     intact = {layer: read_weights(layer) for layer in task.hooked.layers}
     for count in counts:
-        fitter.apply(without(set(chooser.heads(count))), Fit.QUICK)
+        fitter.fit(without(set(chooser.heads(count))), Effort.QUICK)
         yield measure_quality(task, reference)
         for layer, weights in intact.items():
             write_weights(layer, weights)

@@ -15,11 +15,9 @@ from manyheads.models.hooks.replay import Replay
 from manyheads.models.hooks.sites import add_hook
 from manyheads.models.layers import Layer
 
-_STEPS = 200
-_TEMPERATURE, _LOW, _HIGH = 0.33, -0.1, 1.1
+_TEMPERATURE = 0.33
+_LOW, _HIGH = -0.1, 1.1  # the interval that a gate is stretched to before it is clipped
 _OPEN = 3.0  # the log-odds that every gate starts at
-_RATE = 0.1  # of that
-_PENALTY = 20.0
 _RAMP = 0.5  # the share of the steps over which the wanted count falls to its goal
 _MEAN_BATCHES = 4
 
@@ -29,7 +27,9 @@ def gated_order(fitter: Fitter, count: int) -> list[HeadId]:
 
     The L0 penalty only steers the expected count. Taking the first `count` lands on it exactly.
     """
-    task, hooked, batches = fitter.task, fitter.task.hooked, fitter.calibration.fitting
+    task, hooked = fitter.task, fitter.task.hooked
+    batches = fitter.calibration.fitting
+    steps = fitter.settings.gate_steps
     layers, heads = hooked.live_layers, hooked.heads
     log_odds = nn.Parameter(torch.full((len(heads),), _OPEN, device=hooked.device), requires_grad=False)
     means = head_outputs(hooked, batches[:_MEAN_BATCHES]).means
@@ -40,7 +40,7 @@ def gated_order(fitter: Fitter, count: int) -> list[HeadId]:
         if index not in teacher:
             teacher[index] = Replay(hooked, batches[index]).completed()
         expected = recorded_outputs(teacher[index])
-        noise = torch.rand(len(heads), generator=torch.Generator().manual_seed(fitter.seed * _STEPS + step))
+        noise = torch.rand(len(heads), generator=torch.Generator().manual_seed(fitter.seed * steps + step))
         with torch.enable_grad():
             drawn = ((noise.logit(1e-6).to(log_odds) + log_odds) / _TEMPERATURE).sigmoid()
             gates = (drawn * (_HIGH - _LOW) + _LOW).clamp(0, 1)
@@ -53,12 +53,12 @@ def gated_order(fitter: Fitter, count: int) -> list[HeadId]:
             with add_hook(layers, "z", gate):
                 divergence = task.distribution.divergence(expected, task.outputs(batches[index])).mean()
             open_share = (log_odds - _TEMPERATURE * math.log(-_LOW / _HIGH)).sigmoid().mean()
-            wanted = 1 - count / len(heads) * min(1, (step + 1) / (_RAMP * _STEPS))
+            wanted = 1 - count / len(heads) * min(1, (step + 1) / (_RAMP * steps))
             # The logarithm makes one strength of penalty serve models of any sensitivity.
-            (divergence + 0.01).log().add(
-                _PENALTY * len(heads) ** 0.5 * (open_share - wanted).square()
-            ).backward()
+            penalty = fitter.settings.gate_penalty * len(heads) ** 0.5 * (open_share - wanted).square()
+            ((divergence + 0.01).log() + penalty).backward()
 
     with fitter.fast():
-        learn(RelativeAdam([log_odds], _RATE, _STEPS), backward, "Learning gates", fitter.journal, "gates")
+        optimizer = RelativeAdam([log_odds], fitter.settings.gate_rate, steps)
+        learn(optimizer, backward, "Learning gates", fitter.journal, "gates")
     return [heads[index] for index in log_odds.argsort(stable=True).tolist()]

@@ -17,7 +17,7 @@ class Surgeon:
 
     def __init__(
         self,
-        outputs: Float[Tensor, "width+1 width+1"],
+        outputs: Float[Tensor, "padded padded"],
         gradients: Float[Tensor, "width width"],
         d_head: int,
         *,
@@ -30,8 +30,10 @@ class Surgeon:
         moments, mean = outputs[:-1, :-1], outputs[-1, :-1]
         if bias and repaired:
             moments = moments - mean[:, None] * mean[None, :]
-        self._d_head, self._repaired = d_head, repaired
-        self._moments, self._sensitivity = moments, gradients.double().clone()
+        self._d_head = d_head
+        self._repaired = repaired
+        self._moments = moments
+        self._sensitivity = gradients.double().clone()
         diagonal = moments.diagonal()
         damping = _DAMPING * diagonal + 1e-6 * diagonal.mean() + 1e-30
         self._inverse = torch.linalg.inv(moments + damping.diag())

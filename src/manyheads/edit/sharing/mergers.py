@@ -1,13 +1,15 @@
 """Merge a decoder's KV heads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from manyheads.calculator.widths import divisors
 from manyheads.edit.fit.fitter import Fitter
+from manyheads.edit.fit.layerwise import Plan
 from manyheads.edit.fit.statistics import key_value_moments
 from manyheads.edit.sharing.grouping import Group
 from manyheads.edit.sharing.merging import Average, Merge, Subspace, plain_mean
@@ -15,7 +17,7 @@ from manyheads.errors import ManyheadsError
 from manyheads.models.hooks.keys_values import has_key_norm, rotary_width
 from manyheads.models.layers import Layer
 from manyheads.models.model import HookedModel
-from manyheads.models.weights.views import HeadWeights, bias_of
+from manyheads.models.weights.views import HeadWeights, bias_of, read_weights
 
 
 def caching_layers(hooked: HookedModel) -> list[Layer]:
@@ -29,12 +31,10 @@ def require_divisor(layers: Sequence[Layer], kv_heads: int) -> None:
     counts = sorted({layer.kv_heads for layer in layers})
     possible = [count for count in divisors(counts[0]) if all(each % count == 0 for each in counts)]
     if kv_heads not in possible:
-        uneven = "; for layers of different counts --cache works, or prune with --uniform first" * (
-            len(counts) > 1
-        )
+        advice = "; for layers of different counts --cache works, or prune with --uniform first"
         raise ManyheadsError(
             f"--kv-heads {kv_heads} does not divide the present {' and '.join(map(str, counts))} KV heads a "
-            f"layer; the counts that do are {', '.join(map(str, possible))}{uneven}"
+            f"layer; the counts that do are {', '.join(map(str, possible))}{advice if len(counts) > 1 else ''}"
         )
 
 
@@ -64,7 +64,8 @@ class Merger:
             """At the size of the originals, which gradient steps of one rate for each tensor rely on."""
             matrices = matrices.cpu().double()
             power = (matrices @ merge.encode.mT).sum(0).square().sum(0)
-            power[:rotary] = power[:rotary].view(2, -1).mean(0).repeat(2) if rotary else power[:0]
+            if rotary:  # the two halves of a rotating pair take one scale
+                power[:rotary] = power[:rotary].view(2, -1).mean(0).repeat(2)
             scale = (matrices.square().sum(1).mean() / power).sqrt().nan_to_num(1, 1)
             return Merge(merge.encode * scale[:, None], merge.decode / scale)
 
@@ -72,10 +73,8 @@ class Merger:
         for group in groups:
             keys = values = plain_mean(1, weights.W_K.shape[-1])
             if len(group) > 1:
-                keys, values = (
-                    self.keys.merge(group),
-                    sized(self.values.merge(group), weights.W_V[list(group)], 0),
-                )
+                keys = self.keys.merge(group)
+                values = sized(self.values.merge(group), weights.W_V[list(group)], 0)
                 if isinstance(self.keys, Subspace):
                     keys = sized(keys, weights.W_K[list(group)], self.rotary)
             merges.append((keys, values))
@@ -84,10 +83,8 @@ class Merger:
 
 def mergers_for(fitter: Fitter, layers: Sequence[Layer]) -> dict[Layer, Merger]:
     with fitter.fast():
-        batches = fitter.measured_batches
-        stored = fitter.journal.remember(
-            "moments", lambda: key_value_moments(fitter.task, layers, batches, fitter.seed)
-        )
+        measure = partial(key_value_moments, fitter.task, layers, fitter.statistics_batches(), fitter.seed)
+        stored = fitter.journal.remember("moments", measure)
     mergers = {}
     for layer in layers:
         keys, key_metric, values, value_metric = (
@@ -107,7 +104,19 @@ def mergers_for(fitter: Fitter, layers: Sequence[Layer]) -> dict[Layer, Merger]:
     return mergers
 
 
-def averaged(weights: HeadWeights, groups: Sequence[Group]) -> HeadWeights:
+def merge_plan(groups: Mapping[Layer, Sequence[Group]], mergers: dict[Layer, Merger]) -> Plan:
+    """One KV head for each group. A layer without a merger gets the plain mean."""
+
+    def plan(layer: Layer) -> HeadWeights | None:
+        if layer not in groups or len(groups[layer]) == layer.kv_heads:
+            return None
+        merge = mergers.pop(layer).merged if layer in mergers else _averaged
+        return merge(read_weights(layer), groups[layer])
+
+    return plan
+
+
+def _averaged(weights: HeadWeights, groups: Sequence[Group]) -> HeadWeights:
     merges = [(plain_mean(len(group), weights.W_K.shape[-1]),) * 2 for group in groups]
     return _apply(weights, groups, merges, torch.zeros_like(weights.W_V[:, 0]))
 

@@ -46,11 +46,8 @@ class LowRank:
     def factors(self, group: Sequence[int]) -> tuple[Tensor, Tensor]:
         """`encode` and `decode`, each as [*problems, members, d, d]."""
         width = self._root.shape[-1]
-        kept = (
-            torch.linalg.eigh(self._block(group))
-            .eigenvectors[..., -width:]
-            .unflatten(-2, (len(group), width))
-        )
+        directions = torch.linalg.eigh(self._block(group)).eigenvectors
+        kept = directions[..., -width:].unflatten(-2, (len(group), width))
         members = list(group)
         return kept.mH @ self._root[..., members, :, :], self._inverse_root[..., members, :, :] @ kept
 
@@ -60,25 +57,27 @@ class LowRank:
 
 
 class Subspace:
-    """Merges keys or values whose first `rotary` dimensions turn under RoPE.
+    """Merges keys or values whose first `rotary` dimensions rotate under RoPE.
 
-    A pair of turning dimensions is one complex number, and only a complex factor for each frequency commutes with
-    the turn. Their mean turns too, so it cannot be set aside as the other dimensions' can.
+    A pair of rotating dimensions is one complex number, and only a complex factor for each frequency commutes with
+    the rotation. Their mean rotates too, so it cannot be set aside as the other dimensions' can.
     """
 
     def __init__(
         self,
-        moments: Float[Tensor, "width+1 width+1"],
+        moments: Float[Tensor, "padded padded"],
         metric: Float[Tensor, "kv_heads d_head d_head"],
         *,
         rotary: int = 0,
         centred: bool = True,
     ) -> None:
         kv_heads, self._d_head, _ = metric.shape
-        moments, metric, self._rotary = moments.double(), metric.double(), rotary
-        self.mean = (moments[-1, :-1] * centred).view(kv_heads, self._d_head)
+        moments, metric = moments.double(), metric.double()
+        self._rotary = rotary
+        mean = moments[-1, :-1].view(kv_heads, self._d_head)
+        self.mean = mean if centred else torch.zeros_like(mean)
         second = moments[:-1, :-1].reshape(kv_heads, self._d_head, kv_heads, self._d_head)
-        self._still = self._turning = None
+        self._still = self._rotating = None
         if rotary < self._d_head:
             covariance = second - self.mean[:, :, None, None] * self.mean
             self._still = LowRank(covariance[:, rotary:, :, rotary:], metric[:, rotary:, rotary:])
@@ -91,18 +90,18 @@ class Subspace:
             complex_moments = torch.complex(paired(x, x) + paired(y, y), paired(y, x) - paired(x, y))
             power = metric.diagonal(dim1=1, dim2=2)
             weights = ((power[:, x] + power[:, y]) / 2).T.to(complex_moments)
-            self._turning = LowRank(complex_moments[:, :, None, :, None], weights[..., None, None])
+            self._rotating = LowRank(complex_moments[:, :, None, :, None], weights[..., None, None])
 
     def cost(self, group: Sequence[int]) -> float:
-        return sum(part.cost(group) for part in (self._still, self._turning) if part)
+        return sum(part.cost(group) for part in (self._still, self._rotating) if part)
 
     def merge(self, group: Sequence[int]) -> Merge:
         maps = torch.zeros(2, len(group), self._d_head, self._d_head, dtype=torch.float64)
         rotary = self._rotary
         if self._still:
             maps[:, :, rotary:, rotary:] = torch.stack(self._still.factors(group))
-        if self._turning:
-            factors = torch.stack(self._turning.factors(group))[..., 0, 0].mT
+        if self._rotating:
+            factors = torch.stack(self._rotating.factors(group))[..., 0, 0].mT
             real, imaginary = factors.real.diag_embed(), factors.imag.diag_embed()
             rows = torch.cat([real, -imaginary], -1), torch.cat([imaginary, real], -1)
             maps[:, :, :rotary, :rotary] = torch.cat(rows, -2)
@@ -113,7 +112,7 @@ class Average:
     """One weighted mean that every head reads as it is, for keys that pass a norm, which no map folds through."""
 
     def __init__(
-        self, moments: Float[Tensor, "width+1 width+1"], metric: Float[Tensor, "kv_heads d_head d_head"]
+        self, moments: Float[Tensor, "padded padded"], metric: Float[Tensor, "kv_heads d_head d_head"]
     ) -> None:
         kv_heads, d_head, _ = metric.shape
         second = moments.double()[:-1, :-1].reshape(kv_heads, d_head, kv_heads, d_head)

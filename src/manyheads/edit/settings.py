@@ -1,0 +1,66 @@
+"""Every setting of the fit. They are passed down together, and recorded with the edit."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from manyheads.errors import ManyheadsError
+
+
+class Effort(StrEnum):
+    NONE = "none"  # only change the shape
+    QUICK = "quick"  # repair in closed form
+    FULL = "full"  # and take gradient steps
+
+
+@dataclass(frozen=True)
+class FitSettings:
+    """A rate is the size of one step as a share of its tensor's own size. Divergences are in nats a prediction."""
+
+    effort: Effort = Effort.FULL
+    tolerable_noise: float = 0.005  # the divergence that multiplying in bfloat16 may cause
+    statistics_tokens: int = 6144  # that heads are chosen or grouped on
+    classifier_factor: int = 3  # more of those, and more layer steps, with one prediction an example
+
+    # The calibration text.
+    check_share: float = 0.1  # is never fitted on, and decides whether a stage is kept
+    most_check_tokens: int = 2048
+    repeat_share: float = 0.2  # repeats random runs, since ordinary text hardly uses induction heads
+    grouped_repeat_share: float = 1 / 3  # the same under GQA, which has fewer keys to spare for copying
+    continued_share: float = 0.5  # of the model's own text goes on from the user's
+    wrapped_share: float = 0.45  # of the rest is hard-wrapped
+    start_share: float = 0.08  # is in very short windows with varied first tokens
+    long_share: float = 0.3  # of the windows are joined into long ones
+    most_joined_windows: int = 4
+    most_joined_tokens: int = 1024
+    jump_reach: int = 4  # how far a jump in the positions takes a joined window, in its own lengths
+
+    # Fitting layer by layer. Each rate is tried in turn, until one helps.
+    layer_steps: int = 45
+    layer_rates: tuple[float, ...] = (0.003,)
+    merge_step_factor: int = 4  # merged heads must find new patterns, which takes more steps
+    rope_step_factor: int = 2  # and more still where the closed form cannot mix a key's frequencies
+    merge_rates: tuple[float, ...] = (0.008, 0.002)
+    layer_momentum: float = 0.6  # the usual 0.9 overshoots in so few steps
+    most_layer_passes: int = 4  # over the text; more would learn it by heart
+
+    # Distilling the whole model.
+    distil_passes: int = 2  # over the text
+    attention_rate: float = 0.002
+    all_weights_rate: float = 0.0005
+    large_divergence: float = 0.2  # below this the steps shrink, or their noise would outweigh their gain
+    huge_divergence: float = 0.6  # above this they grow in size and number, up to twice
+    most_distilled_on_cpu: int = 2**27  # attention weights; more would double a CPU's time and memory
+
+    # Learning gates, for `--method gates`.
+    gate_steps: int = 200
+    gate_rate: float = 0.1
+    gate_penalty: float = 20.0  # on missing the wanted count of open gates
+
+    @classmethod
+    def of(cls, fit: "str | FitSettings") -> "FitSettings":
+        """The settings for a value of `--fit`."""
+        if isinstance(fit, FitSettings):
+            return fit
+        if fit not in list(Effort):
+            raise ManyheadsError(f"--fit is none, quick or full, not {fit!r}")
+        return cls(Effort(fit))
