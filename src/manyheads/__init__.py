@@ -10,12 +10,11 @@ from manyheads.errors import ManyheadsError
 
 if TYPE_CHECKING:
     from manyheads.api.calc import Calculation, calc
-    from manyheads.api.census import Census
     from manyheads.api.circuits import Circuits, circuits
     from manyheads.api.compare import Comparison, compare
     from manyheads.api.edited import Edited
     from manyheads.api.heal import heal
-    from manyheads.api.inspect import inspect
+    from manyheads.api.inspect import Census, inspect
     from manyheads.api.load import load
     from manyheads.api.mask import mask
     from manyheads.api.prune import prune
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
 # Each is imported on first use, so that `import manyheads` does not wait for torch.
 _HOMES = {
     "Calculation": "api.calc",
-    "Census": "api.census",
+    "Census": "api.inspect",
     "Circuits": "api.circuits",
     "Comparison": "api.compare",
     "Edited": "api.edited",

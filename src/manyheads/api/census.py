@@ -1,3 +1,0 @@
-from manyheads.api.inspect import Census
-
-__all__ = ["Census"]
