@@ -1,9 +1,9 @@
 """The formats in which an edited model can be stated: a stock config where one fits, else the bundled file."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,12 +12,13 @@ from torch import Tensor
 
 from manyheads.heads import layer_name
 from manyheads.models.bundled import modeling_manyheads as bundled
+from manyheads.models.bundled.windows import is_windowed, layer_windows
 from manyheads.models.families import Family
 from manyheads.models.kinds import AUTO_CLASSES, twin_class
 from manyheads.models.layers import Layer, blocks_path, even_groups, family_of
 from manyheads.models.rebuilding import stock_class_of
 from manyheads.models.weights.views import bias_columns, spec_of
-from manyheads.record import RECORD_VERSION, read_record
+from manyheads.record import read_record
 
 # A stock class, the changes to its config, and the tensors that change with them.
 _Candidate = tuple[Any, dict[str, Any], dict[str, Tensor]]
@@ -48,11 +49,11 @@ def choose_format(model: Any, layers: Sequence[Layer], source: str) -> Checkpoin
     """The first format that can state these layers. `model.config` still describes the model before the edit."""
     stock = stock_class_of(model)
     earlier = read_record(model.config) or {"source": source, "edits": []}
-    fields = _fields(model) | {"manyheads": copy.deepcopy(earlier) | _layout(model, layers)}
+    history = {name: copy.deepcopy(earlier[name]) for name in ("source", "edits")}
+    fields = _fields(model) | {"manyheads": history | _layout(model, layers)}
     for model_class, changes, replacements in _stock_candidates(model, layers, stock):
         changed = copy.deepcopy(fields)
         changed.get("text_config", changed).update(changes)
-        changed["manyheads"].pop("traits", None)
         for entry in changed["manyheads"]["layers"].values():
             entry["bias_columns"] = list(range(len(entry["heads"])))
         # A config class may refuse the shape; Llama's wants the heads to divide the width.
@@ -60,6 +61,17 @@ def choose_format(model: Any, layers: Sequence[Layer], source: str) -> Checkpoin
             return _build(model, model_class, changed, replacements)
     fields["manyheads"]["traits"] = asdict(_family(model).traits)
     return _build(model, bundled.reshaped_class(stock), fields | {"auto_map": _auto_map(stock)}, {})
+
+
+def will_be_bundled(model: Any, layers: Sequence[Layer], shapes: Mapping[Layer, tuple[int, int]]) -> bool:
+    """Whether no stock config could state the model, once each of `shapes` has these heads and KV heads."""
+    planned = []
+    for layer in layers:
+        if layer in shapes:
+            heads, kv_heads = shapes[layer]
+            layer = replace(layer, head_ids=layer.head_ids[:heads], kv_of_head=even_groups(heads, kv_heads))
+        planned.append(layer)
+    return choose_format(model, planned, "").name == "bundled"
 
 
 def has_stock_uniform_shape(model: Any) -> bool:
@@ -104,10 +116,18 @@ def _layout(model: Any, layers: Sequence[Layer]) -> dict[str, Any]:
             "qkv": list(spec.qkv),
             "out": f"{block}.{spec.out}",
         }
-    return {"format_version": RECORD_VERSION, "d_head": layers[0].d_head, "layers": entries}
+        if is_windowed([layer]):
+            entries[layer_name(spec.stack, layer.index)]["windows"] = list(layer_windows(layer))
+    # The lowest version that can state the model, so that earlier releases open all that they can.
+    layout = {"format_version": 1, "d_head": layers[0].d_head, "layers": entries}
+    if is_windowed(layers):
+        layout |= {"format_version": 2, "sink_tokens": bundled.SINK_TOKENS}
+    return layout
 
 
 def _stock_candidates(model: Any, layers: Sequence[Layer], stock: Any) -> Iterator[_Candidate]:
+    if is_windowed(layers):
+        return
     family = _family(model)
     heads = len(layers[0].head_ids)
     kv_heads = layers[0].kv_heads

@@ -1,4 +1,4 @@
-"""Stock transformers models whose attention layers have their own numbers of heads and KV heads.
+"""Stock transformers models whose attention layers have their own heads, KV heads and windows.
 
 manyheads copies this file into every checkpoint whose shape no stock config can state. It needs only torch and
 transformers. `ManyheadsX` is the stock class `X`, with its attention layers resized to the `manyheads` record in
@@ -9,6 +9,7 @@ import inspect
 import sys
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from operator import attrgetter
 from typing import Any
@@ -16,12 +17,16 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.cache_utils import Cache, EncoderDecoderCache
+from torch.nn.functional import pad, scaled_dot_product_attention
+from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.pytorch_utils import Conv1D
 
 PREFIX = "Manyheads"
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = (1, 2)  # the second adds windows
+SINK_TOKENS = 4  # the first tokens of a sequence, which every window keeps
+_QUERY_BLOCK = 256  # a long prompt's queries attend this many at a time, so a window skips most keys
+_SPARE_SHARE = 64  # a growing cache reserves one part in this many, so that most steps copy nothing
 
 
 class ReshapedAttention:
@@ -38,6 +43,7 @@ class ReshapedAttention:
     d_head: int
     kv_of_head: tuple[int, ...]
     bias_columns: list[int]  # T5: each head's column of the position bias that all layers share
+    windows: tuple[int | None, ...] = ()  # for each KV head; empty if all see the whole context
     has_relative_attention_bias: bool  # T5: whether this layer makes that bias
     compute_bias: Any
 
@@ -65,7 +71,7 @@ class ReshapedAttention:
         makes_bias = passes_bias_on and position_bias is None and self.has_relative_attention_bias
         seen_tokens = int(past.get_seq_length(self.layer_idx)) if past is not None and makes_bias else 0
 
-        query, key, value = self._project(hidden, source, rotation, past)
+        query, key, value = self._project(hidden, source, rotation, None if self.windows else past)
         if makes_bias:
             position_bias = self.compute_bias(
                 hidden.shape[1], key.shape[2], device=hidden.device, past_seen_tokens=seen_tokens
@@ -73,7 +79,10 @@ class ReshapedAttention:
         if self.kv_of_head:
             if position_bias is not None:
                 given["position_bias"] = position_bias[:, self.bias_columns]
-            z, pattern = self._attend(query, key, value, mask, given)
+            if self.windows:
+                z, pattern = self._attend_in_windows(query, key, value, mask, past, given)
+            else:
+                z, pattern = self._attend(query, key, value, mask, given)
             z = z.flatten(2)
         else:
             z, pattern = hidden[..., :0], None
@@ -132,6 +141,12 @@ class ReshapedAttention:
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]
     ) -> tuple[Tensor, Tensor | None]:
         if key.shape[1] * self.num_key_value_groups != query.shape[1]:
+            if (
+                query.shape[2] == 1
+                and self._uses_plain_sdpa(options)
+                and (mask is None or mask.shape[1] == 1)
+            ):
+                return self._grouped_sdpa(query, key, value, mask, self.kv_of_head).transpose(1, 2), None
             key = key[:, list(self.kv_of_head)]
             value = value[:, list(self.kv_of_head)]
         if self.traits["softcap"]:
@@ -144,6 +159,279 @@ class ReshapedAttention:
         return backend(
             self, query, key, value, mask, dropout=dropout, scaling=self._trait("scaling"), **options
         )
+
+    def _uses_plain_sdpa(self, options: dict[str, Any]) -> bool:
+        return self.config._attn_implementation == "sdpa" and "position_bias" not in options
+
+    def _grouped_sdpa(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, kv_of_head: Sequence[int]
+    ) -> Tensor:
+        """Attention for groups of any sizes, as [batch, heads, query, d_head]. No mask means a causal one."""
+        options = {
+            "scale": self._trait("scaling"),
+            "dropout_p": self._trait("dropout") if self.training else 0.0,
+        }
+        if query.shape[2] > 1:
+            key, value = key[:, list(kv_of_head)], value[:, list(kv_of_head)]
+            return scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, **options)
+        # A group's heads pose as the queries of one head, so that no key or value is copied.
+        by_group, by_head = _group_layout(tuple(kv_of_head))
+        query = _take(query, by_group).reshape(len(query), key.shape[1], -1, self.d_head)
+        z = scaled_dot_product_attention(query, key, value, mask, **options)
+        return _take(z.reshape(len(z), -1, 1, self.d_head), by_head)
+
+    def _attend_in_windows(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Any, past: Any, options: dict[str, Any]
+    ) -> tuple[Tensor, Tensor | None]:
+        """`key` and `value` are those of the new tokens alone."""
+        backend = self.config._attn_implementation or "eager"
+        if "flash" in backend or "flex" in backend or "paged" in backend:
+            raise ValueError(f"{backend} has no window for each head; load with attn_implementation='sdpa'")
+        cached = self._windowed_cache(past)
+        tokens = cached.advance(query, mask)
+        if not self._uses_plain_sdpa(options):
+            # Eager attention and hooks see whole patterns, so for a moment this one layer has every position.
+            key, value, visible = cached.spread_out(key, value, tokens)
+            scores = query.new_zeros(()).where(
+                visible[:, list(self.kv_of_head)], torch.finfo(query.dtype).min
+            )
+            return self._attend(query, key, value, scores, options)
+        outputs = []
+        for group in cached.groups:
+            kv_of_head = [group.kv_heads.index(self.kv_of_head[head]) for head in group.heads]
+            new = _take(query, group.heads), _take(key, group.kv_heads), _take(value, group.kv_heads)
+            size = _QUERY_BLOCK if group.window else query.shape[2]
+            blocks = []
+            for start in range(0, query.shape[2], size):
+                block = slice(start, start + size)
+                queries, keys, values = (tensor[:, :, block] for tensor in new)
+                keys, values, _, visible = group.extend(keys, values, tokens.sliced(block))
+                blocks.append(self._grouped_sdpa(queries, keys, values, visible, kv_of_head))
+            outputs.append(torch.cat(blocks, 2))
+        order = [head for group in cached.groups for head in group.heads]
+        z = _take(torch.cat(outputs, 1), [order.index(head) for head in range(len(order))])
+        return z.transpose(1, 2), None
+
+    def _windowed_cache(self, past: Any) -> "WindowedCacheLayer":
+        """This layer's part of the cache. It takes the place of the empty one that the model or the user made."""
+        if past is None:
+            return WindowedCacheLayer(self.windows, self.kv_of_head, self._trait("window"))
+        while len(past.layers) <= self.layer_idx:
+            past.layers.append(past.layer_class_to_replicate())
+        layer = past.layers[self.layer_idx]
+        if isinstance(layer, WindowedCacheLayer):
+            return layer
+        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) or past.offloading:
+            raise ValueError(
+                "a static, quantized or offloaded cache has no window for each head; use the default DynamicCache"
+            )
+        if layer.get_seq_length():
+            raise ValueError("this cache was filled by a model without windows; start from an empty one")
+        past.layers[self.layer_idx] = WindowedCacheLayer(self.windows, self.kv_of_head, self._trait("window"))
+        return past.layers[self.layer_idx]
+
+
+@dataclass
+class _NewTokens:
+    """The tokens of one forward pass."""
+
+    start: int  # the first one's column. Columns count padding too
+    ranks: Tensor  # [batch, query]: how many real tokens come before each, or -1 for padding
+    allowed: Tensor | None  # [batch, query, column]: the model's own mask, or None if that is just causal
+
+    def sliced(self, block: slice) -> "_NewTokens":
+        allowed = None if self.allowed is None else self.allowed[:, block]
+        return _NewTokens(self.start + block.start, self.ranks[:, block], allowed)
+
+
+class _HeadGroup:
+    """The KV heads of a layer that have one window, and the entries that they cache."""
+
+    def __init__(self, heads: list[int], kv_heads: list[int], window: int | None, sinks: int) -> None:
+        self.heads = heads
+        self.kv_heads = kv_heads
+        self.window = window
+        self.sinks = sinks
+        # keys and values are [batch, kv_heads, slot, d_head]. A window's slots are in no order, since RoPE has
+        # already put each key's position into it; so it also holds their columns and ranks, as [batch, slot].
+        self.held: dict[str, Tensor] = {}
+
+    def extend(
+        self, key: Tensor, value: Tensor, tokens: _NewTokens
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Take in new tokens. Gives the keys and values that they may read, their columns, and a mask."""
+        end = tokens.start + key.shape[2]
+        if self.window is None:
+            self._append(key, value, tokens.start)
+            visible = None if tokens.allowed is None else tokens.allowed[:, None]
+            columns = torch.arange(end, device=key.device).expand(len(key), -1)
+            return self.held["keys"][:, :, :end], self.held["values"][:, :, :end], columns, visible
+
+        columns = torch.arange(tokens.start, end, device=key.device).expand(len(key), -1)
+        new = {"keys": key, "values": value, "columns": columns, "ranks": tokens.ranks}
+        if key.shape[2] == 1 and tokens.start >= self.sinks + self.window and self._may_write_in_place():
+            self._replace_oldest(new)
+            read = self.held
+            visible = read["ranks"][:, None] >= 0
+        else:
+            read = {name: self._joined(name, tensor) for name, tensor in new.items()}
+            self._keep_newest(read)
+            ranks = read["ranks"][:, None]
+            distances = tokens.ranks[:, :, None] - ranks
+            visible = (ranks >= 0) & (distances >= 0) & ((distances < self.window) | (ranks < self.sinks))
+        if tokens.allowed is not None:
+            visible = visible & tokens.allowed.gather(2, read["columns"][:, None].expand_as(visible))
+        return read["keys"], read["values"], read["columns"], visible[:, None]
+
+    def _append(self, key: Tensor, value: Tensor, start: int) -> None:
+        end = start + key.shape[2]
+        has_room = start > 0 and end <= self.held["keys"].shape[2] and self._may_write_in_place()
+        for name, new in (("keys", key), ("values", value)):
+            if has_room:
+                self.held[name][:, :, start:end] = new
+                continue
+            earlier = self.held[name][:, :, :start] if start else new[:, :, :0]
+            spare = new.new_zeros(*new.shape[:2], start // _SPARE_SHARE, new.shape[3])
+            self.held[name] = torch.cat([earlier, new, spare], 2)
+
+    def _may_write_in_place(self) -> bool:
+        read_only = self.held["keys"].is_inference() and not torch.is_inference_mode_enabled()
+        return not (torch.is_grad_enabled() or self.held["keys"].requires_grad or read_only)
+
+    def _joined(self, name: str, new: Tensor) -> Tensor:
+        return torch.cat([self.held[name], new], 2 if new.ndim == 4 else 1) if self.held else new
+
+    def _worth(self, ranks: Tensor) -> Tensor:
+        """Padding goes first, then the oldest token, and a sink never."""
+        return ranks.masked_fill((ranks >= 0) & (ranks < self.sinks), torch.iinfo(ranks.dtype).max)
+
+    def _replace_oldest(self, new: dict[str, Tensor]) -> None:
+        slot = self._worth(self.held["ranks"]).argmin(1, keepdim=True)
+        for name, tensor in new.items():
+            if tensor.ndim == 4:
+                self.held[name].scatter_(2, slot[:, None, :, None].expand_as(tensor), tensor)
+            else:
+                self.held[name].scatter_(1, slot, tensor)
+
+    def _keep_newest(self, entries: dict[str, Tensor]) -> None:
+        count = min(self.sinks + (self.window or 0), entries["ranks"].shape[1])
+        slots = self._worth(entries["ranks"]).topk(count).indices
+        # Gathering copies, and so frees what is dropped. A slice would keep it alive.
+        self.held = {
+            name: tensor.take_along_dim(slots[:, None, :, None], 2)
+            if tensor.ndim == 4
+            else tensor.gather(1, slots)
+            for name, tensor in entries.items()
+        }
+
+
+class WindowedCacheLayer(DynamicLayer):
+    """One layer's cache, in which each KV head holds only the first tokens and its own window of recent ones."""
+
+    is_croppable = False
+
+    def __init__(
+        self, windows: Sequence[int | None], kv_of_head: Sequence[int], own_window: int | None
+    ) -> None:
+        """`own_window` is the sliding window that the stock layer has, which no head sees beyond."""
+        super().__init__()
+        self.is_initialized = True
+        self.length = 0
+        self.real_tokens: Tensor | None = None  # [batch, 1]
+        if own_window:
+            windows = [min(window or own_window, own_window) for window in windows]
+        self.groups = []
+        for window in dict.fromkeys(windows):
+            kv_heads = [kv_head for kv_head in range(len(windows)) if windows[kv_head] == window]
+            heads = [head for head, kv_head in enumerate(kv_of_head) if kv_head in kv_heads]
+            self.groups.append(
+                _HeadGroup(heads, kv_heads, window, 0 if window == own_window else SINK_TOKENS)
+            )
+
+    def advance(self, query: Tensor, mask: Tensor | None) -> _NewTokens:
+        """Count the tokens of a forward pass. A padding token is one that the mask hides from itself."""
+        batch, _, count, _ = query.shape
+        start = self.length
+        self.length += count
+        if mask is None:
+            allowed = None
+            real = torch.ones(batch, count, dtype=torch.bool, device=query.device)
+        else:
+            allowed = mask[:, 0] if mask.dtype == torch.bool else mask[:, 0] > torch.finfo(mask.dtype).min / 2
+            # A sliding layer's mask may leave out the columns that have left its window.
+            allowed = pad(allowed, (self.length - allowed.shape[2], 0)).expand(batch, -1, -1)
+            real = allowed.diagonal(start, 1, 2)
+        counts = real.cumsum(1) if self.real_tokens is None else real.cumsum(1) + self.real_tokens
+        self.real_tokens = counts[:, -1:].clone()
+        return _NewTokens(start, torch.where(real, counts - 1, -1), allowed)
+
+    def spread_out(self, key: Tensor, value: Tensor, tokens: _NewTokens) -> tuple[Tensor, Tensor, Tensor]:
+        """Take in new tokens. Gives keys and values with a column for each position, and each KV head's mask."""
+        batch, kv_heads, count, d_head = key.shape
+        all_keys = key.new_zeros(batch, kv_heads, self.length, d_head)
+        all_values = torch.zeros_like(all_keys, dtype=value.dtype)
+        all_visible = key.new_zeros(batch, kv_heads, count, self.length, dtype=torch.bool)
+        causal = torch.ones_like(all_visible[:, :1]).tril(tokens.start)
+        for group in self.groups:
+            own = group.kv_heads
+            keys, values, columns, visible = group.extend(key[:, own], value[:, own], tokens)
+            visible = causal if visible is None else visible
+            rows = columns[:, None, :, None].expand_as(keys)
+            all_keys[:, own] = all_keys[:, own].scatter(2, rows, keys)
+            all_values[:, own] = all_values[:, own].scatter(2, rows, values)
+            all_visible[:, own] = torch.zeros_like(causal).scatter(
+                3, columns[:, None, None].expand_as(visible), visible
+            )
+        return all_keys, all_values, all_visible
+
+    def update(self, *_: Any, **__: Any) -> Any:
+        raise ValueError("this cache holds windows, and serves only the model that filled it")
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+    def reset(self) -> None:
+        self.length = 0
+        self.real_tokens = None
+        for group in self.groups:
+            group.held = {}
+
+    def crop(self, tokens_to_remove: int) -> None:
+        raise ValueError(
+            "a windowed cache has dropped old tokens, so it cannot crop, as assisted and prompt-lookup decoding need"
+        )
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.real_tokens is not None:
+            indices = torch.as_tensor(indices, device=self.real_tokens.device)
+            self.real_tokens = self.real_tokens[indices]
+            for group in self.groups:
+                group.held = {name: tensor[indices] for name, tensor in group.held.items()}
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.real_tokens is not None:
+            self.batch_select_indices(torch.arange(len(self.real_tokens)).repeat_interleave(repeats))
+
+
+@cache
+def _group_layout(kv_of_head: tuple[int, ...]) -> tuple[list[int], list[int]]:
+    """The heads by group, with short groups filled up by repeats; and where each head stands in that list."""
+    groups = [
+        [head for head, read in enumerate(kv_of_head) if read == kv] for kv in range(max(kv_of_head) + 1)
+    ]
+    size = max(map(len, groups))
+    by_group = [head for group in groups for head in group + group[:1] * (size - len(group))]
+    return by_group, [by_group.index(head) for head in range(len(kv_of_head))]
+
+
+def _take(tensor: Tensor, heads: list[int]) -> Tensor:
+    """These heads of a [batch, heads, ...] tensor. Neighbours need no copy."""
+    if heads == list(range(heads[0], heads[0] + len(heads))):
+        return tensor[:, heads[0] : heads[0] + len(heads)]
+    return tensor[:, heads]
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -200,8 +488,8 @@ def _resized(old: Any, inputs: int | None = None, outputs: int | None = None) ->
 
 def _reshape_model(model: Any) -> None:
     record = model.config.manyheads
-    if record["format_version"] != FORMAT_VERSION:
-        raise ValueError(f"this file reads format_version {FORMAT_VERSION}, not {record['format_version']}")
+    if record["format_version"] not in FORMAT_VERSIONS:
+        raise ValueError(f"this file reads format_version 1 or 2, not {record['format_version']}")
     present = dict(model.base_model.named_modules())
     for layer in record["layers"].values():
         if layer["attention"] in present:
@@ -209,6 +497,13 @@ def _reshape_model(model: Any) -> None:
             reshape(
                 model.base_model, layer["attention"], layer["qkv"], layer["out"], *shape, record["traits"]
             )
+            present[layer["attention"]].windows = tuple(layer.get("windows", ()))
+
+
+def _refuse_continuous_batching(*_: Any, **__: Any) -> None:
+    raise ValueError(
+        "generate_batch pages its cache by the config's one head count, which these layers lack; use generate"
+    )
 
 
 @cache
@@ -234,6 +529,8 @@ def reshaped_class(stock: Any) -> Any:
     members["config_class"] = reshaped_class(stock.config_class)
     # A static cache must take each layer's shape from its first keys, not from the config's one head count.
     members["_get_static_cache_init_shape"] = lambda self: None
+    members["init_continuous_batching"] = _refuse_continuous_batching
+    members["generate_batch"] = _refuse_continuous_batching
     # transformers decides these by reading the source of a class's module.
     members["_can_set_attn_implementation"] = classmethod(lambda cls: True)
     return type(name, (stock,), members)
