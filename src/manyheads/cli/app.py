@@ -2,18 +2,20 @@
 
 import importlib
 import io
+import os
 import pkgutil
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 
 import typer
 
 from manyheads.cli import commands
+from manyheads.cli.printing import print_to_stderr
 from manyheads.errors import ManyheadsError
 from manyheads.launch import is_main_process
 
 BAD_INPUT = 2
+_READER_LEFT = 1  # as with `| head`; typer and rich exit with the same
 _SPLIT_OVER_PROCESSES = ("rank", "prune", "share", "heal")
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
@@ -32,7 +34,7 @@ def _root(
     context: typer.Context,
     version: bool = typer.Option(False, "--version", callback=_print_version, help="Print the version."),
 ) -> None:
-    """See what every attention head of a transformer does, remove some, and share keys and values among the rest."""
+    """See what every attention head of a transformer does, then remove heads, or share or shorten their cache."""
     if not is_main_process() and context.invoked_subcommand not in _SPLIT_OVER_PROCESSES:
         raise typer.Exit
     if context.invoked_subcommand is None:
@@ -46,15 +48,30 @@ for _module in pkgutil.iter_modules(commands.__path__):
 def run(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     try:
-        return app(arguments, prog_name="manyheads", standalone_mode=False) or 0
+        status = app(arguments, prog_name="manyheads", standalone_mode=False)
+        sys.stdout.flush()
+        return status or 0
     except ManyheadsError as error:
         message = str(error)
     except typer.TyperException as error:
         message = f"{error.format_message()} See --help."
-    print(f"error: {message}", file=sys.stderr)
+    except BrokenPipeError:
+        return _READER_LEFT
+    except OSError as error:
+        # Files are named by the code that opens them, so an error without a name comes from printing.
+        message = f"{error.filename or 'standard output'}: {error.strerror or error}"
+    print_to_stderr(f"error: {message}")
     return BAD_INPUT
 
 
 def main() -> None:
-    with redirect_stdout(sys.stdout if is_main_process() else io.StringIO()):
-        sys.exit(run())
+    if sys.stdout is None or not is_main_process():
+        sys.stdout = io.StringIO()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A token or an arrow that the terminal's encoding lacks is spelled out.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    status = run()
+    if status:
+        # Python flushes once more as it exits, and would report a full or closed output again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    sys.exit(status)
