@@ -15,8 +15,10 @@ demo: $(VENV)/installed
 	$(BIN)/manyheads inspect openai-community/gpt2
 
 # Tiny models gain nothing from threads, so each core runs tests of its own.
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
+
 test: $(VENV)/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -24,9 +26,16 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The family contract on the oldest transformers that pyproject.toml admits.
-OLDEST := $(shell sed -n 's/.*"transformers>=\([0-9.]*\).*/\1/p' pyproject.toml)
-test-oldest: $(VENV)/installed
-	$(BIN)/pip install --quiet --upgrade --target $(VENV)/oldest "transformers==$(OLDEST)"
-	PYTHONPATH=$(VENV)/oldest $(BIN)/pytest --disable-plugin-autoload \
-		tests/models/test_family_contract.py tests/edit/test_slicing.py
+# The tests on tiny models, on the oldest torch and transformers that pyproject.toml admits.
+floor = $(shell sed -n 's/.*"$(1)>=\([0-9.]*\).*/$(1)==\1/p' pyproject.toml)
+OLDEST := $(VENV)-oldest
+OLDEST_TESTS := tests/models tests/nn tests/edit tests/checkpoints/test_checkpoint.py tests/api
+
+$(OLDEST)/installed: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet --no-compile $(call floor,torch) $(call floor,transformers) \
+		--editable ".[lora]" beartype hypothesis pytest pytest-xdist
+	touch $@
+
+test-oldest: $(OLDEST)/installed
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest $(PARALLEL) -m "not hub" $(OLDEST_TESTS)
