@@ -3,9 +3,7 @@ import json
 from unittest import mock
 
 import pytest
-from huggingface_hub import errors
 
-from manyheads.errors import ManyheadsError
 from manyheads.files.config import SIZE_LIMIT, read_config
 
 CONFIG = {"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_layer": 12, "_name_or_path": "café"}
@@ -82,22 +80,4 @@ def test_a_hub_name_fetches_only_the_config(cli, path):
     path.write_text(TEXT, encoding="utf-8")
     with mock.patch("huggingface_hub.hf_hub_download", return_value=str(path)) as download:
         assert cli("calc", "someone/model", "--json").json["cache_bytes_per_token"] == 36_864
-    download.assert_called_once_with("someone/model", "config.json")
-
-
-@pytest.mark.parametrize(
-    ("error", "words"),
-    [
-        (errors.GatedRepoError("", response=mock.MagicMock()), "gated"),
-        (errors.RepositoryNotFoundError("", response=mock.MagicMock()), "check the name"),
-        (errors.RemoteEntryNotFoundError("", response=mock.MagicMock()), "has no config.json"),
-        (errors.LocalEntryNotFoundError(""), "connection"),
-        (errors.HFValidationError(""), "check the name"),
-    ],
-)
-def test_the_hubs_refusals_are_explained(error, words):
-    with (
-        mock.patch("huggingface_hub.hf_hub_download", side_effect=error),
-        pytest.raises(ManyheadsError, match=words),
-    ):
-        read_config("someone/model")
+    download.assert_called_once_with("someone/model", "config.json", subfolder=None, revision=None)

@@ -1,5 +1,6 @@
 from itertools import pairwise
 
+import datasets
 import pytest
 import torch
 from hypothesis import given
@@ -129,3 +130,61 @@ def test_sampled_text_follows_the_models_own_distribution(family):
         [written] = sampled_text(hooked, [[7, 8, 9]], torch.full((1, 16), 0.5))
         greedy = hooked.model(torch.tensor([written])).logits[0].argmax(-1).tolist()
     assert written == [7, 8, 9, *greedy[2:-1]]
+
+
+@pytest.mark.parametrize(
+    ("names", "expected", "noted"),
+    [
+        (["positive", "negative"], [1, 0], False),
+        (["pos", "neg"], [1, 0], False),
+        (["awful", "great"], [0, 1], True),
+        (["positive", "other"], None, False),
+    ],
+)
+def test_a_data_sets_classes_are_matched_by_name(names, expected, noted):
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=names))
+    options = DataOptions(datasets.Dataset.from_dict({"text": ["one", "two"], "label": [0, 1]}, features))
+    with tiny_hooked("bert", "ForSequenceClassification", id2label={0: "NEGATIVE", 1: "POSITIVE"}) as hooked:
+        if expected is None:
+            with pytest.raises(ManyheadsError, match="classes are 'positive', 'other'"):
+                read_corpus(hooked, options, tokens=99, context=32)
+            return
+        corpus = read_corpus(hooked, options, tokens=99, context=32)
+    assert [example.label for example in corpus.examples] == expected
+    assert any("taken in order" in note for note in corpus.notes) == noted
+
+
+def test_token_ids_are_cut_into_windows_and_otherwise_left_alone():
+    ids = [10 + index % 90 for index in range(100)]
+    with tiny_hooked("llama") as hooked:
+        corpus = read_corpus(hooked, DataOptions([{"input_ids": ids, "label": 1}]), tokens=999, context=8)
+        assert [token for example in corpus.examples for token in example.ids] == ids
+        assert corpus.notes == ["The column 'label' was not used, as the model is a causal language model."]
+        with pytest.raises(ManyheadsError, match=r"data\[0\] has the token id 999999"):
+            read_corpus(hooked, DataOptions([[1, 999_999]]), tokens=99, context=8)
+
+
+def test_tool_calls_reach_the_model_whether_or_not_its_template_knows_them():
+    call = {"type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
+    options = DataOptions(
+        [{"messages": [{"role": "assistant", "tool_calls": [call]}], "tools": '[{"name": "add"}]'}]
+    )
+    with tiny_hooked("llama") as hooked:
+        hooked.tokenizer.chat_template = (
+            "<s>{{ tools[0].name }} {{ messages[0].tool_calls[0].function.arguments.a }}"
+        )
+        corpus = read_corpus(hooked, options, tokens=99, context=64)
+        assert (hooked.tokenizer.decode(corpus.examples[0].ids), corpus.notes) == ("<s>add 1", [])
+        hooked.tokenizer.chat_template = "<s>{{ messages[0].content }}"
+        corpus = read_corpus(hooked, options, tokens=99, context=64)
+        assert hooked.tokenizer.decode(corpus.examples[0].ids) == '<s>{"name": "add", "arguments": {"a": 1}}'
+        assert len(corpus.notes) == 2
+
+
+def test_an_encoder_decoder_is_given_the_prompt_and_produces_the_reply():
+    with tiny_hooked("t5") as hooked:
+        rows = [{"instruction": "the cat", "output": "the dog"}], [{"source": "the cat", "target": "the dog"}]
+        chat, plain = (
+            read_corpus(hooked, DataOptions(data), tokens=99, context=32).examples for data in rows
+        )
+    assert chat == plain

@@ -1,4 +1,9 @@
+import csv
+import io
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from manyheads.errors import ManyheadsError
 from manyheads.files.coref import CorefExample, read_coref
@@ -39,3 +44,16 @@ def test_gap(test_data):
     rows = [line.split("\t") for line in path.read_text("utf-8").splitlines() if "\tTRUE\t" in line]
     expected = [(cells[1], cells[4] if cells[6] == "TRUE" else cells[7]) for cells in rows]
     assert [(e.text, e.text[slice(*e.right)]) for e in read_coref(path)] == expected
+
+
+@given(st.lists(st.text('aé東"', min_size=1), min_size=3, max_size=3), st.sampled_from(",;\t"))
+def test_written_rows_read_back(file, words, separator):
+    first, second, pronoun = words
+    text = f"{first}, {second}; {pronoun}"
+    row = [text, pronoun, len(text) - len(pronoun), first, 0, False, second, len(first) + 2, True, "x"]
+    content = io.StringIO()
+    csv.writer(content, delimiter=separator).writerows([[*HEADER.split(), "URL"], row])
+    notes = []
+    [example] = read_coref(file("a.csv", content.getvalue()), notes=notes)
+    assert [text[slice(*span)] for span in (example.wrong, example.right, example.pronoun)] == words
+    assert "not used: 'URL'" in notes[0]

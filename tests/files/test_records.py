@@ -4,7 +4,9 @@ from itertools import islice
 from pathlib import Path
 
 import datasets
+import numpy
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -26,7 +28,15 @@ def test_the_lines_of_plain_text_join_to_give_it_back(file, text):
 
 
 @pytest.mark.parametrize(
-    "text", ["Question, then answer it\nNext, go\n", "[1] A note\n", "text\nmore\n", "{a}\n"]
+    "text",
+    [
+        "Question, then answer it\nNext, go\n",
+        "[1] A note\n",
+        "text\nmore\n",
+        "{a}\n",
+        "text|image\na|b\n",
+        "Question,answer\nWhy, then, not\n",
+    ],
 )
 def test_prose_is_not_taken_for_a_table(file, text):
     assert "".join(record.text for record in read(file("a.txt", text))) == text
@@ -46,6 +56,10 @@ def test_prose_is_not_taken_for_a_table(file, text):
         ({"sentence": "b", "question": "a"}, Record("a", pair="b")),
         ({"source": "one", "target": "eins"}, Record("one", target="eins")),
         ({"article": "a", "highlights": "b"}, Record("a", target="b")),
+        ({"text": "a", "lable": 1}, Record("a", label="1")),
+        ({"sentence1": "a", "sentence2": "b", "score": "4,5"}, Record("a", pair="b", score=4.5)),
+        ({"prompt": "The sky is", "completion": " blue."}, Record("The sky is", target=" blue.")),
+        ({"text": "a", "input_ids": [1, 2]}, Record("a")),
         ({"prompt": "Hi", "messages": list(CHAT)}, Record(messages=CHAT)),
         ({"messages": json.dumps(CHAT)}, Record(messages=CHAT)),
         (
@@ -77,6 +91,11 @@ def test_flags_pick_columns_in_any_case_and_inside_nested_fields():
         ({"text": ["a"]}, {}, "cannot be a dict"),
         ([Path("a"), "b"], {}, "mixes paths"),
         ([1], {}, "of type int"),
+        ([{"origin": "an export", "turns": [{"speaker": "a", "says": "b"}]}], {}, "'origin', 'turns'"),
+        ([{"a": list(CHAT), "b": list(CHAT)}], {}, "chats in 'a', 'b'"),
+        ([{"input_ids": [1, -100]}], {}, "whole numbers"),
+        ([{"input_ids": "[1 2 ... 9]"}], {}, "whole numbers"),
+        ([{"input_ids": [1, 2], "attention_mask": [1]}], {}, "not as long"),
         ([], {}, "holds no text"),
         (["", " \n"], {}, "holds no text"),
         (Path("no such file"), {}, "does not exist"),
@@ -122,8 +141,10 @@ def test_data_set_objects_and_their_saved_folders(tmp_path):
     train = datasets.Dataset.from_dict({"text": ["a", "b"], "label": [1, -1]}, features)
     splits = datasets.DatasetDict(test=train.select([0]), train=train)
     splits.save_to_disk(tmp_path)
-    for data in (train, train.with_format("numpy"), train.to_iterable_dataset(), splits, tmp_path):
-        assert read(data) == [Record("a", label="1"), Record("b")]
+    parquet = tmp_path / "train.parquet"
+    train.to_parquet(parquet)
+    for data in (train, parquet, train.with_format("numpy"), train.to_iterable_dataset(), splits, tmp_path):
+        assert read(data) == [Record("a", label="1", classes=("no", "yes")), Record("b")]
     with pytest.raises(ManyheadsError, match="choose one of 'a', 'b'"):
         read(datasets.DatasetDict(a=train, b=train))
 
@@ -162,3 +183,44 @@ def test_real_corpora(test_data):
     assert [list(r.messages) for r in read(chats)] == [
         json.loads(line)["messages"] for line in chats.read_bytes().splitlines()
     ]
+
+
+def notes_on(data, **options):
+    notes = []
+    list(read_records(data, notes=notes, **options))
+    return " ".join(notes)
+
+
+def test_whatever_goes_unused_is_named(file, tmp_path):
+    assert notes_on(file("a.csv", "text,label\na,1\n")) == ""
+    assert "Not used: 'id', 'meta.url'" in notes_on([{"id": 1, "text": "a", "meta": {"url": "b"}}])
+    assert "Not used: 'late'" in notes_on([{"text": "a"}, {"text": "b", "late": 1}])
+    assert "'lable' as the label" in notes_on([{"text": "a", "lable": 1}])
+    assert "skipped: 2, the first at data[1]" in notes_on(["a", " ", None])
+    assert "no name" in notes_on(file("a.csv", ",text\n0,a\n"))
+    assert "at line 3" in notes_on(file("a.csv", "Our survey\n\ntext,label\na,1\n"))
+    assert "'version'" in notes_on(file("a.json", '{"version": 1, "data": [{"text": "a"}]}'))
+    assert "give --column" in notes_on(file("a.txt", "text\tlabel\na\t1\n"))
+    (tmp_path / "a.txt").write_text("a")
+    (tmp_path / "b.docx").write_text("b")
+    assert "not read: 'b.docx'" in notes_on(tmp_path)
+
+
+def test_the_encoding_is_noted_and_can_be_overruled(file):
+    text = "Ez a film gyönyörű, és a szereplők is kitűnőek voltak."
+    assert "read as cp1250" in notes_on(file("a.txt", text.encode("cp1250")))
+    path = file("a.csv", f"text\n{text}\n".encode("cp852"))
+    assert list(read_records(path, encoding="cp852")) == [Record(text)]
+    with pytest.raises(ManyheadsError, match=r"line 2 cannot be decoded.*--encoding"):
+        list(read_records(path, encoding="utf-8"))
+    for name in ("klingon", "base64", ""):
+        with pytest.raises(ManyheadsError, match="not a text encoding"):
+            read_records(path, encoding=name)
+
+
+@pytest.mark.parametrize("convert", [list, numpy.array, torch.tensor, str, lambda ids: str(numpy.array(ids))])
+def test_tokenized_rows_lose_only_their_padding(convert):
+    batch = {"input_ids": [[0, 5, 6], [7, 8, 9]], "attention_mask": [[0, 1, 1], [1, 1, 1]]}
+    rows = [{name: convert(cells[index]) for name, cells in batch.items()} for index in range(2)]
+    tensors = {name: torch.tensor(cells) for name, cells in batch.items()}
+    assert read(rows) == read([tensors]) == [Record(ids=(5, 6)), Record(ids=(7, 8, 9))]

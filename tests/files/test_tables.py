@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import openpyxl
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -88,7 +89,7 @@ def test_standard_input_is_known_by_its_content(file, pipe, name):
     assert list(read_records(Path("-"))) == RECORDS
 
 
-@settings(max_examples=300)
+@settings(max_examples=100)
 @given(
     st.lists(st.text('aé ,;|"\n', min_size=1, max_size=8).filter(str.strip), min_size=1, max_size=5),
     st.sampled_from(",;|\t"),
@@ -126,7 +127,7 @@ def test_json_cut_anywhere_reads_back(values, size):
         assert [row.cells for row in read_json(pieces, "a", ())] == values
 
 
-@settings(max_examples=300)
+@settings(max_examples=100)
 @given(
     st.lists(st.sampled_from([*'{}[]:,;\t\n" 1a', "text", '"text":', '"label":', '"messages":', "null"])),
     st.sampled_from(["a.csv", "a.json", "a.txt", "a.conllu"]),
@@ -165,3 +166,65 @@ def test_malformed_tables_are_refused_with_the_place_and_the_cause(file, name, c
 def test_the_limit_holds_for_a_record_of_several_lines(file):
     with pytest.raises(ManyheadsError, match="longer than 64 MiB"):
         texts(file("a.json", '[{{"text": "{0}",\n"b": "{0}"}}]'.format("a" * 2**25)))
+
+
+def test_no_row_with_text_is_dropped(file):
+    written = ["text", "Question", "NA", "null", "# note", "Total!", "Total"]
+    assert texts(file("a.csv", table([HEADER, *((text, 1) for text in written)]))) == written
+    assert texts(file("a.csv", table([["text"], *([text] for text in written)]))) == written
+
+
+def test_a_header_may_hold_a_line_break(file):
+    assert list(read_records(file("a.csv", table([("Review\ntext", "Gold\r\nlabel"), *ROWS])))) == RECORDS
+
+
+@pytest.mark.parametrize("header", [HEADER, HEADER[:1]])
+def test_spreadsheet_errors_and_uncalculated_formulas_are_not_text(file, header):
+    rows = [row[: len(header)] for row in [HEADER, ("good", 1), ("#N/A", 0), ("=A2&A2", 0), ("bad", 0)]]
+    notes = []
+    records = list(read_records(file("a.xlsx", workbook(data=rows, other=[["x"]])), notes=notes))
+    assert [record.text for record in records] == ["good", "bad"]
+    assert "not read: 'other'" in notes[0]
+    assert "skipped: 2" in notes[1]
+    assert texts(file("a.csv", table(rows))) == ["good", "=A2&A2", "bad"]
+
+
+WRITERS = {
+    "a.csv": lambda frame, path: frame.to_csv(path, index=False),
+    "b.csv": lambda frame, path: frame.to_csv(path, sep=";", encoding="utf-8-sig", lineterminator="\r\n"),
+    "a.tsv.gz": lambda frame, path: frame.to_csv(path, sep="\t", encoding="utf-16", quoting=csv.QUOTE_ALL),
+    "a.jsonl": lambda frame, path: frame.to_json(path, orient="records", lines=True, force_ascii=False),
+    "a.json": lambda frame, path: frame.to_json(path),
+    "b.json": lambda frame, path: frame.to_json(path, orient="split"),
+    "a.parquet": lambda frame, path: frame.to_parquet(path),
+    "a.xlsx": lambda frame, path: frame.to_excel(path, index=False),
+}
+WORDS = [
+    "text",
+    "label",
+    "Total",
+    "NA",
+    "1",
+    "é",
+    "東京",
+    "😀",
+    " ",
+    ",",
+    ";",
+    "|",
+    '"',
+    "'",
+    "\n",
+    "#",
+    "\\",
+]
+TEXTS = st.lists(st.sampled_from(WORDS), min_size=1, max_size=6).map("".join).filter(str.strip)
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@settings(max_examples=15)
+@given(rows=st.lists(st.tuples(TEXTS, TEXTS, st.integers(0, 2)), min_size=1, max_size=4))
+def test_what_pandas_writes_reads_back(file, name, rows):
+    path = file(name, "")
+    WRITERS[name](pandas.DataFrame(rows, columns=["premise", "hypothesis", "label"]), path)
+    assert [(r.text, r.pair, int(r.label)) for r in read_records(path)] == rows

@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from manyheads.errors import ManyheadsError
 from manyheads.files.records import Record, read_records
@@ -67,3 +69,15 @@ def test_real_treebanks_give_the_text_that_they_state(test_data, name):
     path = test_data / "data" / "ud" / name
     stated = [line[9:] for line in path.read_text("utf-8").split("\n") if line.startswith("# text = ")]
     assert [sentence.text for sentence in read_treebank(path)] == stated
+
+
+@given(st.lists(st.lists(st.tuples(st.text("aé東#_=", min_size=1), st.booleans()), min_size=1), min_size=1))
+def test_written_sentences_read_back(file, sentences):
+    def lines(sentence):
+        for index, (form, joined) in enumerate(sentence):
+            yield word(index + 1, form, index, "dep", "SpaceAfter=No" if joined else "_")
+
+    path = file("a.conllu", "\n".join("".join(lines(sentence)) for sentence in sentences))
+    for found, sentence in zip(read_treebank(path), sentences, strict=True):
+        assert [found.text[start:end] for start, end in found.spans] == [form for form, _ in sentence]
+        assert found.governors == tuple(range(-1, len(sentence) - 1))

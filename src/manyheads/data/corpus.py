@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from manyheads.data.chats import chat_text
+from manyheads.data.labels import find_label, match_classes
 from manyheads.data.sampling import clipped, passages, spread_evenly, subsample
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
-from manyheads.files.decoding import STANDARD_INPUT
+from manyheads.files.chats import message_text
+from manyheads.files.decoding import STANDARD_INPUT, check_encoding
+from manyheads.files.notes import add_note
 from manyheads.files.records import Columns, Record, read_records
 from manyheads.models.batch import Example
-from manyheads.models.kinds import Kind
+from manyheads.models.kinds import LANGUAGE_MODELS, Kind
 from manyheads.models.model import HookedModel
 from manyheads.runtime.memory import free_memory, require_memory
 from manyheads.units import parse_count
@@ -24,6 +28,8 @@ _CHARACTERS_PER_TOKEN = 8
 # A tokenizer takes hundreds of bytes for each character that it is given, even if it is told to keep few tokens.
 _MOST_CHARACTERS_PER_TOKEN = 256
 _SHORTEST_CONTEXT = 8
+# GLUE and its kin mark an unlabelled row with -1.
+_NO_LABEL = (None, "-1")
 
 
 @dataclass(frozen=True)
@@ -34,13 +40,15 @@ class DataOptions:
     columns: Columns = field(default_factory=Columns)
     tokens: int | str | None = None
     context: int | str | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
+        check_encoding(self.encoding)
         for flag, value in (("--tokens", self.tokens), ("--context", self.context)):
             if value is not None and parse_count(value, flag) < _SHORTEST_CONTEXT:
                 raise ManyheadsError(f"{flag} must be at least {_SHORTEST_CONTEXT}, not {value}")
         if self.data is not None:
-            records = read_records(self.data, self.columns)
+            records = read_records(self.data, self.columns, encoding=self.encoding)
             paths = self.data if isinstance(self.data, list | tuple) else [self.data]
             # A wrong name or column shows now, before a model loads. A pipe can be read only once.
             if all(
@@ -54,6 +62,8 @@ class Corpus:
     examples: list[Example]
     held_out: list[Example]
     context: int
+    notes: list[str] = field(default_factory=list)
+    """How the data was read and what of it went unused, for the notes of a result."""
 
     @property
     def tokens(self) -> int:
@@ -74,27 +84,32 @@ def read_corpus(
     """
     tokens = tokens if data_options.tokens is None else parse_count(data_options.tokens, "--tokens")
     context = min(tokens, window_length(hooked, data_options, context))
+    notes: list[str] = []
     records: Iterable[Record] = (
         built_in_prose()
         if data_options.data is None
-        else read_records(data_options.data, data_options.columns)
+        else read_records(
+            data_options.data, data_options.columns, encoding=data_options.encoding, notes=notes
+        )
     )
     windowed = hooked.kind in (Kind.CAUSAL, Kind.MASKED)
     if windowed:
         records = passages(records, context * _CHARACTERS_PER_TOKEN)
     else:
-        records = (record for record in records if record.text.strip() or record.messages)
+        records = (record for record in records if not record.is_empty())
     records = (clipped(record, context * _MOST_CHARACTERS_PER_TOKEN) for record in records)
     budget = 4 * _CHARACTERS_PER_TOKEN * (tokens + held_out)
     sample, stride = subsample(
         records, lambda record: min(_size(record), context * _CHARACTERS_PER_TOKEN), budget
     )
 
+    _note_unused_columns(hooked.kind, sample, notes)
+
     tokenizing = Tokenizing(hooked)
     if windowed:
-        pool = _windows(tokenizing, sample, context, joined=stride == 1, wanted=tokens + held_out)
+        pool = _windows(tokenizing, sample, context, notes, joined=stride == 1, wanted=tokens + held_out)
     else:
-        pool = list(filter(None, (_example(tokenizing, record, context) for record in sample)))
+        pool = list(filter(None, (_example(tokenizing, record, context, notes) for record in sample)))
     if not pool:
         raise ManyheadsError("the data holds no text of two tokens or more; give more text")
 
@@ -103,8 +118,8 @@ def read_corpus(
     seen = {tuple(example.ids) for example in aside}
     rest = [example for example in pool if tuple(example.ids) not in seen]
     if not rest:
-        return Corpus(_spread(pool, tokens), [], context)
-    return Corpus(_spread(rest, tokens), aside, context)
+        return Corpus(_spread(pool, tokens), [], context, notes)
+    return Corpus(_spread(rest, tokens), aside, context, notes)
 
 
 def _spread(examples: list[Example], tokens: int) -> list[Example]:
@@ -128,37 +143,53 @@ def window_length(hooked: HookedModel, data_options: DataOptions, default: int) 
 
 
 def _size(record: Record) -> int:
-    return len(record.text) + sum(len(message["content"]) for message in record.messages or ())
+    chat = sum(len(message_text(message)) for message in record.messages or ())
+    return len(record.text) + chat + len(record.ids or ())
 
 
-def _text(tokenizing: Tokenizing, record: Record) -> str:
-    if record.messages is None:
-        return record.text
-    if tokenizing.tokenizer.chat_template is None:
-        return "\n\n".join(message["content"] for message in record.messages)
-    try:
-        return tokenizing.tokenizer.apply_chat_template(list(record.messages), tokenize=False)
-    except Exception as error:  # a template may raise anything
-        raise ManyheadsError(
-            f"{record.where}: the model's chat template refuses these messages: {error}"
-        ) from error
+def _note_unused_columns(kind: Kind, sample: list[Record], notes: list[str]) -> None:
+    """Columns that were read, and that this kind of model has no use for."""
+    for layout in dict.fromkeys(record.layout for record in sample):
+        unused = [
+            layout.label if kind != Kind.CLASSIFIER else None,
+            layout.target if kind not in LANGUAGE_MODELS else None,
+            layout.score if kind != Kind.FEATURES else None,
+        ]
+        for column in filter(None, unused):
+            add_note(notes, f"The column {column!r} was not used, as the model is a {kind}.")
+    unlabelled = [record for record in sample if record.layout.label and record.label in _NO_LABEL]
+    if unlabelled and kind == Kind.CLASSIFIER:
+        add_note(notes, f"Rows without a label do not count towards accuracy; one is {unlabelled[0].where}.")
+
+
+def _text(tokenizing: Tokenizing, record: Record, notes: list[str]) -> str:
+    """All of a record as one text, with a space between its parts where they have none."""
+    text = chat_text(tokenizing.tokenizer, record, notes) if record.messages else record.text
+    for part in filter(None, (record.pair, record.target)):
+        spaced = not text or text[-1].isspace() or part[0].isspace()
+        text += part if spaced else f" {part}"
+    return text
 
 
 def _windows(
-    tokenizing: Tokenizing, sample: list[Record], context: int, *, joined: bool, wanted: int
+    tokenizing: Tokenizing, sample: list[Record], context: int, notes: list[str], *, joined: bool, wanted: int
 ) -> list[Example]:
     room = context - sum(map(len, tokenizing.default_specials))
-
     windows = []
     whole_windows = []
     for running, group in groupby(sample, lambda record: record.running):
-        texts = [
-            " ".join(filter(None, (_text(tokenizing, record), record.pair, record.target)))
-            for record in group
-        ]
+        records = list(group)
         if running and joined:
-            texts = ["".join(texts)]
-        for ids in map(tokenizing.token_ids, texts):
+            records = [Record("".join(record.text for record in records))]
+        for record in records:
+            if record.ids:
+                # Token ids are taken as they are, with whatever special tokens they have.
+                starts = range(0, len(record.ids) - 1, context)
+                new = [_given_ids(tokenizing, record, start, start + context) for start in starts]
+                windows += new
+                whole_windows += new
+                continue
+            ids = tokenizing.token_ids(_text(tokenizing, record, notes))
             for start in range(0, len(ids) - 1, room):
                 windows.append(Example(tokenizing.with_default_specials(ids[start : start + room])))
                 if not running or start + room <= len(ids):
@@ -167,12 +198,36 @@ def _windows(
     return whole_windows if sum(map(len, whole_windows)) >= wanted else windows
 
 
-def _example(tokenizing: Tokenizing, record: Record, context: int) -> Example | None:
+def _given_ids(tokenizing: Tokenizing, record: Record, start: int, end: int) -> Example:
+    ids = list((record.ids or ())[start:end])
+    if max(ids) >= tokenizing.hooked.vocabulary_size:
+        raise ManyheadsError(
+            f"{record.where} has the token id {max(ids)}, and the model has {tokenizing.hooked.vocabulary_size} "
+            "tokens; tokenize the data with this model's tokenizer, or give it as text"
+        )
+    # Segment ids of 0 alone say nothing, and models without segments take none.
+    type_ids = list((record.type_ids or ())[start:end])
+    return Example(ids, type_ids if any(type_ids) else None)
+
+
+def _example(tokenizing: Tokenizing, record: Record, context: int, notes: list[str]) -> Example | None:
     hooked = tokenizing.hooked
     tokenizer = tokenizing.tokenizer
-    text = _text(tokenizing, record)
+    label = _label(hooked, record, notes)
+    if record.ids:
+        return replace(_given_ids(tokenizing, record, 0, context), label=label)
+    if hooked.kind == Kind.SEQ2SEQ and record.messages and len(record.messages) > 1:
+        # The decoder's part of a chat is the last reply.
+        *asked, reply = record.messages
+        if reply["role"] == "assistant":
+            record = replace(record, messages=tuple(asked), target=message_text(reply))
+    text = chat_text(tokenizer, record, notes) if record.messages else record.text
     encoding = tokenizer(
-        text.strip() if record.running else text, record.pair, truncation=True, max_length=context
+        text.strip() if record.running else text,
+        record.pair,
+        truncation=True,
+        max_length=context,
+        add_special_tokens=not (record.messages and tokenizer.chat_template),  # A template writes its own.
     )
     ids = tokenizing.checked(encoding["input_ids"])
     if not ids:
@@ -180,18 +235,16 @@ def _example(tokenizing: Tokenizing, record: Record, context: int) -> Example | 
     if hooked.kind == Kind.SEQ2SEQ and record.target:
         targets = tokenizer(text_target=record.target, truncation=True, max_length=context)["input_ids"]
         return Example(ids, None, [hooked.decoder_start_id, *targets[:-1]], tokenizing.checked(targets))
-    # GLUE and its kin mark an unlabelled row with -1.
-    labelled = hooked.kind == Kind.CLASSIFIER and record.label not in (None, "-1")
-    label = label_number(hooked, str(record.label), record.where) if labelled else None
     return Example(ids, encoding.get("token_type_ids"), label=label)
 
 
+def _label(hooked: HookedModel, record: Record, notes: list[str]) -> int | None:
+    if hooked.kind != Kind.CLASSIFIER or record.label in _NO_LABEL:
+        return None
+    if record.classes:
+        return match_classes(hooked.labels, record.classes, notes)[int(str(record.label))]
+    return label_number(hooked, str(record.label), record.where)
+
+
 def label_number(hooked: HookedModel, label: str, where: str) -> int:
-    """A label given as the model's name for it, in any case, or as its number."""
-    numbers = {str(number): number for number in hooked.labels}
-    numbers |= {name.casefold(): number for number, name in hooked.labels.items()}
-    number = numbers.get(label.strip().casefold())
-    if number is None:
-        known = ", ".join(f"{number} or {name}" for number, name in hooked.labels.items())
-        raise ManyheadsError(f"{where}: the label {label!r} is not one of the model's: {known}")
-    return number
+    return find_label(hooked.labels, label, where)

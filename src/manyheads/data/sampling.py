@@ -43,7 +43,12 @@ def passages(records: Iterable[Record], characters: int) -> Iterator[Record]:
     for record in records:
         if not record.running:
             yield from _cut(Record("".join(pending), running=True), characters)
-            yield from _cut(record, characters) if record.text and record.pair is None else [record]
+            if record.ids:
+                yield from _cut_ids(record, characters)
+            elif record.text and record.pair is None and record.target is None:
+                yield from _cut(record, characters)
+            else:
+                yield record
             pending = []
             length = 0
             continue
@@ -80,3 +85,10 @@ def _cut(record: Record, characters: int) -> Iterator[Record]:
         end = start + characters if space < 0 else space
         yield replace(record, text=text[start:end])
         start = end
+
+
+def _cut_ids(record: Record, length: int) -> Iterator[Record]:
+    ids = record.ids or ()
+    for start in range(0, len(ids), length):
+        part = slice(start, start + length)
+        yield replace(record, ids=ids[part], type_ids=record.type_ids and record.type_ids[part])

@@ -7,6 +7,7 @@ from pathlib import Path
 from manyheads.errors import ManyheadsError
 from manyheads.files.decoding import file_name
 from manyheads.files.formats import DataFile
+from manyheads.files.notes import add_note
 from manyheads.files.rows import named_texts, plain_name, whole_number
 
 _COLUMNS = ("Text", "Pronoun", "Pronoun-offset", "A", "A-offset", "A-coref", "B", "B-offset", "B-coref")
@@ -23,17 +24,26 @@ class CorefExample:
     wrong: tuple[int, int]
 
 
-def read_coref(path: Path) -> Iterator[CorefExample]:
+def read_coref(
+    path: Path, *, encoding: str | None = None, notes: list[str] | None = None
+) -> Iterator[CorefExample]:
     """The rows in which one candidate is right and the other wrong."""
     found = False
-    for row in DataFile.open(path, {plain_name(column) for column in _COLUMNS}).rows():
-        cells = named_texts(row, _COLUMNS)
+    skipped = 0
+    for row in DataFile.open(path, {plain_name(column) for column in _COLUMNS}, encoding, notes).rows():
+        cells = named_texts(row, _COLUMNS, notes=notes)
         pronoun, first, second = (_span(cells, column, row.where) for column in ("Pronoun", "A", "B"))
         first_is_right = _truth(cells, "A-coref", row.where)
         if first_is_right != _truth(cells, "B-coref", row.where):
             found = True
             right, wrong = (first, second) if first_is_right else (second, first)
             yield CorefExample(cells["Text"], pronoun, right, wrong)
+        else:
+            skipped += 1
+    if skipped:
+        add_note(
+            notes, f"Rows of {file_name(path)} without exactly one right candidate were skipped: {skipped:,}."
+        )
     if not found:
         raise ManyheadsError(
             f"{file_name(path)} has no row where just one of A-coref and B-coref is TRUE; add some"

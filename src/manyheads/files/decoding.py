@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from manyheads.errors import ManyheadsError
+from manyheads.files.notes import add_note
 
 STANDARD_INPUT = Path("-")
 RECORD_LIMIT = 64 * 1024**2
@@ -53,16 +54,33 @@ def read_bytes(path: Path) -> Iterator[bytes]:
             chunk = source.read(_CHUNK_BYTES)
 
 
-def decode(chunks: Iterator[bytes], name: str) -> Iterator[str]:
-    """Chunks of bytes to chunks of text, with no byte-order mark and every line ending as `\\n`."""
+def check_encoding(encoding: str | None) -> None:
+    try:
+        b" ".decode("utf-8" if encoding is None else encoding, errors="ignore")
+    except (LookupError, TypeError, ValueError):
+        raise ManyheadsError(
+            f"--encoding {encoding!r} is not a text encoding; give one such as utf-8, cp1250 or shift_jis"
+        ) from None
+
+
+def decode(
+    chunks: Iterator[bytes], name: str, encoding: str | None = None, notes: list[str] | None = None
+) -> Iterator[str]:
+    """Chunks of bytes to chunks of text, with no byte-order mark and every line ending as `\\n`.
+
+    The encoding is detected unless it is given.
+    """
+    check_encoding(encoding)
     start = next(chunks, b"")
     for signature, kind in _NOT_TEXT.items():
         if re.match(signature, start):
             raise ManyheadsError(f"{name} is {kind}; {_GIVE_TEXT}")
+    chunks = chain([start], chunks)
+    texts = codecs.iterdecode(chunks, encoding) if encoding else _decode_detected(chunks, name, notes)
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     line = 1
     try:
-        for decoded in _decode_chunks(chain([start], chunks), name):
+        for decoded in texts:
             # Files that were joined with `cat` have a byte-order mark at each seam.
             text = newlines.decode(decoded).replace("\ufeff", "")
             if "\0" in text:
@@ -70,20 +88,28 @@ def decode(chunks: Iterator[bytes], name: str) -> Iterator[str]:
                 raise ManyheadsError(f"{name} holds binary data at line {line}; {_GIVE_TEXT}")
             line += text.count("\n")
             yield text
-    except UnicodeDecodeError as error:
-        line += error.object.count(b"\n", 0, error.start)
-        raise ManyheadsError(f"{name} line {line} cannot be decoded ({error}); save it as UTF-8") from None
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            line += error.object.count(b"\n", 0, error.start)
+        raise ManyheadsError(
+            f"{name} line {line} cannot be decoded ({error}); save it as UTF-8, or name its encoding with --encoding"
+        ) from None
     yield newlines.decode("", final=True)
 
 
-def _decode_chunks(chunks: Iterator[bytes], name: str) -> Iterator[str]:
+def _decode_detected(chunks: Iterator[bytes], name: str, notes: list[str] | None) -> Iterator[str]:
     for chunk in chunks:
         # ASCII says nothing of the encoding, so detection waits for the first chunk that holds more.
         if chunk.isascii() and b"\0" not in chunk:
             yield chunk.decode("ascii")
             continue
         sample = b"".join([chunk, *islice(chunks, 3)])
-        yield from codecs.iterdecode(chain([sample], chunks), _detect_encoding(sample, name))
+        encoding = _detect_encoding(sample, name)
+        if not encoding.startswith("utf"):
+            add_note(
+                notes, f"{name} is not UTF-8, and was read as {encoding}. If that is wrong, give --encoding."
+            )
+        yield from codecs.iterdecode(chain([sample], chunks), encoding)
 
 
 def _detect_encoding(sample: bytes, name: str) -> str:
@@ -91,7 +117,9 @@ def _detect_encoding(sample: bytes, name: str) -> str:
 
     found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False, no_match_encoding=None)
     if found["encoding"] is None:
-        raise ManyheadsError(f"{name} holds binary data, or text in an unknown encoding; {_GIVE_TEXT}")
+        raise ManyheadsError(
+            f"{name} holds binary data, or text in an unknown encoding; {_GIVE_TEXT}, or its --encoding"
+        )
     return found["encoding"]
 
 

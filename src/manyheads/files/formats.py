@@ -1,7 +1,7 @@
 """A file's format, which its name gives. Only a file without a known ending is judged by its content."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -54,23 +54,26 @@ class DataFile:
     path: Path
     format: Format
     known: Collection[str]
-    _bytes: Iterator[bytes]
-    _text: Iterator[str]
+    notes: list[str] | None
+    _bytes: Iterable[bytes] = ()
+    _text: Iterable[str] = ()
     _opening: str = ""
 
     @classmethod
-    def open(cls, path: Path, known: Collection[str]) -> Self:
+    def open(
+        cls, path: Path, known: Collection[str], encoding: str | None = None, notes: list[str] | None = None
+    ) -> Self:
         """`known` holds the plain names of the columns that the caller looks for."""
         chunks = read_bytes(path)
         start = next(chunks, b"")
         chunks = chain([start], chunks)
         if start.startswith(XLSX_START) and (suffix(path) == ".xlsx" or re.search(rb"xl/[a-z_]", start)):
-            return cls(path, "xlsx", known, chunks, iter(()))
+            return cls(path, "xlsx", known, notes, chunks)
         if start.startswith(PARQUET_START + b"\x15") or (
             start and suffix(path) == ".parquet" and b"\0" in start
         ):
-            return cls(path, "parquet", known, chunks, iter(()))
-        text = filter(None, decode(chunks, file_name(path)))
+            return cls(path, "parquet", known, notes, chunks)
+        text = filter(None, decode(chunks, file_name(path), encoding, notes))
         opening = next(text, "")
         kind = SUFFIXES.get(suffix(path), "text")
         if kind in ("xlsx", "parquet"):
@@ -78,19 +81,22 @@ class DataFile:
             raise ManyheadsError(f"{path} {problem}; export it again, or correct its name")
         if suffix(path) not in SUFFIXES:
             kind = _sniff(opening, known)
-        return cls(path, kind, known, iter(()), chain([opening], text), opening)
+        return cls(path, kind, known, notes, (), chain([opening], text), opening)
+
+    def looks_like_table(self) -> bool:
+        return _sniff(self._opening, self.known) in ("json", "delimited")
 
     def lines(self) -> Iterator[str]:
         return split_lines(self._text, file_name(self.path))
 
     def rows(self) -> Iterator[Row]:
         if self.format == "xlsx":
-            return read_workbook(self.path, self._bytes, self.known)
+            return read_workbook(self.path, iter(self._bytes), self.known, self.notes)
         if self.format == "parquet":
-            return read_parquet(self.path, self._bytes)
+            return read_parquet(self.path, iter(self._bytes))
         if self.format == "json" or (self.format == "text" and _JSON_START.match(self._opening)):
-            return read_json(self._text, file_name(self.path), self.known)
-        return read_delimited(self.lines(), file_name(self.path), self.known)
+            return read_json(iter(self._text), file_name(self.path), self.known, self.notes)
+        return read_delimited(self.lines(), file_name(self.path), self.known, self.notes)
 
 
 def _sniff(opening: str, known: Collection[str]) -> Format:

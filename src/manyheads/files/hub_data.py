@@ -7,7 +7,8 @@ from typing import Any
 
 from manyheads.errors import ManyheadsError
 from manyheads.files.extras import import_extra
-from manyheads.files.rows import Row, list_names
+from manyheads.files.hub import hub_error
+from manyheads.files.rows import Row, list_names, with_class_names
 
 _PREFIX = "hf:"
 _SPELLING = "hf:owner/name[:config][:split]"
@@ -35,7 +36,7 @@ def read_named_dataset(path: Path) -> Iterator[Row]:
     except (ManyheadsError, MemoryError):
         raise
     except Exception as error:  # The library passes on its HTTP client's and its parsers' own errors.
-        raise ManyheadsError(
+        raise hub_error(error, name) or ManyheadsError(
             f"cannot read the data set {name} ({error}); check the connection and the name, {_SPELLING}"
         ) from error
 
@@ -49,11 +50,11 @@ def read_dataset(data: Any, name: str = "the data set") -> Iterator[Row]:
     features = data.features or {}
     kinds = {column: type(feature).__name__ for column, feature in features.items()}
     media = [column for column, kind in kinds.items() if kind in ("Image", "Audio", "Video")]
-    classes = [column for column, kind in kinds.items() if kind == "ClassLabel"]
+    classes = {column: features[column].names for column, kind in kinds.items() if kind == "ClassLabel"}
     data = data.with_format(None)
     for number, cells in enumerate(data.remove_columns(media) if media else data, start=1):
-        unlabelled = {column: None for column in classes if cells.get(column) == -1}
-        yield Row(f"{name} row {number}", cells | unlabelled)
+        # Images and sound are not decoded, but their columns stay, so that they are named as unused.
+        yield Row(f"{name} row {number}", with_class_names(cells, classes) | dict.fromkeys(media, b""))
 
 
 def _stream(library: Any, name: str) -> Any:

@@ -6,14 +6,18 @@ from collections.abc import Collection, Iterator
 from itertools import chain
 
 from manyheads.errors import ManyheadsError
+from manyheads.files.chats import holds_chat
 from manyheads.files.decoding import RECORD_LIMIT, check_record_size
-from manyheads.files.rows import Row, plain_name
+from manyheads.files.notes import add_note
+from manyheads.files.rows import Row, list_names, plain_name
 
 _DECODER = json.JSONDecoder()
 _CONTENT = re.compile(r"\S")
 
 
-def read_json(chunks: Iterator[str], name: str, known: Collection[str]) -> Iterator[Row]:
+def read_json(
+    chunks: Iterator[str], name: str, known: Collection[str], notes: list[str] | None = None
+) -> Iterator[Row]:
     """Rows from an array, from values that follow one another, or from one object that wraps a table."""
     scanner = _Scanner(chunks, name)
     first = True
@@ -22,7 +26,7 @@ def read_json(chunks: Iterator[str], name: str, known: Collection[str]) -> Itera
             yield from _array_rows(scanner)
         else:
             row = scanner.value()
-            yield from _unwrap(row, known) if first and not scanner.peek() else [row]
+            yield from _unwrap(row, known, notes) if first and not scanner.peek() else [row]
         first = False
 
 
@@ -31,20 +35,20 @@ def _array_rows(scanner: "_Scanner") -> Iterator[Row]:
     first = next(items, None)
     if first is None:
         return
-    if isinstance(first.cells, dict) and first.cells.keys() == {"role", "content"}:
+    if isinstance(first.cells, dict) and first.cells.keys() in ({"role", "content"}, {"from", "value"}):
         yield Row(first.where, {"messages": [item.cells for item in chain([first], items)]})
     else:
         yield from chain([first], items)
 
 
-def _unwrap(row: Row, known: Collection[str]) -> Iterator[Row]:
+def _unwrap(row: Row, known: Collection[str], notes: list[str] | None = None) -> Iterator[Row]:
     """A file's only object may be `{"data": [rows]}`, `{"text": [...], "label": [...]}` or simply a row."""
     whole = row.cells
     items: list[object] | None = None
-    if isinstance(whole, dict) and whole:
+    if isinstance(whole, dict) and whole and not _is_one_row(whole):
         named = [value for key, value in whole.items() if plain_name(key) in known]
         lists = [value for value in whole.values() if isinstance(value, list) and value]
-        tables = [value for value in lists if isinstance(value[0], dict) and not _is_turn(value[0])]
+        tables = [value for value in lists if isinstance(value[0], dict)]
         columns = _columns(whole)
         if named and columns:
             items = [dict(zip(whole, cells, strict=True)) for cells in zip(*columns, strict=True)]
@@ -54,6 +58,11 @@ def _unwrap(row: Row, known: Collection[str]) -> Iterator[Row]:
             items = tables[0]
         elif not named and len(lists) == 1 and isinstance(lists[0][0], str):
             items = lists[0]
+        unused = [key for key, value in whole.items() if value is not items]
+        if unused and len(unused) < len(whole):
+            add_note(
+                notes, f"Fields beside the rows at {row.where} that were not used: {list_names(unused)}."
+            )
     if items is None:
         yield row
     else:
@@ -76,8 +85,9 @@ def _is_grid(rows: object, width: int) -> bool:
     return isinstance(rows, list) and all(isinstance(row, list) and len(row) == width for row in rows)
 
 
-def _is_turn(item: dict[str, object]) -> bool:
-    return "role" in item or item.keys() >= {"from", "value"}
+def _is_one_row(fields: dict[str, object]) -> bool:
+    """A chat and a sequence of token ids are lists too, but not of rows."""
+    return "input_ids" in fields or any(map(holds_chat, fields.values()))
 
 
 class _Scanner:

@@ -3,17 +3,19 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from stat import S_ISDIR
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.chats import read_messages
-from manyheads.files.columns import Columns, choose_columns, holds_chat, known_names
-from manyheads.files.decoding import STANDARD_INPUT, file_name, reporting_read_errors
+from manyheads.files.columns import Columns, known_names
+from manyheads.files.decoding import STANDARD_INPUT, check_encoding, file_name, reporting_read_errors
 from manyheads.files.formats import SUFFIXES, DataFile, suffix
 from manyheads.files.hub_data import is_dataset, names_dataset, read_dataset, read_named_dataset
-from manyheads.files.rows import Row, cell_text, whole_number
+from manyheads.files.notes import add_note
+from manyheads.files.row_records import Record, records_from_rows
+from manyheads.files.rows import Row, list_names
 from manyheads.files.treebank import sentence_texts
 
 __all__ = ["Columns", "Record", "read_records"]
@@ -22,21 +24,14 @@ _INFERRED = Columns()
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)\.", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Record:
-    """A text, or a chat in `messages`. `running` marks a line of plain text, which the next one continues."""
+def read_records(
+    data: object, columns: Columns = _INFERRED, *, encoding: str | None = None, notes: list[str] | None = None
+) -> Iterator[Record]:
+    """Stream a path, a list of paths, a list of texts or rows, or a `datasets` object, in one pass.
 
-    text: str = ""
-    pair: str | None = None
-    target: str | None = None
-    label: str | None = None
-    messages: tuple[dict[str, str], ...] | None = None
-    running: bool = False
-    where: str = field(default="", compare=False)
-
-
-def read_records(data: object, columns: Columns = _INFERRED) -> Iterator[Record]:
-    """Stream a path, a list of paths, a list of texts or rows, or a `datasets` object, in one pass."""
+    `notes` gains what was left unused, and is complete once the last record has been taken.
+    """
+    check_encoding(encoding)
     if isinstance(data, str | bytes):
         raise ManyheadsError(
             "data is a bare string, which could be a text or a file's name; pass [text] or Path(name)"
@@ -46,9 +41,11 @@ def read_records(data: object, columns: Columns = _INFERRED) -> Iterator[Record]
     if isinstance(data, list | tuple) and any(isinstance(item, os.PathLike) for item in data):
         if not all(isinstance(item, os.PathLike) for item in data):
             raise ManyheadsError("data mixes paths with other things; pass only paths, or only texts")
-        return _from_paths([Path(item) for item in data], columns)
+        return _PathReader(columns, encoding, notes).read([Path(item) for item in data])
     if is_dataset(data):
-        return _require_text(_from_rows(read_dataset(data), columns), "the data set")
+        return _require_text(
+            records_from_rows(read_dataset(data), columns, "the data set", notes), "the data set"
+        )
     # Iterating over a dict or a data frame would give its column names as the texts.
     if not isinstance(data, Iterable) or isinstance(data, Mapping) or hasattr(data, "columns"):
         raise ManyheadsError(
@@ -56,116 +53,69 @@ def read_records(data: object, columns: Columns = _INFERRED) -> Iterator[Record]
             "(from a data frame, to_dict('records')) or a datasets object"
         )
     rows = (Row(f"data[{index}]", item) for index, item in enumerate(data))
-    return _require_text(_from_rows(rows, columns), "data")
+    return _require_text(records_from_rows(rows, columns, "the data", notes), "data")
 
 
-def _from_paths(paths: list[Path], columns: Columns) -> Iterator[Record]:
-    # Every path is looked at first, so that a mistyped one does not wait behind a huge one.
-    sources = [_from_path(path, columns, alone=len(paths) == 1) for path in paths]
-    for path, records in zip(paths, sources, strict=True):
-        yield from _require_text(records, file_name(path))
+@dataclass(frozen=True)
+class _PathReader:
+    columns: Columns
+    encoding: str | None
+    notes: list[str] | None
 
+    def read(self, paths: list[Path]) -> Iterator[Record]:
+        # Every path is looked at first, so that a mistyped one does not wait behind a huge one.
+        sources = [self._open(path, alone=len(paths) == 1) for path in paths]
+        for path, records in zip(paths, sources, strict=True):
+            yield from _require_text(records, file_name(path))
 
-def _from_path(path: Path, columns: Columns, *, alone: bool) -> Iterator[Record]:
-    with reporting_read_errors(file_name(path)):
-        if path != STANDARD_INPUT:
-            if names_dataset(path):
-                return _from_rows(read_named_dataset(path), columns)
-            if S_ISDIR(path.stat().st_mode):
-                return (r for file in _files_in(path) for r in _from_file(file, columns, alone=False))
-    return _from_file(path, columns, alone=alone)
+    def _open(self, path: Path, *, alone: bool) -> Iterator[Record]:
+        with reporting_read_errors(file_name(path)):
+            if path != STANDARD_INPUT and names_dataset(path):
+                return records_from_rows(read_named_dataset(path), self.columns, str(path), self.notes)
+            if path != STANDARD_INPUT and S_ISDIR(path.stat().st_mode):
+                return chain.from_iterable(self._file(file, alone=False) for file in self._files_in(path))
+        return self._file(path, alone=alone)
 
+    def _files_in(self, folder: Path) -> list[Path]:
+        visible = sorted(
+            path
+            for path in folder.rglob("*")
+            if not any(part.startswith((".", "~$", "__MACOSX")) for part in path.relative_to(folder).parts)
+            and (path.is_symlink() or not path.is_dir())
+        )
+        files = [path for path in visible if suffix(path) in SUFFIXES and not path.is_dir()]
+        if not files:
+            raise ManyheadsError(f"the folder {folder} has no data files; they end in {', '.join(SUFFIXES)}")
+        files = [path for path in files if not _ABOUT_THE_DATA.match(path.name)] or files
+        unread = [str(path.relative_to(folder)) for path in sorted(set(visible) - set(files))]
+        if unread:
+            add_note(self.notes, f"Files in {folder} that were not read: {list_names(unread)}.")
+        return files
 
-def _files_in(folder: Path) -> list[Path]:
-    files = sorted(
-        path
-        for path in folder.rglob("*")
-        if suffix(path) in SUFFIXES
-        and not path.is_dir()
-        and not any(part.startswith((".", "~$", "__MACOSX")) for part in path.relative_to(folder).parts)
-    )
-    if not files:
-        raise ManyheadsError(f"the folder {folder} has no data files; they end in {', '.join(SUFFIXES)}")
-    return [path for path in files if not _ABOUT_THE_DATA.match(path.name)] or files
-
-
-def _from_file(path: Path, columns: Columns, *, alone: bool) -> Iterator[Record]:
-    name = file_name(path)
-    file = DataFile.open(path, known_names(columns))
-    if file.format == "conllu":
-        yield from (Record(text, where=where) for where, text in sentence_texts(file.lines(), name))
-    elif file.format != "text":
-        yield from _from_rows(file.rows(), columns)
-    elif alone and columns != _INFERRED:
+    def _file(self, path: Path, *, alone: bool) -> Iterator[Record]:
+        name = file_name(path)
+        file = DataFile.open(path, known_names(self.columns), self.encoding, self.notes)
         # Naming a column says that this is a table, whatever the file is called.
-        yield from _from_rows(file.rows(), columns)
-    else:
-        for number, line in enumerate(file.lines(), start=1):
-            # One file's last word must not run into the next file's first.
-            text = line if alone or line.endswith("\n") else line + "\n"
-            yield Record(text, running=True, where=f"{name} line {number}")
-
-
-def _from_rows(rows: Iterable[Row], given: Columns) -> Iterator[Record]:
-    names: tuple[str, ...] | None = None
-    chosen = given
-    for where, cells in rows:
-        if isinstance(cells, Mapping):
-            cells = _flatten(cells)
-            if not cells:
-                continue
-            if tuple(cells) != names:  # JSON rows need not all have the same fields.
-                chosen = choose_columns(cells, given, where, guess=names is None or chosen.text in cells)
-                names = tuple(cells)
-            record = _record(cells, chosen, where)
-        elif holds_chat(cells) and not isinstance(cells, str):
-            record = Record(messages=read_messages(cells, where), where=where)
-        elif cells is None or isinstance(cells, str):
-            record = Record(cell_text(cells, "the text", where) or "", where=where)
+        named_table = alone and self.columns != _INFERRED
+        if file.format == "conllu":
+            yield from (Record(text, where=where) for where, text in sentence_texts(file.lines(), name))
+        elif file.format != "text" or named_table:
+            yield from records_from_rows(file.rows(), self.columns, name, self.notes)
         else:
-            raise ManyheadsError(
-                f"{where} is of type {type(cells).__name__}; each record must be a text, or named fields "
-                'such as {"text": "...", "label": 1}'
-            )
-        if _has_text(record):
-            yield record
-
-
-def _record(cells: Mapping[str, object], columns: Columns, where: str) -> Record:
-    def read(column: str | None) -> str | None:
-        return None if column is None else cell_text(cells[column], column, where)
-
-    label = read(columns.label)
-    if label is not None:
-        number = whole_number(label)
-        label = label.strip() if number is None else str(number)
-    record = Record("", read(columns.pair), read(columns.target), label, where=where)
-    if columns.text is not None and holds_chat(cells[columns.text]):
-        return replace(record, messages=read_messages(cells[columns.text], where))
-    return replace(record, text=read(columns.text) or "")
-
-
-def _flatten(cells: Mapping[object, object]) -> dict[str, object]:
-    """Nested fields get dotted names, such as `translation.en`."""
-    flat: dict[str, object] = {}
-    pending = [(str(name), cell) for name, cell in reversed(list(cells.items()))]
-    while pending:
-        name, cell = pending.pop()
-        if isinstance(cell, Mapping):
-            pending += [(f"{name}.{inner}", value) for inner, value in reversed(list(cell.items()))]
-        else:
-            flat[name] = cell
-    return flat
-
-
-def _has_text(record: Record) -> bool:
-    return bool(record.text.strip()) or any(message["content"] for message in record.messages or ())
+            if file.looks_like_table():
+                add_note(
+                    self.notes, f"{name} was read as running text. To read it as a table, give --column."
+                )
+            for number, line in enumerate(file.lines(), start=1):
+                # One file's last word must not run into the next file's first.
+                text = line if alone or line.endswith("\n") else line + "\n"
+                yield Record(text, running=True, where=f"{name} line {number}")
 
 
 def _require_text(records: Iterable[Record], name: str) -> Iterator[Record]:
     found = False
     for record in records:
-        found = found or _has_text(record)
+        found = found or not record.is_empty()
         yield record
     if not found:
         raise ManyheadsError(f"{name} holds no text; give some, or choose the right field with --column")

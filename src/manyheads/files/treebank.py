@@ -26,10 +26,12 @@ class Sentence:
     spans: tuple[tuple[int, int], ...]
 
 
-def read_treebank(path: Path) -> Iterator[Sentence]:
+def read_treebank(
+    path: Path, *, encoding: str | None = None, notes: list[str] | None = None
+) -> Iterator[Sentence]:
     name = file_name(path)
     found = False
-    for tokens in _parse(split_lines(decode(read_bytes(path), name), name), name):
+    for tokens in _parse(split_lines(decode(read_bytes(path), name, encoding, notes), name), name):
         found = True
         words = _words(tokens)
         text, spans = _surface(tokens)
@@ -54,7 +56,7 @@ def sentence_texts(lines: Iterable[str], name: str) -> Iterator[tuple[str, str]]
 class _NumberedLines(io.IOBase):
     """Lines as the open file that `conllu` wants. `places` says where the current sentence's tokens stand."""
 
-    read = None  # conllu checks for this attribute, and only iterates.
+    read: Any = None  # conllu checks for this attribute, and only iterates.
 
     def __init__(self, lines: Iterable[str], name: str) -> None:
         self._lines = enumerate(lines, start=1)
