@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,8 +30,17 @@ Tokens = Annotated[
     ),
 ]
 Context = Annotated[str | None, Option(metavar="N", help="Tokens in one window.", rich_help_panel=_DATA)]
+Encoding = Annotated[
+    str | None,
+    Option(
+        metavar="NAME", help="The files' encoding, if it is detected wrongly: cp1250.", rich_help_panel=_DATA
+    ),
+]
 
 _LOADING = "Loading"
+Revision = Annotated[
+    str | None, Option(metavar="REF", help="A branch, tag or commit on the Hub.", rich_help_panel=_LOADING)
+]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:1, mps.", rich_help_panel=_LOADING)]
 Dtype = Annotated[str, Option(help="Compute in auto, fp32, bf16 or fp16.", rich_help_panel=_LOADING)]
 TrustRemoteCode = Annotated[
@@ -48,6 +58,8 @@ _PASSED_ON = {
     "label_column": (LabelColumn, None),
     "tokens": (Tokens, None),
     "context": (Context, None),
+    "encoding": (Encoding, None),
+    "revision": (Revision, None),
     "device": (Device, "auto"),
     "dtype": (Dtype, "auto"),
     "trust_remote_code": (TrustRemoteCode, False),
@@ -65,6 +77,18 @@ def with_shared_flags(*, without: str | None = None) -> Callable[[Command], Comm
             for name, (annotation, default) in _PASSED_ON.items()
             if name != without
         ]
+        inner = command
+
+        @wraps(inner)
+        def command(**given: Any) -> None:  # type: ignore[no-redef]
+            inner(
+                **{
+                    name: value
+                    for name, value in given.items()
+                    if value or name not in ("encoding", "revision")
+                }
+            )
+
         command.__signature__ = inspect.Signature([*own, *shared])
         command.__annotations__ = {each.name: each.annotation for each in (*own, *shared)}
         return command
