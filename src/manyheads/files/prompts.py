@@ -7,7 +7,7 @@ from pathlib import Path
 from manyheads.errors import ManyheadsError
 from manyheads.files.decoding import file_name
 from manyheads.files.formats import DataFile
-from manyheads.files.headers import Row, named_texts
+from manyheads.files.rows import Row, named_texts
 
 _REQUIRED, _OPTIONAL = ("prompt", "answer", "wrong"), ("corrupt",)
 

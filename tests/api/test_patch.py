@@ -1,0 +1,126 @@
+import pytest
+import torch
+
+from manyheads import ManyheadsError, mask
+from manyheads.api.capture import SITES, capture
+from manyheads.api.patch import patch
+from manyheads.models.discovery import find_layers
+
+from support.tiny import tiny_inputs, tiny_model
+
+close = torch.testing.assert_close
+GREEDY = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_model("llama").requires_grad_(False)
+
+
+@pytest.fixture(scope="module")
+def ids(model):
+    return tiny_inputs(model)["input_ids"][:, :7]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "bert", "t5"])
+def test_a_sites_own_value_changes_nothing_and_zero_is_a_mask(family):
+    model = tiny_model(family).requires_grad_(False)
+    inputs = tiny_inputs(model)
+    heads = [str(layer.heads[1]) for layer in find_layers(model)]
+    with capture(model, heads) as seen:
+        intact = model(**inputs).logits
+    with mask(model, heads):
+        masked = model(**inputs).logits
+    for site in SITES:
+        with patch(model, {head: getattr(seen[head], site) for head in heads}, site):
+            close(model(**inputs).logits, intact, atol=1e-5, rtol=0)
+    for site in ("v", "pattern", "z"):
+        with patch(model, dict.fromkeys(heads, 0), site):
+            close(model(**inputs).logits, masked, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("site", ["k", "v"])
+def test_the_heads_that_share_a_kv_head_are_left_alone(model, ids, site):
+    with capture(model) as intact:
+        model(ids)
+    with patch(model, {"L0H0": lambda tensor: tensor.flip(0)}, site), capture(model) as changed:
+        model(ids)
+    close(changed["L0H1"].z, intact["L0H1"].z)
+    close(getattr(changed["L0H0"], site), getattr(intact["L0H0"], site).flip(0))
+    assert not torch.allclose(changed["L0H0"].z, intact["L0H0"].z)
+
+
+@pytest.mark.parametrize(
+    ("positions", "expected"),
+    [
+        (2, [[2], [2]]),
+        ([0, -1], [[0, 6], [0, 6]]),
+        (slice(-2, None), [[5, 6], [5, 6]]),
+        (range(1, 3), [[1, 2], [1, 2]]),
+        (torch.arange(7) == torch.tensor([[1], [4]]), [[1], [4]]),
+    ],
+)
+def test_a_patch_keeps_to_its_positions(model, ids, positions, expected):
+    with patch(model, {"L1H2": torch.zeros(8)}, positions=positions), capture(model, "L1H2") as seen:
+        model(ids)
+    assert [(row == 0).all(-1).nonzero().flatten().tolist() for row in seen["L1H2"].z] == expected
+
+
+def test_a_tensor_may_hold_just_the_listed_positions(model, ids):
+    rows = torch.randn(2, 2, 8)
+    with patch(model, {"L1H2": rows}, positions=[-1, 3]), capture(model, "L1H2") as seen:
+        model(ids)
+    assert torch.equal(seen["L1H2"].z[:, [6, 3]], rows)
+
+
+@pytest.mark.parametrize("site", SITES)
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_positions_are_absolute_in_a_generation(family, site, ids):
+    model = tiny_model(family)
+    with torch.no_grad(), capture(model, "L0H1") as other:
+        model(ids.flip(0))
+    logits = []
+    for cached in (True, False):
+        with (
+            patch(model, {"L0H1": getattr(other["L0H1"], site)}, site),
+            patch(model, {"L1H0": -3}, site, positions=[8]),
+        ):
+            written = model.generate(
+                ids, use_cache=cached, output_logits=True, return_dict_in_generate=True, **GREEDY
+            )
+        logits.append(torch.stack(written.logits))
+    close(*logits, atol=1e-4, rtol=0)
+
+
+def test_patches_nest_and_pass_gradients(model, ids):
+    gate = torch.tensor(3.0, requires_grad=True)
+    with (
+        capture(model, "L0H0") as before,
+        patch(model, {"L0H0": gate}),
+        patch(model, {"0.0": lambda z: z.add_(1)}),
+        capture(model, "L0H0") as after,
+    ):
+        model(ids).logits.sum().backward()
+    close(after["L0H0"].z, 3 * before["L0H0"].z + 1)
+    close(gate.grad, (after["L0H0"].z.grad * before["L0H0"].z).sum())
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "cause"),
+    [
+        (["L0H0"], {}, "use mask"),
+        ({"L0H0": "zero"}, {}, "a tensor, a finite number or a function"),
+        ({"L0H0": 1, "0.0": 2}, {}, "named twice"),
+        ({"L0H0": torch.zeros(2, 7, 5)}, {}, "last axis"),
+        ({"L0H0": torch.zeros(3, 7, 8)}, {}, "a row for each"),
+        ({"L0H0": torch.zeros(2, 5, 8)}, {}, "too few positions"),
+        ({"L0H0": torch.zeros(2, 9, 8)}, {}, "only 7 tokens"),
+        ({"L0H0": lambda z: None}, {}, "returned NoneType"),
+        ({"L0H0": 0}, {"positions": [7]}, "only 7 tokens"),
+        ({"L0H0": 0}, {"positions": -8}, "before the input"),
+        ({"L0H0": 0}, {"positions": [0.5]}, "positions is an index"),
+    ],
+)
+def test_a_patch_that_does_not_fit_is_refused(model, ids, changes, options, cause):
+    with pytest.raises(ManyheadsError, match=cause), patch(model, changes, **options):
+        model(ids)
