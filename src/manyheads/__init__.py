@@ -10,6 +10,7 @@ from manyheads.errors import ManyheadsError
 
 if TYPE_CHECKING:
     from manyheads.api.calc import Calculation, calc
+    from manyheads.api.capture import capture
     from manyheads.api.circuits import Circuits, circuits
     from manyheads.api.compare import Comparison, compare
     from manyheads.api.edited import Edited
@@ -17,11 +18,13 @@ if TYPE_CHECKING:
     from manyheads.api.inspect import Census, inspect
     from manyheads.api.load import load
     from manyheads.api.mask import mask
+    from manyheads.api.patch import patch
     from manyheads.api.prune import prune
     from manyheads.api.rank import Ranking, rank
     from manyheads.api.share import share
     from manyheads.api.trace import Trace, trace
     from manyheads.api.train import Training, train
+    from manyheads.api.weights import weights
     from manyheads.training.callback import RoleCallback
 
 # Each is imported on first use, so that `import manyheads` does not wait for torch.
@@ -36,17 +39,20 @@ _HOMES = {
     "Trace": "api.trace",
     "Training": "api.train",
     "calc": "api.calc",
+    "capture": "api.capture",
     "circuits": "api.circuits",
     "compare": "api.compare",
     "heal": "api.heal",
     "inspect": "api.inspect",
     "load": "api.load",
     "mask": "api.mask",
+    "patch": "api.patch",
     "prune": "api.prune",
     "rank": "api.rank",
     "share": "api.share",
     "trace": "api.trace",
     "train": "api.train",
+    "weights": "api.weights",
 }
 
 __all__ = [
@@ -61,17 +67,20 @@ __all__ = [
     "Trace",
     "Training",
     "calc",
+    "capture",
     "circuits",
     "compare",
     "heal",
     "inspect",
     "load",
     "mask",
+    "patch",
     "prune",
     "rank",
     "share",
     "trace",
     "train",
+    "weights",
 ]
 
 
