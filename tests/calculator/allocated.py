@@ -98,3 +98,22 @@ def _tensors(value):
     elif isinstance(value, dict):
         for item in value.values():
             yield from _tensors(item)
+
+
+def allocated_state(config):
+    """The layers that keep a fixed state, and the recurrent and convolution values of each."""
+    model = _build(config)
+    with (
+        torch.no_grad(),
+        mock.patch.object(transformers.PreTrainedModel, "warn_if_padding_and_no_attention_mask"),
+    ):
+        output = model(torch.ones(1, TOKENS, dtype=torch.long, device="meta"), use_cache=True)
+    cache = next(value for value in output.values() if isinstance(value, Cache))
+    sizes = [
+        tuple(
+            sum(map(torch.numel, _tensors(getattr(layer, name, None))))
+            for name in ("recurrent_states", "conv_states")
+        )
+        for layer in cache.layers
+    ]
+    return [size for size in sizes if any(size)]

@@ -81,3 +81,15 @@ def test_a_hub_name_fetches_only_the_config(cli, path):
     with mock.patch("huggingface_hub.hf_hub_download", return_value=str(path)) as download:
         assert cli("calc", "someone/model", "--json").json["cache_bytes_per_token"] == 36_864
     download.assert_called_once_with("someone/model", "config.json", subfolder=None, revision=None)
+
+
+def test_an_adapter_is_counted_as_its_base(cli, path, tmp_path):
+    path.write_text(TEXT, encoding="utf-8")
+    (tmp_path / "adapter").mkdir()
+    (tmp_path / "adapter" / "adapter_config.json").write_text(
+        json.dumps({"base_model_name_or_path": str(tmp_path)})
+    )
+    result = cli("calc", "adapter", "--json").json
+    assert result["cache_bytes_per_token"] == 36_864
+    assert "adapter" in result["notes"][0]
+    assert "--revision is for" in cli("calc", "adapter", "--revision", "main").error

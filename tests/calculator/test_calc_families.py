@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 import transformers
-from calculator.allocated import CLASSES, allocated, matrix_weights, predicted
+from calculator.allocated import CLASSES, allocated, allocated_state, matrix_weights, predicted
 
 from manyheads.calculator.configs.describe import describe_attention
 from manyheads.calculator.configs.families import FAMILIES
@@ -157,3 +157,27 @@ def test_a_missing_field_is_read_as_transformers_reads_it_or_refused(family):
             assert ours.layers == describe_attention(filled.to_dict()).layers, missing
             compared += 1
     assert compared
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("bamba", {"num_hidden_layers": 3, "attn_layer_indices": [1]}),
+        ("falcon_h1", SHORT),
+        ("granitemoehybrid", {}),
+        ("jamba", {"num_hidden_layers": 3, "attn_layer_period": 2, "attn_layer_offset": 1}),
+        ("kimi_linear", {}),
+        ("lfm2", {"num_hidden_layers": 3, "full_attn_idxs": [1]}),
+        ("mamba", SHORT),
+        ("mamba2", SHORT),
+        ("nemotron_h", {}),
+        ("olmo_hybrid", {"num_hidden_layers": 4}),
+        ("qwen3_next", {"num_hidden_layers": 4}),
+    ],
+)
+def test_a_hybrids_fixed_state_is_what_transformers_allocates(family, changes):
+    config = config_of(family, **changes)
+    state = describe_attention(config.to_dict()).state
+    assert [(state.per_layer.recurrent, state.per_layer.convolution)] * state.layers == allocated_state(
+        config
+    )

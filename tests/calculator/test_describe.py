@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -142,3 +143,85 @@ def test_any_damage_ends_in_an_answer_or_a_refusal(family, damage):
         return
     assert isinstance(result.to_dict()["cache_bytes"], int)
     assert "<table>" in result._repr_html_()
+
+
+def windowed(config, windows):
+    config = pruned(config, 64, {"L0": [0, 0, 0, 1], "L1": [0, 0, 1, 1]}, version=2)
+    config["manyheads"]["sink_tokens"] = 4
+    config["manyheads"]["layers"]["L0"]["windows"] = windows
+    return config
+
+
+@given(
+    st.lists(st.none() | st.integers(0, 80), min_size=2, max_size=2),
+    st.none() | st.integers(1, 80),
+    st.integers(1, 100),
+)
+def test_a_windowed_head_holds_its_sinks_and_window_within_its_layers_own(windows, sliding, context):
+    config = windowed(PLAIN | {"model_type": "mistral", "sliding_window": sliding}, windows)
+    whole = min(context, sliding or context)
+    first, second = (whole if window is None else min(whole, 4 + window) for window in windows)
+    result = calc(config, context=context)
+    assert result.cache_bytes == 2 * 2 * 64 * (first + second + 2 * whole)
+    assert result.flops_per_token == 2 * result.attention_parameters + 4 * 64 * (
+        3 * first + second + 4 * whole
+    )
+    fitting = calc(config, memory=result.cache_bytes).to_dict()["max_context"]
+    assert fitting is None or fitting == context
+
+
+def test_a_windowed_model_stands_beside_the_designs_without_windows():
+    result = calc(windowed(LLAMA, [12, None]), context=100).to_dict()
+    designs = {design["name"]: design for design in result["designs"]}
+    assert [name for name, design in designs.items() if design["current"]] == ["windowed"]
+    assert designs["GQA-2"]["cache_bytes"] == result["cache_bytes_uncapped"] == 100 * 4 * 256
+    assert [layer["kv_head_tokens"] for layer in result["layers"]] == [[16, None], None]
+    with pytest.raises(ManyheadsError, match=r"L0\.windows is \[12\], which must be a list of 2"):
+        calc(windowed(LLAMA, [12]))
+
+
+def fault(name):
+    return calc(Path(__file__).parents[1] / "faults" / name).to_dict()
+
+
+def test_layers_that_are_stated_in_other_words():
+    pattern = fault("layer-pattern.json")
+    assert pattern["cache_bytes_per_token_past_window"] == 23_040
+    assert pattern["cache_bytes"] == 23_040 * pattern["context"] + 199_680 * 128
+    assert [layer["kv_heads"] for layer in fault("per-layer-blocks.json")["layers"]] == [8, 16, 8]
+    assert fault("per-layer-blocks.json")["cache_bytes_per_token"] == 16_384
+    four = PLAIN | {"num_hidden_layers": 4, "sliding_window": 8}
+    exaone = describe_attention(four | {"model_type": "exaone4", "sliding_window_pattern": "LLG"})
+    assert [layer.window for layer in exaone.layers] == [8, 8, None, 8]
+    assert list(cached(PLAIN | {"model_type": "minimax_text_01", "attn_type_list": [0, 1]})) == ["L1"]
+
+
+def test_an_output_gate_is_counted():
+    result = fault("output-gate.json")
+    assert result["cache_bytes_per_token"] == 27_648
+    assert result["layers"][0]["projections"]["W_gate"]["fused"] == [7168, 96 * 128]
+    assert "not counted: the config lacks" in " ".join(result["notes"])
+
+
+def test_a_field_that_may_change_the_count_and_was_not_used_is_named():
+    assert calc(LLAMA | {"attention_dropout": 0.1, "rope_theta": 1e4}).notes == []
+    assert (
+        calc(LLAMA | {"use_output_gate": True, "v_head_dim": 8})
+        .notes[0]
+        .endswith("use_output_gate, v_head_dim.")
+    )
+    assert "num_key_value_heads" in calc(GPT2 | {"num_key_value_heads": 1}).notes[0]
+
+
+def test_a_refusal_quotes_little_of_a_long_field():
+    with pytest.raises(ManyheadsError) as refusal:
+        calc(NEW | {"blocks": [{"attention": {"a": [1] * 9, "b": "c" * 99}}] * 80})
+    assert len(str(refusal.value)) < 250
+
+
+def test_a_hybrids_fixed_state_counts_against_memory():
+    config = PLAIN | {"model_type": "lfm2", "full_attn_idxs": [1], "conv_L_cache": 3}
+    state = 3 * 256 * 2
+    result = calc(config, context=10, batch=2, memory=2 * (state + 7 * 512)).to_dict()
+    assert (result["state_bytes_per_sequence"], result["state_bytes"]) == (state, 2 * state)
+    assert (result["max_context"], result["max_batch"]) == (7, 1)

@@ -8,13 +8,16 @@ from typing import Any
 
 from manyheads.api.result import Result
 from manyheads.calculator.configs.describe import describe_attention
+from manyheads.calculator.configs.gguf_header import describe_gguf
 from manyheads.calculator.costs import Costs, Workload, count_alike, parse_dtype
 from manyheads.calculator.designs import Design, compare_designs
 from manyheads.calculator.layers import AttentionLayer, ModelShape
 from manyheads.calculator.overrides import ShapeOverrides
 from manyheads.calculator.summary import Section, find_notes, find_warnings, summarise
 from manyheads.errors import ManyheadsError
-from manyheads.files.config import read_config
+from manyheads.files.config import FileAbsentError, read_adapter_config, read_config
+from manyheads.files.gguf_header import is_gguf, read_gguf_header
+from manyheads.files.hub import is_hub_name
 from manyheads.report.tables import html_table
 from manyheads.units import format_bytes, parse_bytes, parse_count
 
@@ -28,7 +31,7 @@ class Calculation(Result):
     def __init__(self, shape: ModelShape, workload: Workload, memory: int | None) -> None:
         self._shape = shape
         self._memory = memory
-        self._costs = Costs(count_alike(shape.layers), workload)
+        self._costs = Costs(count_alike(shape.layers), workload, shape.state_bytes)
         self._designs = compare_designs(self._costs)
         self.d_head = _head_shape(self._costs)["d_head"]
         self.attention_parameters_per_layer = _common(layer.parameters for layer in self._costs.layers)
@@ -36,6 +39,7 @@ class Calculation(Result):
         self.flops_per_token = self._costs.flops_per_token
         self.cache_bytes_per_token = self._costs.bytes_per_token
         self.cache_bytes = self._costs.cache_bytes
+        self.state_bytes = workload.batch * shape.state_bytes
         self.notes = find_notes(shape)
         self.warnings = find_warnings(shape, workload.context)
 
@@ -72,6 +76,8 @@ class Calculation(Result):
             "cache_bytes_per_token_past_window": costs.bytes_per_token_past_window,
             "cross_cache_bytes_per_token": costs.cross_bytes_per_token,
             "cross_cache_bytes": costs.cross_cache_bytes,
+            "state_bytes_per_sequence": costs.state_bytes,
+            "state_bytes": self.state_bytes,
             "layers": [_layer_fields(layer, workload) for layer in self._shape.layers],
             "designs": [self._design_fields(design) for design in self._designs],
             "notes": self.notes,
@@ -113,10 +119,12 @@ def calc(
     batch: int | str = 1,
     dtype: object = "bf16",
     memory: int | str | None = None,
+    revision: str | None = None,
+    encoding: str | None = None,
 ) -> Calculation:
     """Work out attention's shapes, parameters, FLOPs and cache, beside those of MHA, GQA and MQA.
 
-    `model` is a Hub name, a folder, a config.json, a loaded model, or its config as an object or a dict.
+    `model` is a Hub name, a folder, a config.json, a GGUF file, a loaded model, or its config as an object or a dict.
     Without it, give `d_model` and `heads`; with it, the numbers replace the model's own.
     `context` defaults to the model's longest. `memory`, such as "24GiB", asks what fits in such a cache.
     """
@@ -127,8 +135,10 @@ def calc(
     tokens = None if context is None else _limited(context, "context")
     source_tokens = None if source_context is None else _limited(source_context, "source_context")
     size = None if memory is None else parse_bytes(memory, "memory")
+    if revision is not None and not (isinstance(model, str) and is_hub_name(model)):
+        raise ManyheadsError("--revision is for a model that is named on the Hub; leave it out")
 
-    shape = overrides.build() if model is None else overrides.apply(describe_attention(_config_of(model)))
+    shape = overrides.build() if model is None else overrides.apply(_shape_of(model, revision, encoding))
     workload = replace(workload, context=tokens or shape.max_context or workload.context)
     if any(layer.cross for layer in shape.layers):
         workload = replace(workload, source_context=source_tokens or shape.source_context or workload.context)
@@ -137,9 +147,24 @@ def calc(
     return Calculation(shape, workload, size)
 
 
+def _shape_of(model: object, revision: str | None, encoding: str | None) -> ModelShape:
+    if not isinstance(model, str | os.PathLike):
+        return describe_attention(_config_of(model))
+    if is_gguf(model):
+        return describe_gguf(read_gguf_header(model))
+    try:
+        return describe_attention(read_config(model, revision, encoding=encoding))
+    except FileAbsentError:
+        base = (read_adapter_config(model, revision) or {}).get("base_model_name_or_path")
+        if not isinstance(base, str):
+            raise
+    shape = describe_attention(read_config(base))
+    return replace(
+        shape, notes=(f"This is an adapter; the figures are those of its base, {base}.", *shape.notes)
+    )
+
+
 def _config_of(model: object) -> Mapping[str, Any]:
-    if isinstance(model, str | os.PathLike):
-        return read_config(model)
     config: Any = getattr(model, "config", model)
     config = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(config, Mapping):
@@ -178,6 +203,7 @@ def _layer_fields(layer: AttentionLayer, workload: Workload) -> dict[str, Any]:
         "kv_heads": None if layer.latent else layer.kv_heads,
         "d_head": layer.d_head,
         "window": layer.window,
+        "kv_head_tokens": [window.tokens for window in layer.head_windows] or None,
         "parameters": layer.parameters,
         "cache_bytes_per_token": workload.bytes_of(layer.cached_values),
         "projections": {

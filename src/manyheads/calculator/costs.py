@@ -51,6 +51,8 @@ def count_alike(layers: Iterable[AttentionLayer]) -> Counter[AttentionLayer]:
 class Costs:
     layers: Counter[AttentionLayer]
     workload: Workload
+    # What layers without attention keep for one sequence.
+    state_bytes: int = 0
 
     @property
     def parameters(self) -> int:
@@ -77,7 +79,7 @@ class Costs:
 
     @property
     def windowed_cap_bytes(self) -> int | None:
-        """The most that the windowed layers ever hold for one sequence."""
+        """The most that the windowed layers and heads ever hold for one sequence."""
         return sum(window * rate for window, rate in self._rates().items() if window) or None
 
     @property
@@ -108,20 +110,21 @@ class Costs:
         return None if below is None else below + 1
 
     def max_context(self, memory: int) -> int | None:
-        """The longest context whose cache, for the whole batch, fits in `memory`. None if any does."""
-        spare = memory - self.cross_cache_bytes
+        """The longest context whose cache and state, for the whole batch, fit in `memory`. None if any does."""
+        spare = memory - self.cross_cache_bytes - self.workload.batch * self.state_bytes
         return self._longest_context(spare // self.workload.batch) if spare >= 0 else 0
 
     def max_batch(self, memory: int) -> int | None:
-        sequence = (self.cache_bytes + self.cross_cache_bytes) // self.workload.batch
+        sequence = (self.cache_bytes + self.cross_cache_bytes) // self.workload.batch + self.state_bytes
         return memory // sequence if sequence else None
 
     def _rates(self, *, cross: bool = False) -> Counter[int | None]:
         """Bytes cached per token, by the window at which they stop."""
         rates: Counter[int | None] = Counter()
         for layer, n in self.layers.items():
-            if layer.cross == cross and layer.cached_values:
-                rates[layer.window] += n * self.workload.bytes_of(layer.cached_values)
+            if layer.cross == cross:
+                for values, window in layer.cache_parts():
+                    rates[window] += n * self.workload.bytes_of(values)
         return rates
 
     def _longest_context(self, budget: int) -> int | None:

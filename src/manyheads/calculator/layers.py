@@ -1,5 +1,6 @@
 """The shape of one attention layer: its projections, and what it caches."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from manyheads.heads import layer_name
@@ -44,6 +45,14 @@ class Latent:
 
 
 @dataclass(frozen=True)
+class HeadWindow:
+    """A KV head of a windowed checkpoint: the query heads that read it, and the most tokens that it holds."""
+
+    heads: int
+    tokens: int | None
+
+
+@dataclass(frozen=True)
 class AttentionLayer:
     stack: str
     index: int
@@ -59,6 +68,8 @@ class AttentionLayer:
     reads_earlier_cache: bool = False
     values_from_keys: bool = False
     reuses_weights: bool = False
+    # One for each KV head, or none. They already allow for the layer's own `window`.
+    head_windows: tuple[HeadWindow, ...] = ()
 
     @property
     def name(self) -> str:
@@ -78,6 +89,15 @@ class AttentionLayer:
         if self.latent:
             return self.latent.kv_rank + self.latent.d_rope + self.latent.d_index
         return self.kv_heads * (self.d_head + self.d_value)
+
+    def cache_parts(self) -> list[tuple[int, int | None]]:
+        """The values cached for each token, and the most tokens held, for each part of the layer's cache."""
+        if not self.cached_values:
+            return []
+        if not self.head_windows:
+            return [(self.cached_values, self.window)]
+        kv_heads = Counter(window.tokens for window in self.head_windows)
+        return [(count * (self.d_head + self.d_value), tokens) for tokens, count in kv_heads.items()]
 
     @property
     def projections(self) -> list[Projection]:
@@ -108,7 +128,10 @@ class AttentionLayer:
         if self.latent:
             products += self.latent.index_heads * self.latent.d_index * read
             read = min(read, self.latent.top_k or read)
-        return 2 * (products + self.heads * (self.d_head + self.d_value) * read)
+        scores = self.heads * read
+        if self.head_windows:
+            scores = sum(window.heads * min(keys, window.tokens or keys) for window in self.head_windows)
+        return 2 * (products + scores * (self.d_head + self.d_value))
 
     def _qkv_projections(self) -> list[Projection]:
         query = Projection("W_Q", self.heads, self.d_model, self.d_head)
@@ -137,11 +160,38 @@ class AttentionLayer:
 
 
 @dataclass(frozen=True)
+class LayerState:
+    """The values that a linear-attention, state-space or convolution layer keeps for one sequence."""
+
+    recurrent: int
+    convolution: int
+
+    @property
+    def bytes(self) -> int:
+        """A recurrent state is a running sum, so it is kept in 32 bits. The convolution's inputs take 16."""
+        return 4 * self.recurrent + 2 * self.convolution
+
+
+@dataclass(frozen=True)
+class FixedState:
+    layers: int
+    per_layer: LayerState
+
+
+@dataclass(frozen=True)
 class ModelShape:
-    """A model's attention layers. Linear-attention, state-space and MLP-only layers are left out."""
+    """A model's attention layers, and the fixed state of its other layers."""
 
     layers: tuple[AttentionLayer, ...]
     max_context: int | None = None
     # Set where the encoder's output has a fixed length, as in Whisper.
     source_context: int | None = None
+    state: FixedState | None = None
+    # The config's fields that may change the count, and were not used.
+    unread: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+
+    @property
+    def state_bytes(self) -> int:
+        """For one sequence of any length."""
+        return self.state.layers * self.state.per_layer.bytes if self.state else 0

@@ -43,11 +43,20 @@ class ShapeOverrides:
     def apply(self, shape: ModelShape) -> ModelShape:
         if self == ShapeOverrides():
             return shape
+        if any(layer.head_windows for layer in shape.layers):
+            shape = replace(
+                shape,
+                layers=tuple(replace(layer, head_windows=()) for layer in shape.layers),
+                notes=(
+                    *shape.notes,
+                    "The windows of this checkpoint's heads do not apply to the changed shape.",
+                ),
+            )
         if self.kv_heads and self == ShapeOverrides(kv_heads=self.kv_heads):
             return _regrouped(shape, self.kv_heads)
         alike = list(count_alike(shape.layers))
         old = alike[0] if len(alike) == 1 else None
-        if old is None or old.latent or old.gate_width or not old.heads:
+        if old is None or old.latent or old.gate_width or not old.heads or old.d_value != old.d_head:
             raise ManyheadsError(
                 "this model is not a stack of equal, ordinary attention layers, so only --kv-heads can be "
                 "changed; for other shapes leave the model out and give all the numbers"

@@ -33,6 +33,18 @@ def find_notes(shape: ModelShape) -> list[str]:
         notes.append("Layers that cache nothing read an earlier layer's keys and values.")
     if any(layer.reuses_weights for layer in layers):
         notes.append("All layers share one set of weights, which is counted once.")
+    if any(layer.head_windows for layer in layers):
+        notes.append(
+            "Some KV heads keep only the first few tokens and a window. The other designs have no such windows."
+        )
+    if shape.state:
+        notes.append(
+            f"{shape.state.layers} linear-attention, state-space or convolution layers keep a fixed state of "
+            f"{format_bytes(shape.state_bytes)} for each sequence, with recurrent states in 32 bits and convolution "
+            "inputs in 16. It is listed apart from the cache, and counts against --memory."
+        )
+    if shape.unread:
+        notes.append(f"These fields of the config were not used in the count: {', '.join(shape.unread)}.")
     return notes
 
 
@@ -54,7 +66,12 @@ def summarise(
     shape: ModelShape, costs: Costs, designs: Sequence[Design], memory: int | None
 ) -> list[Section]:
     if not designs:
-        return [_totals(costs)]
+        fits = (
+            [_fits([Design("no attention", costs, True)], costs, memory)]
+            if memory and costs.state_bytes
+            else []
+        )
+        return [_totals(costs), *fits]
     sections = [_layers(shape, costs), _projections(shape), _totals(costs), _designs(designs, costs)]
     if memory is not None and costs.bytes_per_token:
         sections.append(_fits(designs, costs, memory))
@@ -72,19 +89,28 @@ def _layers(shape: ModelShape, costs: Costs) -> Section:
             str(layer.heads),
             "latent" if layer.latent else str(layer.kv_heads),
             str(layer.d_head) if layer.d_head == layer.d_value else f"{layer.d_head}/{layer.d_value}",
-            f"{layer.window:,}" if layer.window else "",
+            _window(layer),
             f"{layer.parameters:,}",
             format_bytes(costs.workload.bytes_of(layer.cached_values)),
         ]
         for layer, layers in alike.items()
     ]
-    if not any(layer.window for layer in alike):
+    if not any(map(_window, alike)):
         column = header.index("Window")
         for row in (header, *rows):
             del row[column]
     uneven = any(layer.d_head != layer.d_value for layer in alike)
     caption = "d_head is that of queries and keys / that of values." if uneven else ""
     return Section(f"Each attention layer, at d_model {shape.layers[0].d_model}", header, rows, caption)
+
+
+def _window(layer: AttentionLayer) -> str:
+    """For heads with windows of their own: "2 of 3: 36-132"."""
+    held = [window.tokens for window in layer.head_windows if window.tokens]
+    if not held:
+        return f"{layer.window:,}" if layer.window else ""
+    span = f"{min(held)}" if min(held) == max(held) else f"{min(held)}-{max(held)}"
+    return span if len(held) == layer.kv_heads else f"{len(held)} of {layer.kv_heads}: {span}"
 
 
 def _span(layers: Sequence[AttentionLayer]) -> str:
@@ -134,6 +160,9 @@ def _totals(costs: Costs) -> Section:
     if costs.cross_bytes_per_token:
         sizes["Cross cache per source token"] = costs.cross_bytes_per_token
         sizes[f"Cross cache, {workload.source_context:,} source tokens"] = costs.cross_cache_bytes
+    if costs.state_bytes:
+        sizes["Fixed state per sequence"] = costs.state_bytes
+        sizes["Fixed state"] = workload.batch * costs.state_bytes
     rows += [[name, format_bytes(size), f"{size:,}"] for name, size in sizes.items()]
     title = f"All attention, at context {workload.context:,}, batch {workload.batch:,}, {workload.dtype}"
     return Section(title, ["Total", "About", "Exactly"], rows)

@@ -27,13 +27,13 @@ def read_adapter_config(source: str | os.PathLike[str], revision: str | None = N
     """A PEFT adapter's config, if the folder or repository has that and no model's config."""
     try:
         _locate(source, CONFIG_NAME, revision)
-    except _FileAbsentError:
-        with suppress(_FileAbsentError):
+    except FileAbsentError:
+        with suppress(FileAbsentError):
             return _read_json(_locate(source, "adapter_config.json", revision), None)
     return None
 
 
-class _FileAbsentError(ManyheadsError):
+class FileAbsentError(ManyheadsError):
     """The folder or repository exists, and lacks the file."""
 
 
@@ -88,7 +88,7 @@ def _locate(source: str | os.PathLike[str], file: str, revision: str | None) -> 
     if not os.path.lexists(path / file):
         gguf = next(path.glob("*.gguf"), None)
         remedy = f"calc reads the file {gguf}; other commands need" if gguf else "give"
-        raise _FileAbsentError(f"{path} holds no {file}; {remedy} a transformers model's folder")
+        raise FileAbsentError(f"{path} holds no {file}; {remedy} a transformers model's folder")
     return path / file
 
 
@@ -99,14 +99,14 @@ def _download(name: str, file: str, revision: str | None) -> Path:
     try:
         return Path(hf_hub_download(repository, file, subfolder=subfolder or None, revision=revision))
     except errors.RemoteEntryNotFoundError as error:
-        raise _FileAbsentError(str(hub_error(error, name, revision))) from error
+        raise FileAbsentError(str(hub_error(error, name, revision))) from error
     except Exception as error:  # The Hub's HTTP library has errors of its own.
         # Without the Hub, the cache may still remember that there is no such file.
         unreachable = isinstance(error, errors.LocalEntryNotFoundError)
         if unreachable and try_to_load_from_cache(
             repository, f"{subfolder}/{file}".lstrip("/"), revision=revision
         ):
-            raise _FileAbsentError(f"{name} has no {file}; name a transformers checkpoint") from error
+            raise FileAbsentError(f"{name} has no {file}; name a transformers checkpoint") from error
         raise hub_error(error, name, revision) or ManyheadsError(
             f"cannot fetch the {file} of {name} ({error}); check the name, and that HF_HOME can be written"
         ) from error

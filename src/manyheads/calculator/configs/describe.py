@@ -19,7 +19,8 @@ from manyheads.calculator.configs.families import (
 )
 from manyheads.calculator.configs.fields import Fields
 from manyheads.calculator.configs.record import RECORD, apply_record, check_format
-from manyheads.calculator.layers import AttentionLayer, Latent, ModelShape
+from manyheads.calculator.configs.unread import suspect_fields, unread_fields
+from manyheads.calculator.layers import AttentionLayer, FixedState, Latent, ModelShape
 from manyheads.calculator.widths import head_width
 from manyheads.errors import ManyheadsError
 
@@ -32,18 +33,8 @@ _CONTEXT_FIELDS = (
     "seq_length",
 )
 _WINDOW_FIELDS = {SLIDING: WINDOW, CHUNKED: "attention_chunk_size"}
-_NOT_ATTENTION = {LINEAR, "mamba", "conv", "mlp", "moe"}
-
-# In a family that is not in the table, any field like these may change what is cached...
-_SUSPECT = re.compile(
-    r"kv|head|window|slid|chunk|local|attn|attention|layer|block|lora|rank|latent|query|group|gate|gating|"
-    r"index|mamba|ssm|conv|linear|hybrid|recurr|loop|share|cross|encoder|decoder|causal|(^|_)(mla|cla|swa)(_|$)"
-)
-# ...except these.
-_HARMLESS = re.compile(
-    r"(hidden_size|num_attention_heads|num_hidden_layers|num_key_value_heads|head_dim|max_window_layers)$|"
-    r"output_|_?attn_impl|.*(drop|bias|norm|_eps|expert|moe|mlp|token_id|token_index|scal|multiplier)"
-)
+_STATEFUL = {LINEAR, "mamba", "conv"}
+_NOT_ATTENTION = {*_STATEFUL, "mlp", "moe"}
 
 
 def describe_attention(config: Mapping[str, Any]) -> ModelShape:
@@ -61,26 +52,59 @@ def describe_attention(config: Mapping[str, Any]) -> ModelShape:
             "This family is not one that calc has been checked against. Its config uses only Llama's "
             "attention fields, and is read as Llama's is."
         )
+    given = fields
     fields = _standardised(fields, family)
 
     layers = _layers(fields, family)
     if family.adjust:
         layers = family.adjust(fields, layers)
+    ignored = _ignored_fields(given, family, layers)
     if record:
         layers = apply_record(record, layers)
-    if family.kind == "recurrent" or (
-        fields.get(LAYER_TYPES) and {LINEAR, "mamba", "conv"} & set(fields.words(LAYER_TYPES))
-    ):
-        notes.append(
-            "Linear-attention and state-space layers keep a state of fixed size, which is not counted."
-        )
+    state = _fixed_state(fields, family, notes)
     fixed_source = _family_name(fields) == "whisper"
     return ModelShape(
         tuple(layers),
         max_context=_max_context(fields),
         source_context=fields.count("max_source_positions") if fixed_source else None,
+        state=state,
+        unread=(*ignored, *unread_fields(given)),
         notes=tuple(notes),
     )
+
+
+def _fixed_state(fields: Fields, family: Family, notes: list[str]) -> FixedState | None:
+    """A config that does not give the state's size still has a cache to count, so that gets a note and no error."""
+    kinds = [] if fields.get(LAYER_TYPES) is None else fields.words(LAYER_TYPES)
+    if not family.state_in_every_layer and not _STATEFUL & set(kinds):
+        return None
+    reason = "calc does not know its size in this family"
+    if family.state:
+        try:
+            count = (
+                fields.layer_count()
+                if family.state_in_every_layer
+                else sum(kind in _STATEFUL for kind in kinds)
+            )
+            return FixedState(count, family.state(fields))
+        except ManyheadsError as error:
+            reason = str(error).partition(";")[0]
+    notes.append(
+        f"Linear-attention and state-space layers keep a state of fixed size, which is not counted: {reason}."
+    )
+    return None
+
+
+def _ignored_fields(given: Fields, family: Family, layers: list[AttentionLayer]) -> list[str]:
+    """Fields that this family's code never reads, and that say something other than its shape."""
+    if family.kind == "latent":
+        return []
+    actual = {KV_HEADS: [layer.kv_heads for layer in layers], HEAD_DIM: [layer.d_head for layer in layers]}
+    return [
+        given.prefix + name
+        for name, values in actual.items()
+        if name in family.ignores and given.get(name) not in (None, *values)
+    ]
 
 
 def _family_name(fields: Fields) -> str:
@@ -109,9 +133,9 @@ def _unlisted(fields: Fields) -> tuple[Family, Fields]:
         fields = fields.updated({WINDOW: None})
     if fields.get(LAYER_TYPES) is not None and set(fields.words(LAYER_TYPES)) == {FULL}:
         fields = fields.updated({LAYER_TYPES: None, WINDOW: None})
-    for key, value in fields.values.items():
-        if value and _SUSPECT.search(str(key)) and not _HARMLESS.match(str(key)):
-            raise fields.unreadable(key, unknown)
+    suspects = suspect_fields(fields)
+    if suspects:
+        raise fields.unreadable(suspects[0], unknown)
     family = Family(needs=("hidden_size", "num_attention_heads", "num_hidden_layers", KV_HEADS))
     _standardised(fields, family)
     classes = fields.get("architectures")
@@ -129,13 +153,15 @@ def _standardised(fields: Fields, family: Family) -> Fields:
     """The same config in the fields that Llama and Gemma use."""
     fields = replace(fields, values={**family.defaults, **fields.values})
     for name in family.needs:
-        if name not in fields or (name == LAYER_TYPES and fields.get(name) is None):
+        if name not in fields and name != LAYER_TYPES:
             raise fields.missing(name)
     if BIDIRECTIONAL not in family.ignores and fields.get(BIDIRECTIONAL) not in (None, False, "vision"):
         raise fields.unreadable(BIDIRECTIONAL)
     if fields.get("kv_lora_rank") and family.kind != "latent":
         raise fields.unreadable("kv_lora_rank", "but its model_type has no latent attention")
     translated = family.dialect(fields) if family.dialect else {}
+    if LAYER_TYPES in family.needs and fields.updated(translated).get(LAYER_TYPES) is None:
+        raise fields.missing(LAYER_TYPES)
     if fields.get("per_layer_config") and "per_layer_config" not in translated:
         raise fields.unreadable("per_layer_config", "which this family's layers may not obey")
     return fields.updated(dict.fromkeys(family.ignores) | translated)
@@ -167,7 +193,7 @@ def _encoder_decoder(fields: Fields, *, is_t5: bool) -> list[AttentionLayer]:
             ),
             HEAD_DIM: fields.count("d_kv") if is_t5 else None,
         }
-        return _stack(Fields(shape, fields.prefix), stack, keeps_cache=name == "decoder")
+        return _stack(Fields(shape, fields.prefix, fields.read), stack, keeps_cache=name == "decoder")
 
     # Half of such a model keeps the whole config: T5 is used as an encoder, and BART as a decoder.
     if "EncoderModel" in str(fields.get("architectures")):
@@ -235,7 +261,9 @@ def _latent_layer(fields: Fields) -> AttentionLayer:
     d_rope = fields.count("qk_rope_head_dim", least=0)
     latent = Latent(fields.count("kv_lora_rank"), fields.optional_count("q_lora_rank"), d_rope)
     d_head = fields.count("qk_nope_head_dim") + d_rope
-    return AttentionLayer("", 0, d_model, heads, heads, d_head, fields.count("v_head_dim"), latent=latent)
+    d_value = fields.count("v_head_dim")
+    gate_width = d_value if fields.flag("mla_use_output_gate") else 0
+    return AttentionLayer("", 0, d_model, heads, heads, d_head, d_value, latent=latent, gate_width=gate_width)
 
 
 def _max_context(fields: Fields) -> int | None:

@@ -44,7 +44,7 @@ def switched_window(slides: Callable[[Fields, int], bool]) -> Dialect:
         on = fields.flag("use_sliding_window")
         if on and "sliding_window" not in fields:
             raise fields.missing("sliding_window")
-        on = on and fields.get("sliding_window") is not None
+        on = fields.get("sliding_window") is not None and on
         return _pattern(fields, lambda index: SLIDING if on and slides(fields, index) else FULL)
 
     return dialect
@@ -81,6 +81,71 @@ def attention_at(field: str) -> Dialect:
         return _pattern(fields, lambda index: FULL if index in listed else LINEAR)
 
     return dialect
+
+
+def numbered_kinds(field: str, kinds: tuple[str, ...]) -> Dialect:
+    """`field` has a number for each layer, which is an index among `kinds`."""
+
+    def dialect(fields: Fields) -> Standard:
+        if fields.get(field) is None or fields.get("layer_types") is not None:
+            return {}
+        numbers = _flags(fields, field)
+        if max(numbers) >= len(kinds):
+            raise fields.unreadable(field)
+        return {"layer_types": [kinds[number] for number in numbers]}
+
+    return dialect
+
+
+def mimo_layers(fields: Fields) -> Standard:
+    kinds = numbered_kinds("hybrid_layer_pattern", (FULL, SLIDING))(fields)
+    return {**kinds, "sliding_window": fields.count("sliding_window", "sliding_window_size")}
+
+
+def exaone(fields: Fields) -> Standard:
+    """The pattern is the period of the full layers, or letters that repeat: "LLLG" is three local and one global."""
+    pattern = fields.get("sliding_window_pattern")
+    if fields.get("layer_types") is None and "sliding_window" not in fields:
+        raise fields.missing("sliding_window")
+    if fields.get("sliding_window") is None:
+        return _pattern(fields, lambda index: FULL)
+    if not isinstance(pattern, str):
+        return full_every(4, "sliding_window_pattern")(fields)
+    if not pattern or set(pattern) - set("LG"):
+        raise fields.malformed("sliding_window_pattern", "a number, or a string of the letters L and G")
+    return _pattern(fields, lambda index: SLIDING if pattern[index % len(pattern)] == "L" else FULL)
+
+
+def granite_hybrid(fields: Fields) -> Standard:
+    return {"layer_types": fields.get("layer_types") or fields.get("layers_block_type")}
+
+
+def deci(fields: Fields) -> Standard:
+    """An architecture search gave each layer its own number of KV heads, or took its attention away."""
+    if fields.get("block_configs") is None:
+        counts = fields.counts("num_key_value_heads_per_layer", fields.layer_count())
+        return {
+            "per_layer_config": {
+                str(index): {"num_key_value_heads": count} for index, count in enumerate(counts)
+            }
+        }
+    kinds = []
+    per_layer = {}
+    for index, block in enumerate(fields.sections("block_configs", fields.layer_count())):
+        attention = block.section("attention")
+        if attention.flag("no_op") or attention.flag("replace_with_linear"):
+            kinds.append("mlp")
+            continue
+        for name in ("num_sink_tokens", "sparsify"):
+            if attention.get(name):
+                raise attention.unreadable(name)
+        kv_heads, rest = divmod(fields.count("num_attention_heads"), attention.count("n_heads_in_group"))
+        if rest:
+            raise attention.malformed("n_heads_in_group", "a divisor of num_attention_heads")
+        window = attention.optional_count("window_length")
+        kinds.append(SLIDING if window else FULL)
+        per_layer[str(index)] = {"num_key_value_heads": kv_heads, "sliding_window": window}
+    return {"layer_types": kinds, "per_layer_config": per_layer}
 
 
 def jamba(fields: Fields) -> Standard:
@@ -212,11 +277,21 @@ def shared_cache(fields: Fields, layers: Sequence[AttentionLayer]) -> list[Atten
 
 
 def mimo(fields: Fields, layers: Sequence[AttentionLayer]) -> list[AttentionLayer]:
-    d_value = fields.count("v_head_dim")
-    return [
-        replace(layer, d_value=d_value, kv_heads=layer.kv_heads * (2 if layer.window else 1))
-        for layer in layers
-    ]
+    """Sliding layers have twice the KV heads, unless the config gives them a shape of their own."""
+
+    def reshaped(layer: AttentionLayer) -> AttentionLayer:
+        layer = replace(layer, d_value=fields.count("v_head_dim"))
+        if not layer.window:
+            return layer
+        return replace(
+            layer,
+            heads=fields.optional_count("swa_num_attention_heads") or layer.heads,
+            kv_heads=fields.optional_count("swa_num_key_value_heads") or 2 * layer.kv_heads,
+            d_head=fields.optional_count("swa_head_dim") or layer.d_head,
+            d_value=fields.optional_count("swa_v_head_dim") or layer.d_value,
+        )
+
+    return [reshaped(layer) for layer in layers]
 
 
 def albert(fields: Fields, layers: Sequence[AttentionLayer]) -> list[AttentionLayer]:

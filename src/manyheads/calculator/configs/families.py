@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from manyheads.calculator.configs import dialects
-from manyheads.calculator.configs.dialects import LINEAR, Adjustment, Dialect, full_every
+from manyheads.calculator.configs import dialects, states
+from manyheads.calculator.configs.dialects import FULL, LINEAR, Adjustment, Dialect, full_every
 
 KV_HEADS = "num_key_value_heads"
 HEAD_DIM = "head_dim"
@@ -25,6 +25,9 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     dialect: Dialect | None = None
     adjust: Adjustment | None = None
+    # The fixed state of each linear-attention, state-space or convolution layer.
+    state: states.StateReader | None = None
+    state_in_every_layer: bool = False
 
 
 _MHA = Family(ignores=(KV_HEADS, HEAD_DIM))
@@ -32,6 +35,7 @@ _LLAMA = Family()
 _GQA = Family(needs=(KV_HEADS,))
 _GQA_DIM = Family(needs=(KV_HEADS, HEAD_DIM))
 _TYPED = Family(needs=(KV_HEADS, HEAD_DIM, LAYER_TYPES))
+_GQA_TYPED = Family(needs=(KV_HEADS, LAYER_TYPES))
 _LATENT = Family("latent", ignores=(KV_HEADS, HEAD_DIM), needs=("q_lora_rank",))
 _ENCODER = Family("encoder", ignores=(KV_HEADS, HEAD_DIM))
 _SEVEN_B = {"hidden_size": 4096, "num_attention_heads": 32, "num_hidden_layers": 32}
@@ -57,7 +61,7 @@ _TABLE: dict[str, Family] = {
     "hunyuan_v1_dense hunyuan_v1_moe hyperclovax jais2 nanochat nemotron olmo olmo2 phi phi3": _LLAMA,
     "olmoe": Family(ignores=(HEAD_DIM,)),
     "bitnet stablelm": Family(ignores=(HEAD_DIM,), needs=(KV_HEADS,)),
-    "emu3_text_model ernie4_5_moe exaone falcon_h1 mixtral phi4_multimodal phimoe starcoder2": _GQA,
+    "emu3_text_model ernie4_5_moe exaone mixtral phi4_multimodal phimoe starcoder2": _GQA,
     "ernie4_5 glm glm4 helium hy_v3 internlm3 iquestcoder minimax_m2 ministral3 param2moe qwen3_vl_text "
     "sarvam_moe seed_oss solar_open": _GQA_DIM,
     "minicpm5_moe": replace(_GQA_DIM, adjust=dialects.gated),
@@ -71,6 +75,7 @@ _TABLE: dict[str, Family] = {
     "chatglm": replace(_MHA, dialect=dialects.chatglm),
     "dbrx": replace(_MHA, dialect=dialects.dbrx),
     "mpt": replace(_MHA, dialect=dialects.mpt),
+    "deci nemotron-nas nemotron_nas": Family(dialect=dialects.deci),
     "openelm": Family(needs=(HEAD_DIM,), dialect=dialects.openelm),
     # Some layers have a window.
     "qwen2 qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text": replace(_GQA, dialect=dialects.qwen),
@@ -92,25 +97,37 @@ _TABLE: dict[str, Family] = {
     ),
     "llama4_text": replace(_GQA_DIM, defaults={"attention_chunk_size": 8192}, dialect=dialects.llama4),
     "cohere2_moe cwm flint kolibri1 lara_mini mellum minimax_m3_vl_text": _TYPED,
-    "dots1 exaone4 exaone_moe granite_swa granitemoe_swa": Family(needs=(KV_HEADS, LAYER_TYPES)),
+    "exaone4 exaone_moe": replace(_GQA, dialect=dialects.exaone),
+    "dots1 granite_swa granitemoe_swa": _GQA_TYPED,
     "ergo": Family(ignores=(HEAD_DIM,), needs=(KV_HEADS, LAYER_TYPES)),
     "beam": replace(_TYPED, adjust=dialects.gated),
-    "mimo_v2_flash": replace(_TYPED, adjust=dialects.mimo),
+    "mimo_v2_flash": replace(_TYPED, dialect=dialects.mimo_layers, adjust=dialects.mimo),
     # Hybrids: most layers keep a state of fixed size.
     "qwen3_next qwen3_5_text qwen3_5_moe_text": replace(
-        _GQA_DIM, dialect=full_every(4, "full_attention_interval", others=LINEAR), adjust=dialects.gated
+        _GQA_DIM,
+        dialect=full_every(4, "full_attention_interval", others=LINEAR),
+        adjust=dialects.gated,
+        state=states.delta_net,
     ),
-    "granitemoehybrid lfm2_moe minimax olmo_hybrid": Family(needs=(KV_HEADS, LAYER_TYPES)),
-    "bamba": replace(_GQA, dialect=dialects.attention_at("attn_layer_indices")),
-    "lfm2": replace(_GQA, dialect=dialects.attention_at("full_attn_idxs")),
-    "jamba": replace(_GQA, dialect=dialects.jamba),
-    "nemotron_h": replace(_GQA, dialect=dialects.nemotron_h),
-    "recurrent_gemma": Family(ignores=(HEAD_DIM,), dialect=dialects.recurrent_gemma),
-    "falcon_mamba mamba mamba2 rwkv xlstm": Family("recurrent"),
+    "olmo_hybrid": replace(_GQA_TYPED, state=states.delta_net),
+    "minimax minimax_m1 minimax_text_01": replace(
+        _GQA_TYPED, dialect=dialects.numbered_kinds("attn_type_list", (LINEAR, FULL)), state=states.lightning
+    ),
+    "granitemoehybrid": replace(_GQA_TYPED, dialect=dialects.granite_hybrid, state=states.bamba),
+    "bamba": replace(_GQA, dialect=dialects.attention_at("attn_layer_indices"), state=states.bamba),
+    "falcon_h1": replace(_GQA, state=states.bamba, state_in_every_layer=True),
+    "lfm2 lfm2_moe": replace(_GQA, dialect=dialects.attention_at("full_attn_idxs"), state=states.lfm2),
+    "jamba": replace(_GQA, dialect=dialects.jamba, state=states.jamba),
+    "nemotron_h": replace(_GQA, dialect=dialects.nemotron_h, state=states.nemotron_h),
+    "recurrent_gemma": Family(ignores=(HEAD_DIM,), dialect=dialects.recurrent_gemma, state=states.griffin),
+    # No attention at all.
+    "falcon_mamba mamba": Family("recurrent", state=states.mamba, state_in_every_layer=True),
+    "mamba2": Family("recurrent", state=states.mamba2, state_in_every_layer=True),
+    "rwkv xlstm": Family("recurrent", state_in_every_layer=True),
     # Latent attention.
     "axk1 deepseek_v2 deepseek_v3 glm4_moe_lite kimi_k2 minicpm3 mistral4 sarvam_mla youtu": _LATENT,
     "deepseek_v32 glm_moe_dsa": replace(_LATENT, adjust=dialects.indexed),
-    "kimi_linear": replace(_LATENT, dialect=dialects.kimi_linear),
+    "kimi_linear": replace(_LATENT, dialect=dialects.kimi_linear, state=states.kimi_delta),
     "longcat_flash": replace(_LATENT, dialect=dialects.longcat),
     # Encoders, unless the config says is_decoder.
     "beit bert bert-generation camembert clip_text_model clip_vision_model data2vec-text deberta "

@@ -2,13 +2,14 @@
 
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from manyheads.calculator.widths import MAX_WIDTH
 from manyheads.errors import ManyheadsError
 
 MAX_LAYERS = 10_000
+_LONGEST_QUOTE = 60
 BY_NUMBERS = "give the numbers instead (--d-model, --heads, --kv-heads, --layers)"
 
 # Older families' words for Llama's fields.
@@ -24,11 +25,14 @@ class Fields:
     values: Mapping[str, Any]
     # Where these fields lie in the file, such as "text_config.".
     prefix: str = ""
+    # Every field that was asked for, with its prefix. Copies and sections add to the same set.
+    read: set[str] = field(default_factory=set, compare=False)
 
     def __contains__(self, name: str) -> bool:
         return name in self.values
 
     def get(self, name: str) -> Any:
+        self.read.add(f"{self.prefix}{name}")
         return self.values.get(name)
 
     def updated(self, values: Mapping[str, Any]) -> "Fields":
@@ -37,7 +41,16 @@ class Fields:
     def section(self, name: str) -> "Fields":
         if not isinstance(self.get(name), Mapping):
             raise self.malformed(name, "an object")
-        return Fields(self.values[name], f"{self.prefix}{name}.")
+        return Fields(self.values[name], f"{self.prefix}{name}.", self.read)
+
+    def sections(self, name: str, length: int) -> list["Fields"]:
+        """A list of objects, such as one for each layer."""
+        items = Fields(
+            {str(index): item for index, item in enumerate(self._list(name, length))},
+            f"{self.prefix}{name}.",
+            self.read,
+        )
+        return [items.section(index) for index in items.values]
 
     def count(self, name: str, *synonyms: str, least: int = 1) -> int:
         """A whole number, under its own name or a synonym."""
@@ -64,13 +77,16 @@ class Fields:
         return layers
 
     def flag(self, name: str, default: bool = False) -> bool:
-        value = self.values.get(name, default)
+        value = self.get(name) if name in self else default
         if value is not None and not isinstance(value, bool):
             raise self.malformed(name, "true or false")
         return bool(value)
 
     def counts(self, name: str, length: int | None = None, *, least: int = 1) -> list[int]:
         return [self._whole(name, item, least) for item in self._list(name, length)]
+
+    def optional_counts(self, name: str, length: int, *, least: int = 1) -> list[int | None]:
+        return [None if item is None else self._whole(name, item, least) for item in self._list(name, length)]
 
     def words(self, name: str, length: int | None = None) -> list[str]:
         items = self._list(name, length)
@@ -93,6 +109,8 @@ class Fields:
     def _quoted(self, name: str) -> str:
         value = self.get(name)
         shown = "an object" if isinstance(value, Mapping) else reprlib.repr(value)
+        if len(shown) > _LONGEST_QUOTE:
+            shown = shown[:_LONGEST_QUOTE] + "..."
         return f"{self.prefix}{name} is {shown}"
 
     def _list(self, name: str, length: int | None) -> list[Any]:

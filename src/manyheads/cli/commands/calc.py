@@ -19,7 +19,8 @@ def _number(text: str, panel: str) -> object:
 
 def command(
     model: Annotated[
-        str | None, Argument(metavar="MODEL", help="A Hub name, a local folder or a config.json.")
+        str | None,
+        Argument(metavar="MODEL", help="A Hub name, a local folder, a config.json or a GGUF file."),
     ] = None,
     d_model: Annotated[str | None, _number("The model's width.", _SHAPE)] = None,
     heads: Annotated[str | None, _number("Query heads in a layer.", _SHAPE)] = None,
@@ -37,6 +38,8 @@ def command(
     memory: Annotated[
         str | None, Option(metavar="SIZE", help="Say what fits in this cache: 24GiB.", rich_help_panel=_LOAD)
     ] = None,
+    revision: options.Revision = None,
+    encoding: options.Encoding = None,
     as_json: options.Json = False,
 ) -> None:
     """Work out attention's shapes, parameters, FLOPs and cache, without loading weights."""
@@ -54,6 +57,8 @@ def command(
         batch=batch,
         dtype=dtype,
         memory=memory,
+        revision=revision,
+        encoding=encoding,
     )
     if as_json:
         print_json(result.to_dict())
