@@ -21,6 +21,7 @@ class Evidence:
     threshold: float
     earned: bool
     detail: str = ""
+    withheld: str = ""  # why a head that passes the threshold lacks the label all the same
 
 
 # By role, then by head. A role that cannot apply to a head has no entry for it.
@@ -47,6 +48,19 @@ class CoreferenceScore:
     count: int  # of the pronouns scored
 
 
+@dataclass(frozen=True)
+class Passage:
+    """A place in a text where a head matters."""
+
+    tokens: list[str]  # they join to the text
+    query: int  # an index into `tokens`: the token that looks
+    key: int  # the token that it looks at most
+    attention: float
+    effect: float | None  # the rise in the loss, in nats, when the head is replaced by its mean
+    promotes: list[str]
+    answer: str | None = None  # the right prediction at the query
+
+
 @dataclass
 class Measurements:
     findings: Findings = field(default_factory=dict)
@@ -56,6 +70,7 @@ class Measurements:
     wiring: Wiring | None = None  # None where the weights cannot be read
     syntax: dict[str, RelationScore] = field(default_factory=dict)  # by relation, the most frequent first
     coreference: CoreferenceScore | None = None
+    examples: dict[HeadId, list[Passage]] = field(default_factory=dict)  # their effects are estimates
 
     def evidence_for(self, head: HeadId) -> dict[str, Evidence]:
         """By role, for the roles that were measured on this head."""

@@ -33,6 +33,7 @@ class ShownText:
     example: Example
     tokens: list[str]
     decoder_tokens: list[str] | None
+    predicted_tokens: list[str] | None = None  # what the decoder predicts at each of its tokens
 
 
 def prepare_texts(
@@ -111,7 +112,8 @@ def _shown_text(tokenizing: Tokenizing, source: Encoded, target: str | None) -> 
         output = source if target is None else _encoded(tokenizing, target, "--target")
     # The decoder reads its text behind a start token, and so never reads the end token.
     kept = min(len(output.ids) - len(tokenizing.probe_specials[1]), hooked.context - 1)
-    labels = [tokenizing.tokenizer.decode([start]), *tokenizing.labels(output)[:kept]]
-    return ShownText(
-        source.text, Example(source.ids, decoder_ids=[start, *output.ids[:kept]]), tokens, labels
-    )
+    labels = tokenizing.labels(output)
+    read = [tokenizing.tokenizer.decode([start]), *labels[:kept]]
+    predicted = [*labels, tokenizing.tokenizer.eos_token or ""][: kept + 1]
+    example = Example(source.ids, decoder_ids=[start, *output.ids[:kept]])
+    return ShownText(source.text, example, tokens, read, predicted)

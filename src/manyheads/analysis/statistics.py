@@ -15,6 +15,7 @@ from manyheads.data.tokenizing import Tokenizing
 class Statistic:
     title: str
     meaning: str
+    counts_tokens: bool = False
 
 
 _STATISTICS = {

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from manyheads.analysis.circuits.assembly import CircuitOptions, require_circuits, study_circuits
 from manyheads.analysis.circuits.wiring import PORTS, HeadCircuit, Partner, Wiring
-from manyheads.api.result import Result, index_of, with_ids
+from manyheads.analysis.statistics import all_statistics
+from manyheads.api.result import Result, head_row, index_of, require_plottable, with_ids
 from manyheads.data.corpus import DataOptions, read_corpus
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
@@ -17,6 +18,9 @@ from manyheads.models.opening import ModelSource, open_model
 from manyheads.models.weights.rotary import has_rope
 from manyheads.report.summaries.blocks import summary_html
 from manyheads.report.summaries.circuits import circuits_summary
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _TOKENS = 512
 _CONTEXT = 128
@@ -88,6 +92,36 @@ class Circuits(Result):
 
     def __repr__(self) -> str:
         return f"<Circuits of {len(self.heads)} heads of {self.model}>"
+
+    def plot(self, what: str = "ov_norm", head: str | None = None) -> "Figure":
+        """A map of `ov_norm` or `ov_copying`; or with `head`, of how strongly its `q`, `k` or `v` reads each head."""
+        from manyheads.report.plots.figures import head_map
+
+        if head is None:
+            if what in PORTS:
+                raise ManyheadsError(
+                    f'say whose {what} to plot, as in plot("{what}", head="{self.heads[-1].id}")'
+                )
+            require_plottable(what, ("ov_norm", "ov_copying"))
+            values = {row["id"]: row[what] for row in self._rows()}
+            return head_map(values, all_statistics()[what].title, self.model)
+        require_plottable(what, PORTS)
+        reader = self[head]
+        if not reader.composes_with[what]:
+            raise ManyheadsError(f"no earlier head feeds the {what} of {reader.id}; choose a later head")
+        values = {partner.id: partner.score for partner in reader.composes_with[what]}
+        label = f"{what.upper()}-composition (chance {self.chance:.3f})"
+        return head_map(values, label, f"What {reader.id} reads in {self.model}")
+
+    def _rows(self) -> list[dict[str, Any]]:
+        rows = []
+        for head in self.heads:
+            values: dict[str, Any] = {"ov_norm": head.ov_norm, "ov_copying": head.ov_copying}
+            for port, partners in head.composes_with.items():
+                values[f"{port}_reads"] = partners[0].id if partners else None
+                values[f"{port}_composition"] = partners[0].score if partners else None
+            rows.append(head_row(head.id, values))
+        return rows
 
     def _repr_html_(self) -> str:
         return summary_html(circuits_summary(self._fields()))

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from manyheads.analysis.census import CensusOptions, take_census
 from manyheads.analysis.importance.registry import method_named
 from manyheads.analysis.inspection import Inspection, LayerOutline
 from manyheads.analysis.roles.registry import ROLES
 from manyheads.analysis.shown import attention_maps, prepare_texts
+from manyheads.analysis.statistics import all_statistics
 from manyheads.api.circuits import FoundCircuit
-from manyheads.api.result import Result, index_of, with_ids
+from manyheads.api.result import Result, head_row, index_of, require_plottable, with_ids
 from manyheads.api.trace import PromptSource, given_prompts
 from manyheads.data.corpus import DataOptions, read_corpus
 from manyheads.data.prompts import tokenize_prompts
@@ -28,6 +29,9 @@ from manyheads.models.loading import LoadOptions
 from manyheads.models.opening import ModelSource, open_model
 from manyheads.report.page.data import notebook_html, page_html
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _TOKENS = 2048
 _CONTEXT = 128
 
@@ -40,6 +44,7 @@ class InspectedHead:
     chance: dict[str, float | None]
     thresholds: dict[str, float]
     importance: float | None
+    withheld: dict[str, str]  # by role: why it lacks a label whose threshold it passes
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,7 @@ class Census(Result):
     def __init__(self, inspection: Inspection) -> None:
         self._inspection = inspection
         self.heads = [self._describe(head) for head in inspection.heads]
+        self._score_names = list(dict.fromkeys(name for head in self.heads for name in head.scores))
         measured = inspection.measured
         self.syntax = {relation: RelationHead(**with_ids(best)) for relation, best in measured.syntax.items()}
         self.coreference = CoreferenceHead(**with_ids(measured.coreference)) if measured.coreference else None
@@ -85,18 +91,42 @@ class Census(Result):
             raise ManyheadsError(f"there is no role {role!r}; the roles are {', '.join(ROLES)}")
         return [str(head) for head in self._inspection.measured.heads_with(role)]
 
+    def plot(self, score: str = "importance") -> "Figure":
+        """A map of one role, one statistic or the importance, with layers down and heads across."""
+        from manyheads.report.plots.figures import head_map
+
+        rows = {head.id: self._numbers(head) for head in self.heads}
+        measured = {name: None for row in rows.values() for name, value in row.items() if value is not None}
+        require_plottable(score, measured)
+        values = {head: row[score] for head, row in rows.items()}
+        model = self._inspection.model
+        if score == "importance":
+            return head_map(values, "Importance (nats a prediction)", model, log=True)
+        if score not in ROLES:
+            statistic = all_statistics()[score]
+            label = f"{statistic.title} (tokens)" if statistic.counts_tokens else statistic.title
+            return head_map(values, label, model, log=statistic.counts_tokens)
+        label = f"{ROLES[score].title} score"
+        return head_map(values, label, model, marked=self.with_role(score), marked_label="Has the role")
+
     def save(self, path: str | PathLike[str]) -> None:
         """Write the page: one HTML file that works offline."""
         write_file(Path(path), page_html(self._inspection))
 
     def save_csv(self, path: str | PathLike[str]) -> None:
         """Write one row a head."""
-        names = list(dict.fromkeys(name for head in self.heads for name in head.scores))
-        rows = (
-            [head.id, " ".join(head.roles), head.importance, *map(head.scores.get, names)]
-            for head in self.heads
-        )
-        write_csv(Path(path), ["id", "roles", "importance", *names], rows)
+        header = ["id", "roles", *self._numbers(self.heads[0])]
+        rows = ([head.id, " ".join(head.roles), *self._numbers(head).values()] for head in self.heads)
+        write_csv(Path(path), header, rows)
+
+    def _numbers(self, head: InspectedHead) -> dict[str, float | None]:
+        """Its importance, and every score that any head has."""
+        return {"importance": head.importance} | {name: head.scores.get(name) for name in self._score_names}
+
+    def _rows(self) -> list[dict[str, Any]]:
+        return [
+            head_row(head.id, {"roles": " ".join(head.roles), **self._numbers(head)}) for head in self.heads
+        ]
 
     def _repr_html_(self) -> str:
         return notebook_html(self._inspection)
@@ -126,6 +156,7 @@ class Census(Result):
             {role: found.chance for role, found in evidence.items()},
             {role: found.threshold for role, found in evidence.items()},
             measured.importance.get(head),
+            {role: found.withheld for role, found in evidence.items() if found.withheld},
         )
 
 
@@ -179,7 +210,7 @@ def inspect(
         inspection = Inspection(
             hooked.name,
             hooked.kind,
-            hooked.model.config.to_dict(),
+            hooked.config_fields(),
             [
                 LayerOutline(layer.name, layer.stack, layer.heads, layer.kv_of_head, layer.causal)
                 for layer in hooked.layers

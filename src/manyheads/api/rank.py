@@ -3,11 +3,11 @@
 from dataclasses import asdict, dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from manyheads.analysis.importance.ranker import Ranker, require_rankable
 from manyheads.analysis.importance.registry import METHODS, method_named
-from manyheads.api.result import Result, index_of
+from manyheads.api.result import Result, head_row, index_of, require_plottable
 from manyheads.data.corpus import Corpus, DataOptions, read_corpus
 from manyheads.edit.pruning.curve import CurvePoint, quality_curve
 from manyheads.errors import ManyheadsError
@@ -21,6 +21,9 @@ from manyheads.report.summaries.blocks import summary_html
 from manyheads.report.summaries.ranking import ranking_summary
 from manyheads.report.tables import html_image
 from manyheads.runtime.distributed import process_group
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _TOKENS = 2048
 _CONTEXT = 128
@@ -53,19 +56,39 @@ class Ranking(Result):
     def __repr__(self) -> str:
         return f"<Ranking of {len(self.heads)} heads of {self.model} by {self.method}>"
 
-    def save_curve(self, path: str | PathLike[str]) -> None:
-        """Write the plot of quality against the share of heads removed, as a PNG."""
-        write_file(Path(path), self._plot())
+    def plot(self, what: str = "importance") -> "Figure":
+        """A map of every head's `importance`, or the `curve` of quality against the share of heads removed."""
+        from manyheads.report.plots.curve import curve_plot
+        from manyheads.report.plots.figures import head_map
 
-    def _plot(self) -> bytes:
-        from manyheads.report.plots.curve import curve_plot  # matplotlib is slow to import
-
+        require_plottable(what, ("importance", "curve"))
+        if what == "importance":
+            values = {head.id: head.importance for head in self.heads}
+            method = METHODS[self.method]
+            return head_map(values, f"Importance ({method.title})", self.model, log=method.ablates)
         if self.curve is None:
             raise ManyheadsError("this ranking has no curve; rank with curve=True")
-        return curve_plot(self.model, self.method, list(map(asdict, self.curve)))
+        return curve_plot(self.model, self.method, self._fields()["curve"])
+
+    def save_curve(self, path: str | PathLike[str]) -> None:
+        """Write the plot of quality against the share of heads removed, as a PNG."""
+        write_file(Path(path), self._curve_png())
+
+    def _curve_png(self) -> bytes:
+        from manyheads.report.plots.figures import png_of
+
+        return png_of(self.plot("curve"))
+
+    def _rows(self) -> list[dict[str, Any]]:
+        return [
+            head_row(head.id, {"rank": rank, "importance": head.importance})
+            for rank, head in enumerate(self.heads, 1)
+        ]
 
     def _repr_html_(self) -> str:
-        plot = html_image(self._plot(), "Quality against the share of heads removed") if self.curve else ""
+        plot = (
+            html_image(self._curve_png(), "Quality against the share of heads removed") if self.curve else ""
+        )
         return plot + summary_html(ranking_summary(self._fields()))
 
     def _fields(self) -> dict[str, Any]:

@@ -1,10 +1,14 @@
 """What every result object has in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
+from manyheads.errors import ManyheadsError
 from manyheads.heads import HeadId, parse_head, require_known
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 FORMAT_VERSION = 1
 
@@ -15,11 +19,37 @@ class Result(ABC):
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **self._fields()}
 
+    def to_frame(self) -> "DataFrame":
+        """The result as a pandas table. Where a row is a head, it is indexed by the head's id."""
+        from pandas import DataFrame  # slow to import
+
+        rows = self._rows()
+        frame = DataFrame(rows)
+        if rows and {"id", "layer", "head"} <= set(rows[0]):
+            frame.index = [row["id"] for row in rows]
+        return frame
+
+    def _rows(self) -> list[dict[str, Any]]:
+        """The rows of `to_frame`. These serve a result whose JSON has `heads`, each with an `id` and numbers."""
+        return [head_row(head["id"], head) for head in self._fields()["heads"]]
+
     @abstractmethod
     def _fields(self) -> dict[str, Any]: ...
 
     @abstractmethod
     def _repr_html_(self) -> str: ...
+
+
+def head_row(head: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """A row of `to_frame` for one head: where the head is, and then `values`."""
+    parsed = parse_head(head)
+    stack = {"stack": parsed.stack} if parsed.stack else {}
+    return {"id": head, **stack, "layer": parsed.layer, "head": parsed.head, **values}
+
+
+def require_plottable(name: str, choices: Collection[str]) -> None:
+    if name not in choices:
+        raise ManyheadsError(f"this result has no {name!r} to plot; it has {', '.join(choices)}")
 
 
 def with_ids(record: Any) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from manyheads.errors import ManyheadsError
 from manyheads.models.batch import Example
 from manyheads.models.model import HookedModel
 
+_LONGEST_CHARACTER = 4  # in bytes
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -16,10 +18,11 @@ class Encoded:
     text: str
     ids: list[int]
     spans: list[tuple[int, int]]
+    type_ids: list[int] | None = None
 
     @property
     def example(self) -> Example:
-        return Example(self.ids)
+        return Example(self.ids, self.type_ids)
 
     def covering(self, start: int, end: int) -> list[int]:
         """The positions of the tokens that overlap these characters."""
@@ -43,6 +46,7 @@ class Tokenizing:
             self.probe_specials = (first if bos else [], [])
         added = [token for token, entry in tokenizer.added_tokens_decoder.items() if entry.special]
         self.special_ids = {*tokenizer.all_special_ids, *added}
+        self._pair_separator = _pair_separator(tokenizer, self.special_ids)
         size = min(len(tokenizer), hooked.vocabulary_size)
         self.ordinary_ids = [token for token in range(size) if token not in self.special_ids]
 
@@ -50,13 +54,22 @@ class Tokenizing:
         """A text's tokens with nothing added."""
         return self.checked(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
+    def segments(self, ids: Sequence[int]) -> list[int] | None:
+        """The token type ids of a pair that was typed with its separator, as in `A [SEP] B`; None for one text."""
+        if self._pair_separator not in ids:
+            return None
+        second = ids.index(self._pair_separator) + 1
+        if second == len(ids):
+            return None
+        return [0] * second + [1] * (len(ids) - second)
+
     def with_probe_specials(self, ids: Sequence[int]) -> list[int]:
-        before, after = self.probe_specials
-        return _between(before, ids, after)
+        before, after = _lacking(self.probe_specials, ids)
+        return [*before, *ids, *after]
 
     def with_default_specials(self, ids: Sequence[int]) -> list[int]:
-        before, after = self.default_specials
-        return _between(before, ids, after)
+        before, after = _lacking(self.default_specials, ids)
+        return [*before, *ids, *after]
 
     def encode(self, text: str) -> Encoded:
         """A probe, prompt or shown text."""
@@ -64,9 +77,9 @@ class Tokenizing:
         bare = self.checked(encoding["input_ids"])
         # Tokenizers written in Python give no offsets.
         spans = [tuple(span) for span in encoding.get("offset_mapping", [(0, 0)] * len(bare))]
-        ids = self.with_probe_specials(bare)
-        after = len(self.probe_specials[1])
-        return Encoded(text, ids, [(0, 0)] * (len(ids) - len(bare) - after) + spans + [(0, 0)] * after)
+        before, after = _lacking(self.probe_specials, bare)
+        ids = [*before, *bare, *after]
+        return Encoded(text, ids, [(0, 0)] * len(before) + spans + [(0, 0)] * len(after), self.segments(ids))
 
     def labels(self, encoded: Encoded) -> list[str]:
         """A readable label for each token. Pieces of one character read `東¹`, `東²`."""
@@ -87,6 +100,22 @@ class Tokenizing:
             labels.append(label if len(sharing) == 1 or decoded.strip() else " ")
         return labels
 
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """Each token's part of the decoded text. A character that spans several tokens goes to the last of them."""
+        pieces = []
+        start = done = 0
+        for end in range(1, len(ids) + 1):
+            # A token is decoded behind the one before, since that decides its leading space.
+            before, text = (
+                self.tokenizer.decode(ids[start:stop], clean_up_tokenization_spaces=False) for stop in (done, end)
+            )
+            if text.endswith("\ufffd") and end - done < _LONGEST_CHARACTER and end < len(ids):
+                pieces.append("")
+            else:
+                pieces.append(text[len(before) :].replace("\ufffd", "·"))
+                start, done = done, end
+        return pieces
+
     def checked(self, ids: list[int]) -> list[int]:
         if max(ids, default=0) >= self.hooked.vocabulary_size:
             raise ManyheadsError(
@@ -104,6 +133,19 @@ def _default_specials(tokenizer: Any) -> tuple[list[int], list[int]]:
     return ids[:first], [token for token, special in zip(ids[first:], added[first:], strict=True) if special]
 
 
-def _between(before: list[int], ids: Sequence[int], after: list[int]) -> list[int]:
-    # A text that already starts with its BOS, as a chat template's does, gets no second one.
-    return [*([] if list(ids[: len(before)]) == before else before), *ids, *after]
+def _pair_separator(tokenizer: Any, special_ids: set[int]) -> int | None:
+    """The token after which the second segment begins, if the tokenizer gives a pair two segments."""
+    if "token_type_ids" not in tokenizer.model_input_names:
+        return None
+    encoding = tokenizer("a", "b")
+    types = encoding["token_type_ids"]
+    separator = encoding["input_ids"][types.index(1) - 1] if 1 in types else None
+    return separator if separator in special_ids else None
+
+
+def _lacking(specials: tuple[list[int], list[int]], ids: Sequence[int]) -> tuple[list[int], list[int]]:
+    """A text that already has its special tokens, as a chat template's or a typed pair may, gets no second ones."""
+    before, after = specials
+    has_start = list(ids[: len(before)]) == before
+    has_end = list(ids[len(ids) - len(after) :]) == after
+    return [] if has_start else before, [] if has_end else after

@@ -6,6 +6,7 @@ from random import Random
 
 import torch
 
+from manyheads.analysis.roles.evidence import judge
 from manyheads.analysis.inspection import Evidence, Findings
 from manyheads.analysis.reduction import PatternView, Term, batched, mean_scores
 from manyheads.analysis.roles.evidence import (
@@ -46,12 +47,13 @@ def bracket_role(context: RoleContext) -> Findings:
     baseline = max(distances.values()) / distances.total()
     threshold = max(_AT_LEAST, baseline + _ABOVE_BASELINE)
 
-    def judge(head: HeadId, score: float) -> Evidence:
+    def evidence_for(head: HeadId, score: float) -> Evidence:
         outer, latest = (means[name].by_head.get(head, 0.0) for name in ("outer", "latest"))
         detail = (
             f"Where another pair lies inside, it gives {outer:.2f} to its own opening bracket and {latest:.2f} to "
             "the latest one; a label needs more for its own."
         )
-        return Evidence(score, baseline, threshold, score >= threshold and outer > latest, detail)
+        objection = "" if outer > latest else "It prefers the latest opening bracket, so it does not count depth."
+        return judge(score, baseline, threshold, detail, objection)
 
-    return {"bracket": {head: judge(head, score) for head, score in means["all"].by_head.items()}}
+    return {"bracket": {head: evidence_for(head, score) for head, score in means["all"].by_head.items()}}

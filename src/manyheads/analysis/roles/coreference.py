@@ -6,6 +6,7 @@ from random import Random
 import torch
 from torch import Tensor
 
+from manyheads.analysis.roles.evidence import judge
 from manyheads.analysis.inspection import CoreferenceScore, Evidence, Findings
 from manyheads.analysis.reduction import PatternView, batched, observe
 from manyheads.analysis.roles.evidence import (
@@ -65,12 +66,16 @@ def coreference_role(context: RoleContext) -> Findings:
         threshold = max(_AT_LEAST, max(baseline, 1 - baseline) + _ABOVE_BASELINE)
         accuracies = ((lead.sign() + 1) / 2).mean(0).tolist()
         for head, accuracy, mean_lead in zip(layer.heads, accuracies, lead.mean(0).tolist(), strict=True):
-            earned = accuracy >= threshold and mean_lead >= _LEAD and count >= _FEWEST_PRONOUNS
+            objection = ""
+            if count < _FEWEST_PRONOUNS:
+                objection = f"A label needs {_FEWEST_PRONOUNS} pronouns, and this is over {count}."
+            elif mean_lead < _LEAD:
+                objection = f"The right candidate leads by only {mean_lead:.3f} in weight, and a label needs {_LEAD}."
             detail = (
                 f"Over {count:,} pronouns the right candidate leads by {mean_lead:.2f} in weight; a label needs "
                 f"{_LEAD} and {_FEWEST_PRONOUNS} pronouns. The nearer one is right {baseline:.0%} of the time."
             )
-            evidence[head] = Evidence(accuracy, baseline, threshold, earned, detail)
+            evidence[head] = judge(accuracy, baseline, threshold, detail, objection)
             scores.append(((accuracy, mean_lead), CoreferenceScore(head, accuracy, baseline, count)))
     _, context.measured.coreference = max(scores, key=lambda entry: entry[0])
     if len(usable) < len(examples):

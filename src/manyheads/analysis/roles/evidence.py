@@ -54,6 +54,12 @@ def require_logits(hooked: HookedModel) -> None:
         raise UnmeasurableError("the unembedding is not a plain matrix")
 
 
+def judge(score: float, chance: float, threshold: float, detail: str, objection: str = "") -> Evidence:
+    """The label needs the threshold and no `objection`, which is a sentence on any other test that the head fails."""
+    passes = score >= threshold
+    return Evidence(score, chance, threshold, passes and not objection, detail, objection if passes else "")
+
+
 def label_heads(mean: Mean, at_least: float) -> dict[HeadId, Evidence]:
     """Label the heads that reach `at_least` and stand clear of chance."""
     evidence = {}

@@ -23,11 +23,16 @@ def idle_role(context: RoleContext) -> Findings:
     evidence = {}
     for head, variation in measured.statistics["output_size"].items():
         share = measured.importance[head] / mean if mean else 0.0
-        specialist = any(ROLES[role].speciality for role in measured.roles_of(head))
-        earned = variation <= _VARIATION and share <= _SHARE_OF_MEAN_IMPORTANCE and not specialist
+        specialities = [ROLES[role].title.lower() for role in measured.roles_of(head) if ROLES[role].speciality]
+        quiet = variation <= _VARIATION
+        withheld = ""
+        if quiet and specialities:
+            withheld = f"It has a speciality, which the text may not call on: {', '.join(specialities)}."
+        elif quiet and share > _SHARE_OF_MEAN_IMPORTANCE:
+            withheld = f"It writes little, but its importance is {share:.0%} of the mean head's."
         detail = (
             f"Its importance is {share:.0%} of the mean head's. An idle head has at most "
             f"{_SHARE_OF_MEAN_IMPORTANCE:.0%}, and no speciality."
         )
-        evidence[head] = Evidence(variation, None, _VARIATION, earned, detail)
+        evidence[head] = Evidence(variation, None, _VARIATION, quiet and not withheld, detail, withheld)
     return {"idle": evidence}

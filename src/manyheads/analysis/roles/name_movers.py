@@ -7,6 +7,7 @@ from random import Random
 import torch
 from torch import Tensor
 
+from manyheads.analysis.roles.evidence import judge
 from manyheads.analysis.inspection import Evidence, Findings
 from manyheads.analysis.reduction import batched
 from manyheads.analysis.roles.evidence import (
@@ -51,12 +52,13 @@ def name_mover_roles(context: RoleContext) -> Findings:
         means = torch.cat(rows[layer]).mean(0).tolist()
         for head, (effect, right, wrong) in zip(layer.heads, means, strict=True):
             attends = right >= _ATTENTION and right > wrong
+            objection = "" if attends else "It attends too little to the right name, so it does not move that name."
             detail = (
                 f"It gives {right:.2f} of its attention to the right name and {wrong:.2f} to the wrong one's first "
                 f"mention; a label needs {_ATTENTION}, and the larger share."
             )
             for role, score in (("name_mover", effect), ("negative_name_mover", -effect)):
-                findings[role][head] = Evidence(score, 0.0, _EFFECT, attends and score >= _EFFECT, detail)
+                findings[role][head] = judge(score, 0.0, _EFFECT, detail, objection)
     return findings
 
 

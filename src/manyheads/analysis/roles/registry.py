@@ -13,6 +13,7 @@ class Role:
     measure: str  # `module:function` in this package. A function that several roles name runs once.
     needs_text: bool = False  # it is measured on the user's text, and not on probes of its own
     speciality: bool = True  # False where the role says that a head is inactive
+    low: bool = False  # a score below the threshold earns it
     subject: str | None = None  # how a note that it was not measured begins, if not with its title
 
 
@@ -94,5 +95,6 @@ ROLES = {
         "inactive:idle_role",
         needs_text=True,
         speciality=False,
+        low=True,
     ),
 }

@@ -8,6 +8,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from manyheads.analysis.roles.evidence import judge
 from manyheads.analysis.inspection import Evidence, Findings
 from manyheads.analysis.reduction import batched
 from manyheads.analysis.roles.evidence import (
@@ -55,8 +56,8 @@ def successor_role(context: RoleContext) -> Findings:
             detail = (
                 f"It gives {attention:.2f} of its attention to the latest item; a label needs {_ATTENTION}."
             )
-            earned = score >= _AT_LEAST and attention >= _ATTENTION
-            evidence[head] = Evidence(score, chance, _AT_LEAST, earned, detail)
+            objection = "" if attention >= _ATTENTION else "It attends too little to the latest item."
+            evidence[head] = judge(score, chance, _AT_LEAST, detail, objection)
     return {"successor": evidence}
 
 

@@ -22,6 +22,7 @@ from manyheads.models.layers import Layer
 
 _PROBES = 56
 _ABOVE_BASELINE = 0.1
+_ROUNDING = 1e-9
 _FEWEST_ARCS = 30
 # Weights that are nearly even still peak somewhere, so the partner's mean weight must pass an even one by this.
 _ABOVE_EVEN = 0.2
@@ -151,7 +152,7 @@ def _judge(
             score = RelationScore(head, direction, accuracy, at_offset / count, offset, count)
             margin = accuracy - score.baseline
             enough = count >= _FEWEST_ARCS
-            earned = enough and is_focused and margin >= _ABOVE_BASELINE - 1e-9
+            earned = enough and is_focused and margin >= _ABOVE_BASELINE - _ROUNDING
             cases[head].append(((earned, enough, margin), relation, score))
             leader = best.get(relation)
             if leader is None or (enough, accuracy) > (leader.count >= _FEWEST_ARCS, leader.accuracy):
@@ -163,12 +164,12 @@ def _judge(
             f"Its best relation is {relation}, from {direction}, over {score.count:,} arcs. The best fixed offset, "
             f"{score.offset:+d}, finds {score.baseline:.0%} of them."
         )
-        if margin >= _ABOVE_BASELINE and not earned:
-            detail += (
-                " It gives the partner too little weight for a label."
+        withheld = ""
+        if margin >= _ABOVE_BASELINE - _ROUNDING and not earned:
+            withheld = (
+                f"Its attention is too spread out: the partner gets less than {_ABOVE_EVEN} above an even share."
                 if enough
-                else " The arcs are too few for a label."
+                else f"A label needs {_FEWEST_ARCS} arcs of one relation, and this is over {score.count}."
             )
-        evidence[head] = Evidence(
-            score.accuracy, score.baseline, score.baseline + _ABOVE_BASELINE, earned, detail
-        )
+        threshold = score.baseline + _ABOVE_BASELINE
+        evidence[head] = Evidence(score.accuracy, score.baseline, threshold, earned, detail, withheld)

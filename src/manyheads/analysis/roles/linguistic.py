@@ -1,1 +1,0 @@
-from manyheads.analysis.inspection import CoreferenceScore, RelationScore  # noqa: F401

@@ -1,3 +1,0 @@
-from manyheads.analysis.inspection import Inspection, LayerOutline
-
-__all__ = ["Inspection", "LayerOutline"]
