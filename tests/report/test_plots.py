@@ -26,7 +26,11 @@ def test_a_census_plots_a_role_and_marks_its_heads(census):
     figure = census.plot("induction")
     axes, colour_bar = figure.axes
     assert drawn(figure).flatten().tolist() == [head.scores["induction"] for head in census.heads]
-    assert (axes.get_xlabel(), axes.get_ylabel(), colour_bar.get_ylabel()) == ("Head", "Layer", "Induction score")
+    assert (axes.get_xlabel(), axes.get_ylabel(), colour_bar.get_ylabel()) == (
+        "Head",
+        "Layer",
+        "Induction score",
+    )
     assert axes.collections[0].get_offsets().tolist() == [[0, 1]]
     assert figure._repr_png_().startswith(b"\x89PNG")
     assert drawn(census.plot()).flatten().tolist() == [head.importance for head in census.heads]

@@ -107,7 +107,8 @@ class Tokenizing:
         for end in range(1, len(ids) + 1):
             # A token is decoded behind the one before, since that decides its leading space.
             before, text = (
-                self.tokenizer.decode(ids[start:stop], clean_up_tokenization_spaces=False) for stop in (done, end)
+                self.tokenizer.decode(ids[start:stop], clean_up_tokenization_spaces=False)
+                for stop in (done, end)
             )
             if text.endswith("\ufffd") and end - done < _LONGEST_CHARACTER and end < len(ids):
                 pieces.append("")

@@ -6,12 +6,12 @@ from random import Random
 
 import torch
 
-from manyheads.analysis.roles.evidence import judge
 from manyheads.analysis.inspection import Evidence, Findings
 from manyheads.analysis.reduction import PatternView, Term, batched, mean_scores
 from manyheads.analysis.roles.evidence import (
     RoleContext,
     UnmeasurableError,
+    judge,
 )
 from manyheads.data.probes.templates import bracket_probes
 from manyheads.heads import HeadId
@@ -53,7 +53,9 @@ def bracket_role(context: RoleContext) -> Findings:
             f"Where another pair lies inside, it gives {outer:.2f} to its own opening bracket and {latest:.2f} to "
             "the latest one; a label needs more for its own."
         )
-        objection = "" if outer > latest else "It prefers the latest opening bracket, so it does not count depth."
+        objection = (
+            "" if outer > latest else "It prefers the latest opening bracket, so it does not count depth."
+        )
         return judge(score, baseline, threshold, detail, objection)
 
     return {"bracket": {head: evidence_for(head, score) for head, score in means["all"].by_head.items()}}

@@ -6,12 +6,12 @@ from random import Random
 import torch
 from torch import Tensor
 
-from manyheads.analysis.roles.evidence import judge
 from manyheads.analysis.inspection import CoreferenceScore, Evidence, Findings
 from manyheads.analysis.reduction import PatternView, batched, observe
 from manyheads.analysis.roles.evidence import (
     RoleContext,
     UnmeasurableError,
+    judge,
 )
 from manyheads.analysis.roles.words import between_words, words_of
 from manyheads.data.probes.grammar import pronoun_pairs
@@ -70,7 +70,9 @@ def coreference_role(context: RoleContext) -> Findings:
             if count < _FEWEST_PRONOUNS:
                 objection = f"A label needs {_FEWEST_PRONOUNS} pronouns, and this is over {count}."
             elif mean_lead < _LEAD:
-                objection = f"The right candidate leads by only {mean_lead:.3f} in weight, and a label needs {_LEAD}."
+                objection = (
+                    f"The right candidate leads by only {mean_lead:.3f} in weight, and a label needs {_LEAD}."
+                )
             detail = (
                 f"Over {count:,} pronouns the right candidate leads by {mean_lead:.2f} in weight; a label needs "
                 f"{_LEAD} and {_FEWEST_PRONOUNS} pronouns. The nearer one is right {baseline:.0%} of the time."

@@ -23,7 +23,9 @@ def idle_role(context: RoleContext) -> Findings:
     evidence = {}
     for head, variation in measured.statistics["output_size"].items():
         share = measured.importance[head] / mean if mean else 0.0
-        specialities = [ROLES[role].title.lower() for role in measured.roles_of(head) if ROLES[role].speciality]
+        specialities = [
+            ROLES[role].title.lower() for role in measured.roles_of(head) if ROLES[role].speciality
+        ]
         quiet = variation <= _VARIATION
         withheld = ""
         if quiet and specialities:

@@ -7,12 +7,12 @@ from random import Random
 import torch
 from torch import Tensor
 
-from manyheads.analysis.roles.evidence import judge
-from manyheads.analysis.inspection import Evidence, Findings
+from manyheads.analysis.inspection import Findings
 from manyheads.analysis.reduction import batched
 from manyheads.analysis.roles.evidence import (
     RoleContext,
     UnmeasurableError,
+    judge,
     require_logits,
 )
 from manyheads.analysis.tracing.effects import direct_effects
@@ -52,7 +52,9 @@ def name_mover_roles(context: RoleContext) -> Findings:
         means = torch.cat(rows[layer]).mean(0).tolist()
         for head, (effect, right, wrong) in zip(layer.heads, means, strict=True):
             attends = right >= _ATTENTION and right > wrong
-            objection = "" if attends else "It attends too little to the right name, so it does not move that name."
+            objection = (
+                "" if attends else "It attends too little to the right name, so it does not move that name."
+            )
             detail = (
                 f"It gives {right:.2f} of its attention to the right name and {wrong:.2f} to the wrong one's first "
                 f"mention; a label needs {_ATTENTION}, and the larger share."

@@ -8,12 +8,12 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from manyheads.analysis.roles.evidence import judge
-from manyheads.analysis.inspection import Evidence, Findings
+from manyheads.analysis.inspection import Findings
 from manyheads.analysis.reduction import batched
 from manyheads.analysis.roles.evidence import (
     RoleContext,
     UnmeasurableError,
+    judge,
     require_logits,
 )
 from manyheads.data.probes.templates import SuccessorProbe, successor_probes

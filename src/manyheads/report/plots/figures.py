@@ -5,6 +5,7 @@ None of them uses pyplot, so drawing changes no global state and needs no displa
 
 from collections.abc import Collection, Mapping, Sequence
 from io import BytesIO
+from textwrap import fill
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ _MISSING = "#a6a6a6"
 _STACKS = {"": "", "enc": "Encoder", "dec": "Decoder", "cross": "Cross-attention"}
 _LOG_RANGE = 1e4  # of a logarithmic colour scale, so that one dead head does not flatten the rest
 _MOST_TICKS = 16
+_LETTERS_PER_INCH = 11  # of a title. matplotlib's own wrapping would read it as LaTeX
 
 
 class _NotebookFigure(Figure):
@@ -37,7 +39,7 @@ def new_figure(
 ) -> tuple[Figure, list[Axes]]:
     """A row of panels, each `width` inches wide. Like every label here, the title is never read as LaTeX."""
     figure = _NotebookFigure(figsize=(width * panels, height), dpi=120, layout="constrained")
-    figure.suptitle(title, fontsize=11, parse_math=False, wrap=True)
+    figure.suptitle(fill(title, int(_LETTERS_PER_INCH * width * panels)), fontsize=11, parse_math=False)
     row = list(figure.subplots(1, panels, squeeze=False)[0])
     for axes in row:
         axes.spines[["top", "right"]].set_visible(False)
