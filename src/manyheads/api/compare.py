@@ -1,27 +1,32 @@
 """`manyheads.compare`."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from manyheads.api.edited import Edited
 from manyheads.api.result import Result
 from manyheads.data.corpus import Corpus, DataOptions, read_corpus
 from manyheads.errors import ManyheadsError
+from manyheads.evaluation.abilities.exam import FULL_EXAM_TOKENS, Exam, prepare_exam
+from manyheads.evaluation.abilities.scores import ability_notes, ability_warnings, take_exam
 from manyheads.evaluation.profile import Profile, profile
 from manyheads.evaluation.quality import Quality, held_out_tokens, measure_quality, record_passes
 from manyheads.evaluation.speed import decode_speed, prefill_speed
 from manyheads.evaluation.task import Task
 from manyheads.files.records import Columns
-from manyheads.models.hooks.replay import Replay
 from manyheads.models.kinds import Kind
 from manyheads.models.loading import LoadOptions
 from manyheads.models.model import HookedModel
 from manyheads.models.opening import ModelSource, open_model
-from manyheads.report.profiles import profile_rows
+from manyheads.report.profiles import profile_rows, sample_rows
 from manyheads.report.tables import html_table
+from manyheads.units import parse_count
 
 _CONTEXT = 256
+_OTHER_VOCABULARY = (
+    "{other} has another vocabulary than {first}, so their perplexities count different tokens, and agreement and "
+    "divergence cannot be measured."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,13 +43,18 @@ class Comparison(Result):
     models: list[ComparedModel]
     tokens: int
     notes: list[str]
+    warnings: list[str] = field(default_factory=list)
 
     def _repr_html_(self) -> str:
-        rows = profile_rows([vars(model) for model in self.models])
-        return html_table(["", *(model.model for model in self.models)], rows, self.notes)
+        names = [model.model for model in self.models]
+        profiles = [vars(model) for model in self.models]
+        figures = html_table(["", *names], profile_rows(profiles), [*self.warnings, *self.notes])
+        samples = sample_rows(profiles)
+        return figures + html_table(["Prompt", *names], samples) if samples else figures
 
     def _fields(self) -> dict[str, Any]:
-        return {"models": [vars(model) for model in self.models], "tokens": self.tokens, "notes": self.notes}
+        models = [vars(model) for model in self.models]
+        return {"models": models, "tokens": self.tokens, "notes": self.notes, "warnings": self.warnings}
 
 
 def compare(
@@ -58,33 +68,56 @@ def compare(
     label_column: str | None = None,
     tokens: int | str | None = None,
     context: int | str | None = None,
+    encoding: str | None = None,
     device: str = "auto",
     dtype: str = "auto",
     seed: int = 0,
     trust_remote_code: bool = False,
 ) -> Comparison:
-    """Put models side by side on the same text: quality, size, cache and measured speed."""
+    """Put models side by side on the same text: quality, abilities, size, cache and measured speed."""
     if not others:
         raise ManyheadsError("compare takes two models or more")
     columns = Columns(column, pair_column, target_column, label_column)
-    data_options = DataOptions(data, columns, tokens, context)
+    data_options = DataOptions(data, columns, tokens, context, encoding)
     load_options = LoadOptions(device, dtype, trust_remote_code)
-    notes: list[str] = []
+    exam_tokens = 2 * FULL_EXAM_TOKENS if tokens is None else parse_count(tokens, "--tokens")
 
     def open_source(source: ModelSource | Edited) -> Any:
         if isinstance(source, Edited):
             return open_model(source.model, source.tokenizer or tokenizer, load_options)
         return open_model(source, tokenizer, load_options)
 
+    def exam_for(hooked: HookedModel, corpus: Corpus) -> Exam | None:
+        return prepare_exam(hooked, corpus.examples, tokens=exam_tokens, context=corpus.context, seed=seed)
+
     with open_source(model) as first:
         task = _scorable(first)
         corpus = read_corpus(first, data_options, tokens=2 * held_out_tokens(first), context=_CONTEXT)
         reference = record_passes(task, task.with_targets(corpus.examples, seed))
-        models = [_compared(first, measure_quality(None, reference), corpus)]
+        exam = exam_for(first, corpus)
+        first_scores = take_exam(first, exam)
+        first_profile = profile(first, measure_quality(None, reference), first_scores)
+        models = [_timed(first, first_profile, corpus.context)]
+        notes = [*corpus.notes, *ability_notes(first_scores)]
+        warnings = []
+
         for source in others:
             with open_source(source) as other:
-                models.append(_compared(other, _quality(other, reference, corpus, seed, notes), corpus))
-    return Comparison(models, corpus.tokens, notes)
+                _require_comparable(first, other, corpus.context)
+                if _same_vocabulary(first, other):
+                    other_corpus = corpus
+                    quality = measure_quality(Task(other), reference)
+                else:
+                    notes.append(_OTHER_VOCABULARY.format(other=other.name, first=first.name))
+                    other_corpus = _retokenized(corpus, first, other)
+                    quality = _quality_alone(other, other_corpus, seed)
+                other_exam = exam_for(other, other_corpus)
+                scores = take_exam(other, other_exam)
+                # Another vocabulary, or a shorter context, gives other items, whose scores cannot be paired.
+                paired_scores = first_scores if other_exam == exam else None
+                warnings += [f"{other.name}: {text}" for text in ability_warnings(paired_scores, scores)]
+                models.append(_timed(other, profile(other, quality, scores, paired_scores), corpus.context))
+    return Comparison(models, corpus.tokens, notes, warnings)
 
 
 def _scorable(hooked: HookedModel) -> Task:
@@ -94,40 +127,45 @@ def _scorable(hooked: HookedModel) -> Task:
     return task
 
 
-def _quality(
-    other: HookedModel, reference: Sequence[Replay], corpus: Corpus, seed: int, notes: list[str]
-) -> Quality:
-    first = reference[0].hooked
-    task = _scorable(other)
+def _require_comparable(first: HookedModel, other: HookedModel, context: int) -> None:
+    _scorable(other)
     same_width = other.output_width == first.output_width
     if other.kind != first.kind or not (same_width or other.kind in (Kind.CAUSAL, Kind.MASKED)):
         raise ManyheadsError(
             f"{first.name} ({first.kind}, {first.output_width} outputs) and {other.name} ({other.kind}, "
             f"{other.output_width} outputs) do different tasks; compare models of one task"
         )
-    if corpus.context > other.context:
+    if context > other.context:
         raise ManyheadsError(
             f"{other.name} takes at most {other.context} tokens; pass --context {other.context}"
         )
-    if same_width and other.tokenizer.get_vocab() == first.tokenizer.get_vocab():
-        return measure_quality(task, reference)
-    notes.append(
-        f"{other.name} has another vocabulary than {first.name}, so their perplexities count different tokens, and "
-        "agreement and divergence cannot be measured."
+
+
+def _same_vocabulary(first: HookedModel, other: HookedModel) -> bool:
+    return (
+        other.output_width == first.output_width
+        and other.tokenizer.get_vocab() == first.tokenizer.get_vocab()
     )
+
+
+def _retokenized(corpus: Corpus, first: HookedModel, other: HookedModel) -> Corpus:
     rows = [
         {"text": first.tokenizer.decode(example.ids, skip_special_tokens=True), "label": example.label}
         for example in corpus.examples
     ]
-    retokenized = read_corpus(other, DataOptions(rows), tokens=8 * corpus.tokens, context=corpus.context)
-    quality = measure_quality(None, record_passes(task, task.with_targets(retokenized.examples, seed)))
+    return read_corpus(other, DataOptions(rows), tokens=8 * corpus.tokens, context=corpus.context)
+
+
+def _quality_alone(hooked: HookedModel, corpus: Corpus, seed: int) -> Quality:
+    task = Task(hooked)
+    quality = measure_quality(None, record_passes(task, task.with_targets(corpus.examples, seed)))
     return replace(quality, agreement=None, divergence=None)
 
 
-def _compared(hooked: HookedModel, quality: Quality, corpus: Corpus) -> ComparedModel:
+def _timed(hooked: HookedModel, figures: Profile, context: int) -> ComparedModel:
     return ComparedModel(
-        **vars(profile(hooked, quality)),
+        **vars(figures),
         model=hooked.name,
-        prefill_tokens_per_second=prefill_speed(hooked, corpus.context),
-        decode_tokens_per_second=decode_speed(hooked, corpus.context),
+        prefill_tokens_per_second=prefill_speed(hooked, context),
+        decode_tokens_per_second=decode_speed(hooked, context),
     )

@@ -1,10 +1,17 @@
-"""One model's size and quality, as `before`, `after` and `compare` report them."""
+"""One model's size, quality and abilities, as `before`, `after` and `compare` report them."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, make_dataclass, replace
+from statistics import fmean
+from typing import Any
 
 from manyheads.calculator.configs.describe import describe_attention
 from manyheads.errors import ManyheadsError
+from manyheads.evaluation.abilities.exam import LONG_CONTEXT
+from manyheads.evaluation.abilities.registry import ABILITIES
+from manyheads.evaluation.abilities.scores import Scores, ability_figures
 from manyheads.evaluation.quality import Quality
+from manyheads.models.bundled.windows import SINK_TOKENS, layer_windows
 from manyheads.models.model import HookedModel
 
 _COLLAPSED_PERPLEXITY_RATIO = 2.0
@@ -14,24 +21,41 @@ _COLLAPSED_AGREEMENT = 0.8
 _COULD_COPY = 0.2
 
 
+# One field for each ability of the registry, so that a new one needs no change here.
+_AbilityFigures: Any = make_dataclass(
+    "_AbilityFigures",
+    [(ability.key, float | None, field(default=None)) for ability in ABILITIES],
+    bases=(Quality,),
+    frozen=True,
+    kw_only=True,
+)
+
+
 @dataclass(frozen=True, kw_only=True)
-class Profile(Quality):
+class Profile(_AbilityFigures):
     heads: int
     kv_heads: int
     parameters: int
-    cache_bytes_per_token: int | None
+    cache_bytes_per_token: int | None  # where heads have windows, the mean over the long context
     cross_cache_bytes_per_token: int | None
+    cache_bytes: int | None = None  # after a document of the long context
+    contexts: dict[str, int] | None = None  # the tokens in the abilities' "long" and "short" documents
+    errors: dict[str, float | None] | None = None  # each ability's sampling error
+    change_errors: dict[str, float | None] | None = None  # the same for its change from the first model
+    samples: list[dict[str, str]] | None = None
 
 
-def profile(hooked: HookedModel, quality: Quality) -> Profile:
-    """The cache is counted in the dtype that the model is stored in."""
+def profile(
+    hooked: HookedModel, quality: Quality, scores: Scores | None = None, before: Scores | None = None
+) -> Profile:
+    """`before` holds the first model's scores on the same exam. The cache is counted in the stored dtype."""
     return Profile(
         **vars(quality),
+        **ability_figures(scores, before),
+        **_cache_figures(hooked, scores),
         heads=len(hooked.heads),
         kv_heads=sum(layer.kv_heads for layer in hooked.layers),
         parameters=hooked.parameter_count(),
-        cache_bytes_per_token=_cache_bytes_per_token(hooked, cross=False),
-        cross_cache_bytes_per_token=_cache_bytes_per_token(hooked, cross=True),
     )
 
 
@@ -55,18 +79,32 @@ def collapse_warnings(before: Profile, after: Profile) -> list[str]:
     ]
 
 
-def _cache_bytes_per_token(hooked: HookedModel, *, cross: bool) -> int | None:
-    """In the middle of an edit the config is out of date, so the head counts come from the layers."""
+def _cache_figures(hooked: HookedModel, scores: Scores | None) -> dict[str, Any]:
     try:
         shapes = describe_attention(hooked.config_fields()).layers
     except ManyheadsError:  # The calculator does not know this kind of config.
-        return None
+        return {"cache_bytes_per_token": None, "cross_cache_bytes_per_token": None}
+    context = scores.contexts["long"] if scores else min(LONG_CONTEXT, hooked.context)
     layers = {(layer.spec.stack, layer.index): layer for layer in hooked.layers if layer.spec}
-    values = 0
+    per_token = 0.0
+    per_source_token = 0
+    held = 0.0
     for shape in shapes:
+        windows: Sequence[int | None] = ()
         layer = layers.get((shape.stack, shape.index))
         if layer is not None:
+            # In the middle of an edit the config is out of date, so the heads and windows come from the layers.
             shape = replace(shape, heads=len(layer.head_ids), kv_heads=layer.kv_heads)
-        if shape.cross == cross:
-            values += shape.cached_values
-    return values * hooked.stored_dtype.itemsize
+            windows = layer_windows(layer)
+        size = shape.cached_values * hooked.stored_dtype.itemsize
+        if shape.cross:
+            per_source_token += size
+            continue
+        kept = [min(context, SINK_TOKENS + window) if window else context for window in windows] or [context]
+        per_token += size * fmean(kept) / context
+        held += size * fmean(min(tokens, shape.window or context) for tokens in kept)
+    return {
+        "cache_bytes_per_token": round(per_token),
+        "cross_cache_bytes_per_token": per_source_token,
+        "cache_bytes": round(held) if scores else None,
+    }

@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from manyheads.report.profiles import profile_rows
+from manyheads.report.profiles import profile_rows, sample_rows
 
 _HEADER = [["", "Before", "After"], ["---", "---:", "---:"]]
 _BUNDLED_NOTE = (
-    "No stock config can state its shape, so `modeling_manyheads.py` in this folder resizes the stock model. "
+    "No stock config can state its attention, so `modeling_manyheads.py` in this folder resizes the stock model. "
     "That file imports only torch and transformers."
 )
 
@@ -31,12 +31,20 @@ def model_card(record: Mapping[str, Any], auto_class: str, checkpoint_format: st
             f"Settings: {_code(json.dumps(edit['settings'], ensure_ascii=False))}",
             "\n".join(f"| {' | '.join(row)} |" for row in [*_HEADER, *rows]),
             *(f"**Warning:** {_code(warning)}" for warning in edit["warnings"]),
+            *_samples(edit),
         ]
     parts.append(
-        "Quality was measured on text kept out of the fitting. The `manyheads` entry of `config.json` lists the "
-        "original number of every head that remains."
+        "Quality was measured on text kept out of the fitting, and a figure after ± is a sampling error at 95% "
+        "confidence. The `manyheads` entry of `config.json` lists the original number of every head that remains."
     )
     return "\n\n".join(parts) + "\n"
+
+
+def _samples(edit: Mapping[str, Any]) -> list[str]:
+    return [
+        f"Greedy text for {_code(prompt)}\n\n- Before: {_code(before)}\n- After: {_code(after)}"
+        for prompt, before, after in sample_rows([edit["before"], edit["after"]])
+    ]
 
 
 def _code(text: str) -> str:

@@ -1,30 +1,94 @@
-"""Models' figures side by side, as rows of text."""
+"""Models' figures side by side, as rows of text. A profile from an earlier release may lack any key."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from manyheads.evaluation.abilities.ability import Ability
+from manyheads.evaluation.abilities.registry import ABILITIES
 from manyheads.units import format_bytes
 
-_ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
+Profiles = Sequence[Mapping[str, Any]]
+_Rows = dict[str, tuple[str, Callable[[Any], str]]]
+
+_SIZE: _Rows = {
     "heads": ("Heads", "{:,}".format),
     "kv_heads": ("KV heads", "{:,}".format),
     "parameters": ("Parameters", "{:,}".format),
     "cache_bytes_per_token": ("Cache a token", format_bytes),
     "cross_cache_bytes_per_token": ("Cache a source token", format_bytes),
+}
+_QUALITY: _Rows = {
     "perplexity": ("Perplexity", "{:,.2f}".format),
     "copying": ("Copying", "{:.1%}".format),
     "accuracy": ("Accuracy", "{:.1%}".format),
     "agreement": ("Agreement", "{:.1%}".format),
     "divergence": ("Divergence (nats)", "{:.3f}".format),
+}
+_SPEED: _Rows = {
     "prefill_tokens_per_second": ("Prefill (tokens/s)", "{:,.0f}".format),
     "decode_tokens_per_second": ("Decode (tokens/s)", "{:,.1f}".format),
 }
 
 
-def profile_rows(profiles: Sequence[Mapping[str, Any]]) -> list[list[str]]:
+def profile_rows(profiles: Profiles) -> list[list[str]]:
     """One row for each figure that some model has: its title, then a cell a model."""
     return [
+        *_plain_rows(profiles, _SIZE),
+        *_held_cache_rows(profiles),
+        *_plain_rows(profiles, _QUALITY),
+        *(row for ability in ABILITIES for row in _ability_rows(profiles, ability)),
+        *_plain_rows(profiles, _SPEED),
+    ]
+
+
+def sample_rows(profiles: Profiles) -> list[list[str]]:
+    """One row for each prompt: the prompt, then what each model wrote, as one line of printable text."""
+    written = [
+        {sample["prompt"]: _one_line(sample["text"]) for sample in profile.get("samples") or []}
+        for profile in profiles
+    ]
+    prompts = dict.fromkeys(prompt for texts in written for prompt in texts)
+    return [[prompt, *(texts.get(prompt, "-") for texts in written)] for prompt in prompts]
+
+
+def _plain_rows(profiles: Profiles, rows: _Rows) -> list[list[str]]:
+    return [
         [title, *("-" if profile.get(key) is None else show(profile[key]) for profile in profiles)]
-        for key, (title, show) in _ROWS.items()
+        for key, (title, show) in rows.items()
         if any(profile.get(key) for profile in profiles)
     ]
+
+
+def _held_cache_rows(profiles: Profiles) -> list[list[str]]:
+    cells = [
+        (f"Cache at {profile['contexts']['long']:,} tokens", format_bytes(profile["cache_bytes"]))
+        if profile.get("cache_bytes")
+        else None
+        for profile in profiles
+    ]
+    return _titled_rows(cells)
+
+
+def _ability_rows(profiles: Profiles, ability: Ability) -> list[list[str]]:
+    def cell(profile: Mapping[str, Any]) -> tuple[str, str] | None:
+        if profile.get(ability.key) is None:
+            return None
+        text = ability.show(profile[ability.key])
+        error = profile["errors"][ability.key]
+        return ability.label(
+            profile["contexts"]
+        ), text if error is None else f"{text} ± {ability.show(error)}"
+
+    return _titled_rows([cell(profile) for profile in profiles])
+
+
+def _titled_rows(cells: Sequence[tuple[str, str] | None]) -> list[list[str]]:
+    """Each model's figure has a title that names its context. Figures at different contexts get a row each."""
+    titles = dict.fromkeys(cell[0] for cell in cells if cell)
+    return [[title, *(cell[1] if cell and cell[0] == title else "-" for cell in cells)] for title in titles]
+
+
+def _one_line(text: str) -> str:
+    """A model may write anything, a terminal's escape codes too."""
+    words = " ".join(text.split())
+    return "".join(character if character.isprintable() else "?" for character in words) or "(nothing)"

@@ -7,7 +7,7 @@ from typer import Argument
 import manyheads
 from manyheads.cli import options
 from manyheads.cli.printing import print_json, print_table, print_text
-from manyheads.report.profiles import profile_rows
+from manyheads.report.profiles import profile_rows, sample_rows
 
 
 @options.with_shared_flags()
@@ -17,15 +17,22 @@ def command(
     json: options.Json = False,
     **shared: Any,
 ) -> None:
-    """Put models side by side: quality, size, cache and measured speed."""
+    """Put models side by side: quality, abilities, size, cache and measured speed."""
     comparison = manyheads.compare(model, *others, **shared)
     if json:
         print_json(comparison.to_dict())
         return
-    print_table(("", model, *others), profile_rows([vars(compared) for compared in comparison.models]))
+    profiles = [vars(compared) for compared in comparison.models]
+    print_table(("", model, *others), profile_rows(profiles))
+    samples = sample_rows(profiles)
+    if samples:
+        print_text("")
+        print_table(("Prompt", model, *others), samples, left=len(samples[0]))
     text = "your text" if shared["data"] else "built-in prose"
     print_text(
         f"\nMeasured on {comparison.tokens:,} tokens of {text}. Agreement and divergence are against {model}."
     )
     for note in comparison.notes:
         print_text(note)
+    for warning in comparison.warnings:
+        print_text(f"\nWarning. {warning}", bold=True)

@@ -1,0 +1,1 @@
+"""What a causal model can still do, beyond its perplexity. `registry` lists the abilities, and needs no torch."""
