@@ -1,13 +1,18 @@
+import importlib.util
+import io
 import json
 
 import pytest
+import sentencepiece
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 import manyheads
+from manyheads.models.discovery import find_layers
+from manyheads.models.loading import LoadOptions
 
-from support.tiny import tiny_folder, tiny_model, tiny_tokenizer
+from support.tiny import prose, tiny_folder, tiny_model, tiny_tokenizer
 
 
 def edit_config(folder, **changes):
@@ -70,7 +75,10 @@ def test_a_pickle_that_holds_more_than_weights_is_not_unpickled(cli, folder, tmp
 
     (folder / "model.safetensors").unlink()
     torch.save({"extra": Marker()}, folder / "pytorch_model.bin")
-    assert "cannot load the weights" in cli("inspect", folder).error
+    error = cli("inspect", folder).error
+    assert "holds more than tensors" in error
+    assert "\x1b" not in error
+    assert "download" not in error
     assert not (tmp_path / "ran").exists()
 
 
@@ -103,3 +111,93 @@ def test_a_base_encoder_opened_as_a_classifier_is_unscored_until_it_is_trained(t
     model(**tiny_tokenizer("bert")("a film", return_tensors="pt"), labels=torch.tensor([1])).loss.backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
     assert manyheads.inspect(model, tokens=128).heads[0].importance > 0
+
+
+def sliced(model, **options):
+    return manyheads.prune(model, remove_heads="L0H1", fit="none", context=16, **options)
+
+
+@pytest.mark.parametrize("name", ["v_head.summary.weight", "model.layers.0.self_attn.sinks"])
+@pytest.mark.xfail(reason="the verbs do not pass these on yet")
+def test_tensors_that_the_class_does_not_use_are_named(cli, folder, name):
+    tensors = load_file(folder / "model.safetensors") | {name: torch.ones(4)}
+    tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(4)  # as old checkpoints have
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    with pytest.warns(UserWarning, match=f"does not use: {name}. They"):
+        manyheads.load(folder)
+    assert name in " ".join(sliced(folder).notes)
+    assert name in " ".join(cli("rank", folder, "--tokens", 64, "--json").json["notes"])
+
+
+def test_tensors_that_the_class_drops_without_a_report_are_named(tmp_path):
+    folder = tiny_folder(tmp_path, "t5")
+    name = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
+    save_file(load_file(folder / "model.safetensors") | {name: torch.ones(4)}, folder / "model.safetensors")
+    with pytest.warns(UserWarning, match=name):
+        manyheads.load(folder)
+
+
+@pytest.mark.parametrize("layout", ["whole", "sharded", "pickled"])
+def test_a_config_without_a_dtype_keeps_the_dtype_of_the_weights(tmp_path, layout):
+    model, source = tiny_model("llama").bfloat16(), tmp_path / "model"
+    model.save_pretrained(source, max_shard_size="30KB" if layout == "sharded" else "1GB")
+    if layout == "pickled":
+        (source / "model.safetensors").unlink()
+        torch.save(model.state_dict(), source / "pytorch_model.bin")
+    edit_config(source, dtype=None)
+    sliced(source).save(tmp_path / "out")
+    assert {tensor.dtype for tensor in load_file(tmp_path / "out/model.safetensors").values()} == {
+        torch.bfloat16
+    }
+
+
+@pytest.mark.xfail(reason="the verbs do not pass these on yet")
+def test_an_edit_in_a_narrower_dtype_says_that_it_rounds(folder):
+    assert "rounded" in " ".join(sliced(folder, dtype="bf16").notes)
+    assert "rounded" not in " ".join(sliced(folder).notes)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.xfail(reason="the verbs do not pass these on yet")
+def test_a_decoder_whose_config_is_not_causal_is_read_in_both_directions(family):
+    model = tiny_model(family, is_causal=False)
+    assert not any(layer.causal for layer in find_layers(model))
+    census = manyheads.inspect(model, tokenizer=tiny_tokenizer(family), tokens=64)
+    assert "both directions" in " ".join(census.notes)
+    assert census.heads[0].scores["next_token"] > 0
+
+
+def test_a_sentencepiece_model_alone_is_a_tokenizer(cli, tmp_path, monkeypatch):
+    pieces = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(prose()), model_writer=pieces, vocab_size=300, model_type="bpe", minloglevel=2
+    )
+    tiny_model("llama").save_pretrained(tmp_path / "model")
+    (tmp_path / "model/tokenizer.model").write_bytes(pieces.getvalue())
+    assert len(cli("rank", "model", "--tokens", 64, "--json").json["heads"]) == 8
+
+    (tmp_path / "model/tokenizer.model").write_bytes(b"unreadable, as it is without the library")
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util,
+        "find_spec",
+        lambda name, *rest: None if name == "sentencepiece" else find_spec(name, *rest),
+    )
+    assert "pip install sentencepiece protobuf" in cli("rank", "model").error
+
+
+def test_a_clone_without_git_lfs_and_a_folder_without_weights_are_explained(cli, folder):
+    (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\n")
+    assert "git lfs pull" in cli("inspect", folder).error
+    (folder / "model.safetensors").rename(folder / "model.onnx")
+    assert "give the PyTorch checkpoint" in cli("inspect", folder).error
+
+
+@pytest.mark.xfail(reason="the verbs do not pass these on yet")
+def test_a_revision_is_refused_where_there_is_no_hub_model_to_take_it(folder):
+    for model in (folder, tiny_model("llama")):
+        with pytest.raises(manyheads.ManyheadsError, match="revision"):
+            manyheads.rank(model, revision="step1000")
+    options = LoadOptions(revision="step1000")
+    assert [each.revision for each in options.among([folder, "owner/name"])] == [None, "step1000"]
+    assert options.among([folder, folder]) == [options, options]

@@ -1,5 +1,6 @@
 """`manyheads.load`."""
 
+import warnings
 from os import PathLike, fspath
 from typing import Any
 
@@ -7,10 +8,19 @@ from manyheads.models.loading import LoadOptions, load_model
 
 
 def load(
-    model: str | PathLike[str], *, device: str = "auto", dtype: str = "auto", trust_remote_code: bool = False
+    model: str | PathLike[str],
+    *,
+    device: str = "auto",
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+    revision: str | None = None,
 ) -> Any:
     """Load a Hub name or a folder as a transformers model, with the task head that it was saved with.
 
-    A checkpoint that manyheads wrote needs no trust: its bundled modeling file is never run.
+    An adapter is merged into its base model. A checkpoint that manyheads wrote needs no trust: its bundled
+    modeling file is never run.
     """
-    return load_model(fspath(model), LoadOptions(device, dtype, trust_remote_code)).model
+    loaded = load_model(fspath(model), LoadOptions(device, dtype, trust_remote_code, revision))
+    for note in loaded.notes:
+        warnings.warn(note, stacklevel=2)
+    return loaded.model

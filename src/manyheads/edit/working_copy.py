@@ -4,15 +4,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from manyheads.checkpoints.companions import find_companions
 from manyheads.checkpoints.formats import choose_format, current_format
-from manyheads.models.loading import LoadOptions, quietly
+from manyheads.models.loading import LoadOptions
 from manyheads.models.model import HookedModel
-from manyheads.models.opening import ModelSource, hooked_model
+from manyheads.models.opening import ModelSource, parameter_dtypes, reserved_model
 from manyheads.models.rebuilding import rebuilt, replace_in_place, stock_class_of
 from manyheads.models.weights.views import require_weights
 from manyheads.runtime.devices import choose_device, choose_dtype, is_spread
@@ -35,6 +37,7 @@ class WorkingCopy:
     states: dict[str, _ParameterState]  # what each parameter is given back
     training: bool
     replaces: Any  # the user's model, if the result is to take its place
+    companions: dict[str, Path]  # the source's other files, for `save_checkpoint`
 
     def round_to_stored(self) -> None:
         """Round the weights as saving will, so that what is measured is what is saved."""
@@ -47,6 +50,8 @@ class WorkingCopy:
         model, layers = self.hooked.model, self.hooked.layers
         chosen = choose_format(model, layers, self.hooked.name)
         chosen.config.manyheads["edits"].append(entry)
+        if self.hooked.source and self.hooked.source.revision:
+            chosen.config.manyheads["revision"] = self.hooked.source.revision
         first = next(iter(self.states.values()))
         spread = is_spread(model)
 
@@ -60,7 +65,12 @@ class WorkingCopy:
             parameter.data = carry(name, parameter.data)
 
         finished = rebuilt(model, layers, chosen.model_class, chosen.config, carry, chosen.replacements)
-        finished.config.dtype = first.dtype
+        for config in (
+            finished.config,
+            *(getattr(finished.config, name) for name in finished.config.sub_configs),
+        ):
+            if config is not None:
+                config.dtype = first.dtype
         for name, parameter in finished.named_parameters():
             parameter.requires_grad_(self.states[name].requires_grad)
         finished.train(self.training)
@@ -82,15 +92,13 @@ def working_copy(
     edits_all: bool = False,
 ) -> Iterator[WorkingCopy]:
     named = isinstance(source, str | PathLike)
-    with process_group(), quietly(), torch.inference_mode(False), torch.no_grad():
-        hooked = hooked_model(source, tokenizer, load_options, needs_text=needs_text)
+    with process_group(), reserved_model(source, tokenizer, load_options, needs_text=needs_text) as hooked:
         model = hooked.model
         require_weights(hooked, job)
         stock_class_of(model)
+        stored = parameter_dtypes(model, hooked.stored_dtype) if named else {}
         states = {
-            name: _ParameterState(
-                hooked.stored_dtype if named else tensor.dtype, tensor.device, tensor.requires_grad
-            )
+            name: _ParameterState(stored.get(name, tensor.dtype), tensor.device, tensor.requires_grad)
             for name, tensor in model.named_parameters(remove_duplicate=False)
         }
         training = model.training
@@ -98,8 +106,17 @@ def working_copy(
             hooked = replace(
                 hooked, model=_copied_model(hooked, load_options, shared=inplace and not edits_all)
             )
+        if torch.promote_types(hooked.model.dtype, hooked.stored_dtype) != hooked.model.dtype:
+            hooked.notes.append(
+                f"The edit computed in {hooked.model.dtype}, so every weight is rounded to that, though it is kept "
+                f"as {hooked.stored_dtype}."
+            )
+        companions = find_companions(hooked.source, with_tokenizer=tokenizer is None)
+        hooked.notes += companions.notes
         fuse_activations(hooked.model.eval().requires_grad_(False))
-        yield WorkingCopy(hooked, states, training, model if inplace and not named else None)
+        yield WorkingCopy(
+            hooked, states, training, model if inplace and not named else None, companions.files
+        )
 
 
 def scratch_copy(hooked: HookedModel) -> HookedModel:
@@ -115,10 +132,10 @@ def _copied_model(hooked: HookedModel, load_options: LoadOptions, *, shared: boo
     model = hooked.model
     device = None if load_options.device == "auto" else choose_device(load_options.device)
     dtype = choose_dtype(load_options.dtype, device or model.device, model.dtype)
-    parameters = dict(model.named_parameters(remove_duplicate=False))
+    dtypes = parameter_dtypes(model, dtype)
 
     def carry(name: str, tensor: Tensor) -> Tensor:
-        return tensor.to(device, dtype if name in parameters else tensor.dtype, copy=not shared)
+        return tensor.to(device, dtypes.get(name, tensor.dtype), copy=not shared)
 
     chosen = current_format(model)
     return rebuilt(model, hooked.layers, chosen.model_class, chosen.config, carry)

@@ -18,6 +18,9 @@ class AttentionSpec:
     final_norm: str | None = None  # from the blocks' parent
     out_norm: str | None = None  # between the attention's output and the residual stream
     embedding_norm: str | None = None  # from the base model: the first norm of a post-norm stream
+    mlp: tuple[str, ...] = ()  # the modules of the MLP that follows, in the order in which they run
+    mlp_norm: str | None = None  # before the MLP, in a pre-norm decoder
+    mlp_out_norm: str | None = None  # between the MLP's output and the residual stream
     gated_mlp_out: str | None = None  # in a gated MLP, the projection that reads the product
     interleaved: bool = False  # the fused projection holds q, k, v for each head in turn
     stack: str = ""
@@ -64,6 +67,8 @@ class Family:
     grouped: bool = False  # the attention module says how many heads read each KV head
     free_head_count: bool = False  # the config has fields for heads, KV heads and d_head
     only_if: str | None = None  # a config field without which the weights are laid out otherwise
+    parallel_if: str | None = None  # a config field that makes the attention and the MLP read the same stream
+    logit_softcap: str | None = None  # the config field
     gated_mlp_if: str | None = None  # a config field without which the MLP is not gated
     rms_epsilon: str = "rms_norm_eps"  # the config field, where the norms are RMSNorm
     zero_centred_norms: bool = False  # a norm stores its scale's distance from one
@@ -77,10 +82,11 @@ class Family:
 
 
 def _llama_like(traits: Traits, spec: AttentionSpec | None = None, **others: Any) -> Family:
-    return Family((spec or _LLAMA,), traits, **({"grouped": True, "free_head_count": True} | others))
+    return replace(Family((spec or _LLAMA,), traits, grouped=True, free_head_count=True), **others)
 
 
 _QKV = ("q_proj", "k_proj", "v_proj")
+_TWO_LAYER_MLP = ("fc1", "activation_fn", "fc2")
 _ROPE = Traits(rotary="full")
 _LAYER_WINDOW = replace(_ROPE, window="sliding_window")
 _MODEL_WINDOW = replace(_ROPE, window="config.sliding_window")
@@ -94,20 +100,48 @@ _LLAMA = AttentionSpec(
     "self_attn.o_proj",
     "input_layernorm",
     "norm",
+    mlp=("mlp",),
+    mlp_norm="post_attention_layernorm",
     gated_mlp_out="mlp.down_proj",
 )
-_GEMMA2 = replace(_LLAMA, blocks=("layers", "language_model.layers"), out_norm="post_attention_layernorm")
-_GPT2 = AttentionSpec(("h",), "attn", ("c_attn",), "attn.c_proj", "ln_1", "ln_f")
-_NEOX = AttentionSpec(
-    ("layers",), "attention", ("query_key_value",), "attention.dense", "input_layernorm", "final_layer_norm"
+_GEMMA2 = replace(
+    _LLAMA,
+    blocks=("layers", "language_model.layers"),
+    out_norm="post_attention_layernorm",
+    mlp_norm="pre_feedforward_layernorm",
+    mlp_out_norm="post_feedforward_layernorm",
 )
-_OPT = AttentionSpec(("decoder.layers",), "self_attn", _QKV, "self_attn.out_proj", "self_attn_layer_norm")
+_GPT2 = AttentionSpec(
+    ("h",), "attn", ("c_attn",), "attn.c_proj", "ln_1", "ln_f", mlp=("mlp",), mlp_norm="ln_2"
+)
+_NEOX = AttentionSpec(
+    ("layers",),
+    "attention",
+    ("query_key_value",),
+    "attention.dense",
+    "input_layernorm",
+    "final_layer_norm",
+    mlp=("mlp",),
+    mlp_norm="post_attention_layernorm",
+    interleaved=True,
+)
+_OPT = AttentionSpec(
+    ("decoder.layers",),
+    "self_attn",
+    _QKV,
+    "self_attn.out_proj",
+    "self_attn_layer_norm",
+    "final_layer_norm",
+    mlp=_TWO_LAYER_MLP,
+    mlp_norm="final_layer_norm",
+)
 _BERT = AttentionSpec(
     ("encoder.layer",),
     "attention.self",
     ("query", "key", "value"),
     "attention.output.dense",
     "attention.output.LayerNorm",
+    mlp=("intermediate", "output.dense"),
     embedding_norm="embeddings.LayerNorm",
 )
 _DISTILBERT = AttentionSpec(
@@ -116,6 +150,7 @@ _DISTILBERT = AttentionSpec(
     ("q_lin", "k_lin", "v_lin"),
     "attention.out_lin",
     "sa_layer_norm",
+    mlp=("ffn",),
     embedding_norm="embeddings.LayerNorm",
 )
 
@@ -123,15 +158,20 @@ _DISTILBERT = AttentionSpec(
 def _bart_spec(stack: str, side: str, attention: str) -> AttentionSpec:
     paths = attention, _QKV, f"{attention}.out_proj", f"{attention}_layer_norm"
     return AttentionSpec(
-        (f"{side}.layers",), *paths, embedding_norm=f"{side}.layernorm_embedding", stack=stack
+        (f"{side}.layers",),
+        *paths,
+        embedding_norm=f"{side}.layernorm_embedding",
+        mlp=() if stack == "dec" else _TWO_LAYER_MLP,
+        stack=stack,
     )
 
 
-def _t5_spec(stack: str, side: str, sublayer: int, name: str, *, mlp_follows: bool) -> AttentionSpec:
+def _t5_spec(stack: str, side: str, sublayer: int, name: str) -> AttentionSpec:
     attention = f"layer.{sublayer}.{name}"
     paths = attention, ("q", "k", "v"), f"{attention}.o", f"layer.{sublayer}.layer_norm", "final_layer_norm"
-    mlp_out = f"layer.{sublayer + 1}.DenseReluDense.wo" if mlp_follows else None
-    return AttentionSpec((f"{side}.block",), *paths, gated_mlp_out=mlp_out, stack=stack)
+    spec = AttentionSpec((f"{side}.block",), *paths, stack=stack)
+    mlp = f"layer.{sublayer + 1}.DenseReluDense"
+    return spec if stack == "dec" else replace(spec, mlp=(mlp,), gated_mlp_out=f"{mlp}.wo")
 
 
 _GEMMA3_FAMILY = _llama_like(_QK_NORM, _GEMMA2, zero_centred_norms=True, rotary_by_layer_type=True)
@@ -149,9 +189,9 @@ FAMILIES = {
         grouped=True,
         only_if="multi_query",
     ),
-    "gpt_neox": Family((replace(_NEOX, interleaved=True),), replace(_ROPE, d_head="head_size")),
+    "gpt_neox": Family((_NEOX,), replace(_ROPE, d_head="head_size"), parallel_if="use_parallel_residual"),
     "opt": Family(
-        (replace(_OPT, final_norm="final_layer_norm"),),
+        (_OPT,),
         Traits(dropout="dropout"),
         pre_norm="do_layer_norm_before",
         embedding_projections=("project_in", "project_out"),
@@ -164,9 +204,12 @@ FAMILIES = {
     "qwen2": _llama_like(_LAYER_WINDOW),
     "qwen3": _llama_like(_QK_NORM),
     "gemma2": _llama_like(
-        replace(_LAYER_WINDOW, softcap="config.attn_logit_softcapping"), _GEMMA2, zero_centred_norms=True
+        replace(_LAYER_WINDOW, softcap="config.attn_logit_softcapping"),
+        _GEMMA2,
+        zero_centred_norms=True,
+        logit_softcap="final_logit_softcapping",
     ),
-    "gemma3_text": _GEMMA3_FAMILY,
+    "gemma3_text": replace(_GEMMA3_FAMILY, logit_softcap="final_logit_softcapping"),
     "gemma3": _GEMMA3_FAMILY,
     "phi3": _llama_like(_MODEL_WINDOW, replace(_LLAMA, qkv=("qkv_proj",))),
     "bert": _BERT_FAMILY,
@@ -175,9 +218,9 @@ FAMILIES = {
     "distilbert": Family((_DISTILBERT,), _BERT_TRAITS, pre_norm=False),
     "t5": Family(
         (
-            _t5_spec("enc", "encoder", 0, "SelfAttention", mlp_follows=True),
-            _t5_spec("dec", "decoder", 0, "SelfAttention", mlp_follows=False),
-            _t5_spec("cross", "decoder", 1, "EncDecAttention", mlp_follows=True),
+            _t5_spec("enc", "encoder", 0, "SelfAttention"),
+            _t5_spec("dec", "decoder", 0, "SelfAttention"),
+            _t5_spec("cross", "decoder", 1, "EncDecAttention"),
         ),
         Traits(d_head="key_value_proj_dim", dropout="dropout", position_bias="own", mask_argument="mask"),
         gated_mlp_if="is_gated_act",

@@ -51,7 +51,7 @@ class Reading:
 
     def greedy(self, tokens: int) -> list[list[int]]:
         """Each row's likeliest continuation of at most this length, cut before its end token."""
-        ends = {*self.hooked.end_ids, *_generation_ends(self.hooked)}
+        ends = set(stop_ids(self.hooked))
         written = self.logits.argmax(-1, keepdim=True)
         while written.shape[1] < tokens and not all(ends & set(row) for row in written.tolist()):
             written = torch.cat([written, self.feed(written[:, -1:]).argmax(-1)], 1)
@@ -108,9 +108,14 @@ def own_targets(hooked: HookedModel, examples: Sequence[Example]) -> list[Exampl
     return [finished.get(id(example), example) for example in examples]
 
 
-def _generation_ends(hooked: HookedModel) -> set[int]:
+def stop_ids(hooked: HookedModel) -> list[int]:
+    """The tokens that end a text, by the model's config or by its generation config."""
+    return list(dict.fromkeys([*hooked.end_ids, *_generation_ends(hooked)]))
+
+
+def _generation_ends(hooked: HookedModel) -> list[int]:
     ends = hooked.model.generation_config.eos_token_id
-    return set(ends) if isinstance(ends, list) else {ends}
+    return [end for end in (ends if isinstance(ends, list) else [ends]) if end is not None]
 
 
 class _ReservedLayer(DynamicLayer):

@@ -77,6 +77,11 @@ class Layer:
         ours = isinstance(self.attention, bundled.ReshapedAttention)
         return ours or self.model.config.model_type.startswith(BUNDLED_PREFIX)
 
+    @property
+    def sliding_window(self) -> int | None:
+        """The sliding window that the stock model gives the whole layer, if any."""
+        return self.declared(self.family.traits.window) if self.family else None
+
     def declared(self, path: str | None) -> Any:
         """What one of the traits names in this layer's attention module, or None."""
         return None if path is None else attrgetter(path)(self.attention)
@@ -148,7 +153,8 @@ def _listed_layer(
         head_ids=tuple(entry["heads"]),
         kv_of_head=tuple(entry["kv_of_head"]),
         d_head=d_head,
-        causal=attention.is_causal,
+        # Any decoder attends in both directions once its config says so.
+        causal=attention.is_causal and getattr(text_config(model), "is_causal", True) is not False,
         spec=spec,
         family=family,
         pre_norm=getattr(model.config, family.pre_norm)

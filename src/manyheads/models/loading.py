@@ -1,25 +1,33 @@
-"""Load a checkpoint and its tokenizer, and turn every way in which that fails into one clear error."""
+"""Load a checkpoint and its tokenizer, and say what of the checkpoint went unused."""
 
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers.utils import logging
+from torch import Tensor
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.config import read_config
+from manyheads.files.config import read_adapter_config, read_config
+from manyheads.models.adapters import Adapter
 from manyheads.models.bundled import modeling_manyheads as bundled
 from manyheads.models.families import BUNDLED_PREFIX, FAMILIES, family_name
+from manyheads.models.isolation import BUILDING, isolated
+from manyheads.models.isolation import quietly as quietly
 from manyheads.models.kinds import AUTO_CLASSES
+from manyheads.models.load_errors import explained
+from manyheads.models.source import Source
 from manyheads.record import read_record
 from manyheads.runtime.devices import choose_device, choose_dtype, free_memory_by_device, should_spread
 from manyheads.runtime.memory import require_memory
+
+# Masks and tables that older releases of transformers saved, and that hold nothing learned.
+_OLD_BUFFERS = re.compile(r"(attn|attention)\.(masked_)?bias$|inv_freq$|position_ids$")
 
 
 @dataclass(frozen=True)
@@ -29,117 +37,61 @@ class LoadOptions:
     device: str = "auto"
     dtype: str | torch.dtype = "auto"
     trust_remote_code: bool = False
+    revision: str | None = None  # a branch, a tag or a commit on the Hub
+
+    def among(self, models: Sequence[Any]) -> list["LoadOptions"]:
+        """The options for each of several models. The revision goes to those on the Hub, if any is."""
+        on_hub = [
+            isinstance(model, str | PathLike) and not Source(fspath(model)).is_folder for model in models
+        ]
+        return [self if named or not any(on_hub) else replace(self, revision=None) for named in on_hub]
 
 
 @dataclass(frozen=True)
 class Loaded:
     model: Any
     stored_dtype: torch.dtype
-    untrained: str | None
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Silence transformers' advice, and its progress bars unless a person is watching."""
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
-
-
-@contextmanager
-def _explained(what: str, name: str) -> Iterator[None]:
-    try:
-        with quietly():
-            yield
-    except ManyheadsError:
-        raise
-    # A damaged folder surfaces as nearly any exception, from any of several libraries.
-    except Exception as error:
-        reason = str(error).strip().split("\n")[0] or type(error).__name__
-        raise ManyheadsError(
-            f"cannot load the {what} of {name}: {reason} Check that its files are complete, or download it again"
-        ) from error
-
-
-def load_config(name: str, load_options: LoadOptions) -> Any:
-    if Path(name).is_file():
-        raise ManyheadsError(f"{name} is a file; a model is a folder with config.json in it, or a Hub name")
-    fields = read_config(name)
-    model_type = str(fields.get("model_type"))
-    with _explained("config", name):
-        if model_type.startswith(BUNDLED_PREFIX) and family_name(model_type) in FAMILIES:
-            # Our own copy of the bundled file serves, so the folder's code never runs.
-            stock = transformers.CONFIG_MAPPING[family_name(model_type)]
-            config = bundled.reshaped_class(stock).from_pretrained(name)
-            config.name_or_path = name
-        elif model_type not in transformers.CONFIG_MAPPING and not load_options.trust_remote_code:
-            remedy = (
-                "pass --trust-remote-code if you trust its code" if "auto_map" in fields else "upgrade it"
-            )
-            raise ManyheadsError(
-                f"{name} has the model_type {model_type!r}, which transformers lacks; {remedy}"
-            )
-        else:
-            config = transformers.AutoConfig.from_pretrained(
-                name, trust_remote_code=load_options.trust_remote_code
-            )
-    record = read_record(config)
-    if record and family_name(model_type) in FAMILIES:
-        # The first release's records hold no traits.
-        record.setdefault("traits", asdict(FAMILIES[family_name(model_type)].traits))
-    return config
+    untrained: str | None  # why its task head's outputs mean nothing, if so
+    source: Source | None  # of the weights; for an adapter, its base model
+    tokenizer_source: Source | None
+    notes: list[str] = field(default_factory=list)
 
 
 def load_model(name: str, load_options: LoadOptions, *, check_memory: bool = True) -> Loaded:
-    name = os.path.expanduser(name)  # noqa: PTH111 - pathlib would also rewrite a Hub name on Windows
-    device = choose_device(load_options.device)
-    config = load_config(name, load_options)
-    stored = config.dtype if isinstance(config.dtype, torch.dtype) else None
-    dtype = choose_dtype(load_options.dtype, device, stored)
-    model_class = _model_class(config, load_options)
-    with _explained("weights", name):
-        placement = _placement(model_class, config, dtype, device, load_options) if check_memory else {}
-        model, report = model_class.from_pretrained(
-            name,
-            config=config,
-            dtype=dtype,
-            **placement,
-            trust_remote_code=load_options.trust_remote_code,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # so that the error below can name the tensor
-        )
-    for key, found, wanted in sorted(report["mismatched_keys"]):
-        raise ManyheadsError(
-            f"{name} is damaged: {key} has the shape {tuple(found)}, and its config.json asks for {tuple(wanted)}"
-        )
-    missing = sorted(report["missing_keys"])
-    body = body_tensors(model)
-    lost = [key for key in missing if key in body]
-    if lost:
-        raise ManyheadsError(
-            f"{name} is damaged: it lacks {len(lost)} tensors, such as {lost[0]}; download it again"
-        )
-    untrained = f"the checkpoint lacks {missing[0]}, so its task head is untrained" if missing else None
-    return Loaded(model, stored or torch.float32, untrained)
+    source = Source(name, load_options.revision)
+    if Path(name).is_file():
+        raise ManyheadsError(f"{name} is a file; a model is a folder with config.json in it, or a Hub name")
+    with isolated():
+        if read_adapter_config(name, source.revision) is None:
+            return _load_checkpoint(source, load_options, None, check_memory)
+        with explained("adapter", source):
+            adapter = Adapter.read(source)
+        try:
+            base = _load_checkpoint(adapter.base, load_options, adapter, check_memory)
+        except ManyheadsError as error:
+            raise ManyheadsError(f"{name} is an adapter, and its base model did not load: {error}") from error
+        with explained("adapter", source):
+            return replace(
+                base,
+                model=adapter.merge_into(base.model),
+                tokenizer_source=source if source.fetch("tokenizer_config.json") else base.source,
+                notes=[f"{name} is an adapter, so it was merged into {adapter.base.name}.", *base.notes],
+            )
 
 
-def load_tokenizer(name: str, config: Any, load_options: LoadOptions) -> Any:
+def load_tokenizer(source: Source, config: Any, load_options: LoadOptions) -> Any:
     if config.model_type.startswith(BUNDLED_PREFIX):
         config = transformers.CONFIG_MAPPING[family_name(config.model_type)]()
-    with _explained("tokenizer", name):
+    with isolated(), explained("tokenizer", source):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, config=config, trust_remote_code=load_options.trust_remote_code
+            source.location,
+            config=config,
+            trust_remote_code=load_options.trust_remote_code,
+            **source.arguments,
         )
     # Given no tokenizer files, transformers builds an empty tokenizer without complaint.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise ManyheadsError(f"{name} has no tokenizer files; add them with tokenizer.save_pretrained")
+        raise ManyheadsError(f"{source.name} has no tokenizer files; add them with tokenizer.save_pretrained")
     return tokenizer
 
 
@@ -151,6 +103,115 @@ def body_tensors(model: Any) -> set[str]:
         for key in model.state_dict()
         if key.startswith(prefix) and "pooler" not in key and "lm_head" not in key
     }
+
+
+def _load_checkpoint(
+    source: Source, load_options: LoadOptions, adapter: Adapter | None, check_memory: bool
+) -> Loaded:
+    device = choose_device(load_options.device)
+    config = _load_config(source, load_options)
+    if adapter:
+        adapter.configure(config)
+    stored_dtype = config.dtype
+    if not isinstance(stored_dtype, torch.dtype):
+        with explained("weights", source):
+            stored_dtype = _commonest_dtype(source.stored_tensors())
+    dtype = choose_dtype(load_options.dtype, device, stored_dtype)
+    model_class = _model_class(config, load_options)
+    with BUILDING, explained("weights", source):
+        placement = _placement(model_class, config, dtype, device, load_options) if check_memory else {}
+        model, report = model_class.from_pretrained(
+            source.location,
+            **source.arguments,
+            config=config,
+            dtype=dtype,
+            **placement,
+            trust_remote_code=load_options.trust_remote_code,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that the error below can name the tensor
+        )
+        stored = source.stored_tensors()
+    if source.subfolder:
+        model.name_or_path = model.config.name_or_path = source.name
+    missing = [key for key in sorted(report["missing_keys"]) if not (adapter and adapter.supplies(key))]
+    mismatched = [
+        entry for entry in report["mismatched_keys"] if not (adapter and adapter.supplies(entry[0]))
+    ]
+    _require_whole(model, source.name, missing, mismatched)
+    untrained = f"the checkpoint lacks {missing[0]}, so its task head is untrained" if missing else None
+    notes = _unused_tensor_notes(model, source.name, stored, report["unexpected_keys"])
+    return Loaded(model, stored_dtype, untrained, source, source, notes)
+
+
+def _load_config(source: Source, load_options: LoadOptions) -> Any:
+    fields = read_config(source.name, source.revision)
+    model_type = str(fields.get("model_type"))
+    family = FAMILIES.get(family_name(model_type))
+    with explained("config", source):
+        if family and model_type.startswith(BUNDLED_PREFIX):
+            # Our own copy of the bundled file serves, so the folder's code never runs.
+            stock = transformers.CONFIG_MAPPING[family_name(model_type)]
+            config = bundled.reshaped_class(stock).from_pretrained(source.location, **source.arguments)
+            config.name_or_path = source.location
+            if record := read_record(config):
+                record.setdefault("traits", asdict(family.traits))  # the first release's records hold none
+        elif model_type in transformers.CONFIG_MAPPING or load_options.trust_remote_code:
+            config = transformers.AutoConfig.from_pretrained(
+                source.location, trust_remote_code=load_options.trust_remote_code, **source.arguments
+            )
+        else:
+            raise ManyheadsError(_unknown_type(source.name, fields))
+    read_record(config)
+    return config
+
+
+def _unknown_type(name: str, fields: dict[str, Any]) -> str:
+    if "model_type" not in fields:
+        return f"the config.json of {name} has no model_type; give a checkpoint that transformers saved"
+    if fields["model_type"] != family_name(str(fields["model_type"])):
+        remedy = "upgrade manyheads"
+    elif "auto_map" in fields:
+        remedy = "pass --trust-remote-code if you trust its code"
+    else:
+        remedy = "upgrade it"
+    return f"{name} has the model_type {fields['model_type']!r}, which transformers lacks; {remedy}"
+
+
+def _require_whole(model: Any, name: str, missing: list[str], mismatched: list[Any]) -> None:
+    if mismatched:
+        key, found, wanted = min(mismatched)
+        raise ManyheadsError(
+            f"{name} is damaged: {key} has the shape {tuple(found)}, and its config.json asks for {tuple(wanted)}"
+        )
+    body = body_tensors(model)
+    if lost := [key for key in missing if key in body]:
+        raise ManyheadsError(
+            f"{name} is damaged: it lacks {len(lost)} tensors, such as {lost[0]}; download it again"
+        )
+
+
+def _unused_tensor_notes(model: Any, name: str, stored: dict[str, Tensor], unexpected: set[str]) -> list[str]:
+    # A class lists tensors that it drops without even a report, such as the layers that predict further tokens.
+    patterns = model._keys_to_ignore_on_load_unexpected or ()
+    dropped = {key for key in stored if any(re.search(pattern, key) for pattern in patterns)}
+    unused = sorted(
+        key for key in {*unexpected, *dropped} - model.state_dict().keys() if not _OLD_BUFFERS.search(key)
+    )
+    if not unused:
+        return []
+    named = ", ".join(unused[:4]) + (f" and {len(unused) - 4} more" if len(unused) > 4 else "")
+    return [
+        f"{name} holds tensors that {type(model).__name__} does not use: {named}. They were not loaded, so an "
+        "edited checkpoint will lack them."
+    ]
+
+
+def _commonest_dtype(tensors: dict[str, Tensor]) -> torch.dtype:
+    sizes: Counter[torch.dtype] = Counter()
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and not _OLD_BUFFERS.search(name):
+            sizes[tensor.dtype] += tensor.numel()
+    return max(sizes, key=sizes.__getitem__, default=torch.float32)
 
 
 def _model_class(config: Any, load_options: LoadOptions) -> Any:

@@ -16,6 +16,7 @@ from manyheads.models.batch import Batch, Example
 from manyheads.models.discovery import find_layers
 from manyheads.models.kinds import LANGUAGE_MODELS, Kind, kind_of
 from manyheads.models.layers import Layer
+from manyheads.models.source import Source
 
 BATCH_TOKENS = 512
 _UNLIMITED = 10**9
@@ -32,6 +33,10 @@ class HookedModel:
     name: str
     untrained: str | None = None  # why its task head's outputs mean nothing, if so
     stored_dtype: torch.dtype = torch.float32  # the checkpoint's, whatever it computes in now
+    notes: list[str] = field(
+        default_factory=list
+    )  # what a verb's result should say about the model as loaded
+    source: Source | None = None  # where its files are, if it came from a checkpoint
     layers: list[Layer] = field(init=False)
     kind: Kind = field(init=False)
 
@@ -184,7 +189,7 @@ class HookedModel:
                 "decoder_input_ids": batch.decoder_ids,
                 "decoder_attention_mask": batch.decoder_mask.long(),
             }
-        if any(layer.causal for layer in self.layers):
+        if "use_cache" in accepted or any(layer.causal for layer in self.layers):
             inputs["use_cache"] = False
         return self.model(**inputs)
 

@@ -1,5 +1,6 @@
 """Open a model by name, or borrow one that the user has loaded and give it back as it was."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -10,9 +11,12 @@ import torch
 from transformers import PreTrainedModel
 
 from manyheads.errors import ManyheadsError
+from manyheads.models.isolation import exclusive, isolated
 from manyheads.models.kinds import LANGUAGE_MODELS, Kind, kind_of, kind_of_class
-from manyheads.models.loading import LoadOptions, body_tensors, load_model, load_tokenizer, quietly
+from manyheads.models.loading import Loaded, LoadOptions, body_tensors, load_model, load_tokenizer
 from manyheads.models.model import HookedModel
+from manyheads.models.source import Source
+from manyheads.record import read_record
 from manyheads.runtime.devices import choose_device, choose_dtype
 
 ModelSource = str | PathLike[str] | torch.nn.Module
@@ -37,38 +41,80 @@ def open_model(
 
     Without `needs_text`, a tokenizer that cannot be found is None.
     """
-    hooked = hooked_model(source, tokenizer, load_options, needs_text=needs_text)
-    with quietly(), borrowed(hooked.model, load_options):
+    with (
+        reserved_model(source, tokenizer, load_options, needs_text=needs_text) as hooked,
+        borrowed(hooked.model, load_options),
+    ):
+        yield hooked
+
+
+@contextmanager
+def reserved_model(
+    source: ModelSource, tokenizer: Any, load_options: LoadOptions, *, needs_text: bool
+) -> Iterator[HookedModel]:
+    """The model as it is, which no verb in another thread touches for as long as the context lasts."""
+    if isinstance(source, str | PathLike):
+        name = fspath(source)
+        loaded = load_model(name, load_options)
+    else:
+        loaded = _already_loaded(unwrap(source), load_options)
+        name = loaded.model.name_or_path or type(loaded.model).__name__
+    with exclusive(loaded.model), isolated():
+        hooked = HookedModel(
+            loaded.model, tokenizer, name, loaded.untrained, loaded.stored_dtype, loaded.notes, loaded.source
+        )
+        if hooked.kind == Kind.CAUSAL and not hooked.causal:
+            hooked.notes.append(
+                f"{name} attends in both directions, so it sees each token that it is asked to predict. Its loss and "
+                "perplexity, and any score made from them, say little."
+            )
+        if tokenizer is None:
+            hooked.tokenizer = _find_tokenizer(loaded, load_options, required=needs_text)
         yield hooked
 
 
 def hooked_model(
     source: ModelSource, tokenizer: Any, load_options: LoadOptions, *, needs_text: bool
 ) -> HookedModel:
-    if isinstance(source, str | PathLike):
-        name = fspath(source)
-        with torch.inference_mode(False):
-            loaded = load_model(name, load_options)
-        model, untrained, dtype = loaded.model, loaded.untrained, loaded.stored_dtype
-    else:
-        model = unwrap(source)
-        name, untrained, dtype = model.name_or_path or type(model).__name__, fresh_head(model), model.dtype
-    with quietly():
-        hooked = HookedModel(model, tokenizer, name, untrained, dtype)
-    if tokenizer is None:
-        hooked.tokenizer = _find_tokenizer(model, load_options, required=needs_text)
-    return hooked
+    """The model, for a caller that will not run it."""
+    with reserved_model(source, tokenizer, load_options, needs_text=needs_text) as hooked:
+        return hooked
 
 
-def _find_tokenizer(model: Any, load_options: LoadOptions, *, required: bool) -> Any:
+def _already_loaded(model: Any, load_options: LoadOptions) -> Loaded:
+    if load_options.revision:
+        raise ManyheadsError(
+            "a revision picks a version on the Hub, and this model is loaded already; leave it out"
+        )
+    source = None
+    if model.name_or_path:
+        source = Source(model.name_or_path)
+        if not source.is_folder:
+            source = Source(model.name_or_path, (read_record(model.config) or {}).get("revision"))
+    with exclusive(model):  # another verb may have it in another dtype just now
+        return Loaded(model, model.dtype, fresh_head(model), source, source)
+
+
+def _find_tokenizer(loaded: Loaded, load_options: LoadOptions, *, required: bool) -> Any:
     try:
-        if not model.name_or_path:
+        if loaded.tokenizer_source is None:
             raise ManyheadsError("this model came from no checkpoint, so pass its tokenizer as tokenizer=")
-        return load_tokenizer(model.name_or_path, model.config, load_options)
+        return load_tokenizer(loaded.tokenizer_source, loaded.model.config, load_options)
     except ManyheadsError:
         if required:
             raise
         return None
+
+
+def parameter_dtypes(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """What each parameter is when transformers loads the model in `dtype`. T5's `wo` would overflow in float16."""
+    kept = list(model._keep_in_fp32_modules_strict or ()) if dtype.itemsize < 4 else []
+    if dtype == torch.float16:
+        kept += model._keep_in_fp32_modules or ()
+    return {
+        name: torch.float32 if any(re.search(part.replace("*", ".*"), name) for part in kept) else dtype
+        for name, _ in model.named_parameters(remove_duplicate=False)
+    }
 
 
 @contextmanager
@@ -78,22 +124,19 @@ def borrowed(model: Any, load_options: LoadOptions) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
     fixed = is_quantised(model) or (load_options.device == "auto" and dtype == model.dtype)
-    originals = (
-        {} if fixed else {tensor: tensor.data for tensor in chain(model.parameters(), model.buffers())}
-    )
+    tensors = {} if fixed else dict(chain(model.named_parameters(), model.named_buffers()))
+    originals = {tensor: tensor.data for tensor in tensors.values()}
+    dtypes = parameter_dtypes(model, dtype)
     try:
         model.eval().requires_grad_(False)
-        for tensor, data in originals.items():
-            destination = data.device if load_options.device == "auto" else device
-            moved = data.to(destination, dtype if isinstance(tensor, torch.nn.Parameter) else data.dtype)
-            if moved.device.type != data.device.type:
+        for name, tensor in tensors.items():
+            destination = tensor.device if load_options.device == "auto" else device
+            if destination.type != tensor.device.type:
                 raise ManyheadsError(
-                    f"the model is on {data.device}; move it to {device} first, or leave device out"
+                    f"the model is on {tensor.device}; move it to {device} first, or leave device out"
                 )
-            tensor.data = moved
-        # A caller's `no_grad` or `inference_mode` must not decide whether importance can be measured.
-        with torch.inference_mode(False), torch.no_grad():
-            yield
+            tensor.data = tensor.data.to(destination, dtypes.get(name, tensor.dtype))
+        yield
     finally:
         for tensor, data in originals.items():
             tensor.data = data

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from manyheads.errors import ManyheadsError
 from manyheads.models.bundled import modeling_manyheads as bundled
 from manyheads.models.discovery import find_layers
+from manyheads.models.isolation import BUILDING
 from manyheads.models.layers import Layer
 from manyheads.models.weights.views import attention_parameters, bias_columns, read_weights, write_weights
 from manyheads.runtime.devices import spread_like
@@ -30,6 +30,27 @@ def stock_class_of(model: Any) -> Any:
     return stock
 
 
+def config_fields(config: Any) -> dict[str, Any]:
+    """The fields from which the same config is built again."""
+    fields = config.to_dict()
+    text = fields.get("text_config", fields)
+    # A bidirectional Gemma 3 halves its window as it is built, and transformers 5.15 saves the halved one.
+    if text.get("use_bidirectional_attention") and text.get("sliding_window"):
+        window = config.get_text_config().sliding_window
+        if type(config).from_dict(copy.deepcopy(fields)).get_text_config().sliding_window != window:
+            text["sliding_window"] = 2 * (window - 1)
+    return fields
+
+
+def resting_buffers(model: Any) -> dict[str, Tensor]:
+    """The buffers as they were built. Dynamic and long RoPE change their frequencies after a long input."""
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    for name, buffer in buffers.items():
+        if name.endswith("original_inv_freq"):
+            buffers[name.removesuffix("original_inv_freq") + "inv_freq"] = buffer.clone()
+    return buffers
+
+
 def rebuilt(
     model: Any,
     layers: Sequence[Layer],
@@ -39,14 +60,12 @@ def rebuilt(
     replacements: Mapping[str, Tensor] | None = None,
 ) -> Any:
     """A model without the user's hooks, whose tensors are `carry(name, tensor)`, but for fresh attention weights."""
-    with torch.device("meta"):
+    with BUILDING, torch.device("meta"):
         new = model_class(config)
     replacements = replacements or {}
     fresh = {parameter for layer in layers for parameter in attention_parameters(layer)}
     made: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
-    tensors = dict(
-        chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))
-    )
+    tensors = dict(model.named_parameters(remove_duplicate=False)) | resting_buffers(model)
     for name, old in {**replacements, **tensors}.items():
         path, _, leaf = name.rpartition(".")
         parent = new.get_submodule(path)

@@ -35,6 +35,8 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_dtype(name: str | torch.dtype, device: torch.device, stored: torch.dtype | None) -> torch.dtype:
+    if name == "stored":  # for work that only copies the weights
+        return stored or torch.float32
     if name == "auto":
         # Most CPUs multiply half-precision matrices hundreds of times more slowly.
         return torch.float32 if device.type == "cpu" and stored != torch.float64 else stored or torch.float32

@@ -1,5 +1,6 @@
 """Split data over launched processes, each of which holds the whole model. Alone, all of this does nothing."""
 
+import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from accelerate.utils import reduce as all_reduce
 from torch import nn
 
 from manyheads.errors import ManyheadsError
-from manyheads.launch import process_count
+from manyheads.launch import process_count, torch_environment
 from manyheads.progress import track
 
 Value = TypeVar("Value")
@@ -26,10 +27,18 @@ _state: ContextVar[Any] = ContextVar("distributed", default=None)
 @contextmanager
 def process_group() -> Iterator[None]:
     """Every process must enter this and do the same. Outside it, as in a Trainer's callback, each works alone."""
-    # Accelerate joins processes on CPUs only when it is told to.
-    token = _state.set(
-        PartialState(cpu=not torch.accelerator.is_available()) if process_count() > 1 else None
-    )
+    state = None
+    if process_count() > 1:
+        if not torch.distributed.is_initialized():
+            os.environ.update(torch_environment())
+            if "MASTER_ADDR" not in os.environ:
+                raise ManyheadsError(
+                    f"this is one of {process_count()} launched processes, which may be on several machines; set "
+                    "MASTER_ADDR to the address of the first one's machine"
+                )
+        # Accelerate joins processes on CPUs only when it is told to.
+        state = PartialState(cpu=not torch.accelerator.is_available())
+    token = _state.set(state)
     try:
         yield
     finally:

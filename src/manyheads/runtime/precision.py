@@ -1,4 +1,4 @@
-"""Faster linear layers on CPUs that multiply bfloat16 natively, for work that tolerates a little noise."""
+"""Matrix products in the precision that a CPU multiplies fastest."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,12 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.activations import NewGELUActivation
 
 _FEWEST_ROWS = 32
 _FEWEST_WEIGHTS = 2**16
 _MOST_KEPT_WEIGHTS = 2**28
+_PRODUCTS = (
+    *(nn.functional.linear, nn.functional.scaled_dot_product_attention),
+    *(torch.addmm, torch.bmm, torch.matmul, Tensor.matmul, Tensor.__matmul__),
+)
 
 
 def has_native_bfloat16(device: torch.device) -> bool:
@@ -23,6 +28,33 @@ def fuse_activations(model: nn.Module) -> None:
     for path, module in list(model.named_modules()):
         if isinstance(module, NewGELUActivation):
             model.set_submodule(path, nn.GELU(approximate="tanh"))
+
+
+class Float32Matmul(TorchFunctionMode):
+    """Within this, a half-precision model multiplies in float32 on a CPU that would be slow at its own dtype.
+
+    One matrix at a time is widened, so the model takes no more memory.
+    """
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if func not in _PRODUCTS or not args or not _is_slow(args[0]):
+            return func(*args, **(kwargs or {}))
+        wide_args, wide_kwargs = tree_map_only(_is_slow, Tensor.float, (args, kwargs or {}))
+        return func(*wide_args, **wide_kwargs).to(args[0].dtype)
+
+
+def _is_slow(value: Any) -> bool:
+    if not isinstance(value, Tensor) or not value.is_cpu:
+        return False
+    return value.dtype == torch.float16 or (
+        value.dtype == torch.bfloat16 and not has_native_bfloat16(value.device)
+    )
 
 
 class BFloat16Matmul(TorchFunctionMode):

@@ -6,6 +6,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from manyheads.models.kinds import LANGUAGE_MODELS
+from manyheads.models.layers import text_config
 from manyheads.models.model import HookedModel
 from manyheads.models.weights.norms import stack_of
 from manyheads.models.weights.views import is_plain, matrix_of, row_of
@@ -32,6 +33,13 @@ def unembedding(hooked: HookedModel, tokens: Tokens) -> Float[Tensor, "tokens d_
     rows = matrix_of(hooked.model.get_output_embeddings()).T[tokens].float()
     _, narrowing = _projections(hooked)
     return (rows if narrowing is None else rows @ matrix_of(narrowing).to(rows).T).to(hooked.device)
+
+
+def final_logits(hooked: HookedModel, raw: Tensor) -> Tensor:
+    """What the model makes of its unembedding's output."""
+    name = row_of(hooked.layers[0]).logit_softcap
+    cap = getattr(text_config(hooked.model), name) if name else None
+    return raw if cap is None else (raw / cap).tanh() * cap
 
 
 def _projections(hooked: HookedModel) -> list[nn.Module | None]:

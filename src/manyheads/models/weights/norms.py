@@ -117,6 +117,12 @@ def output_norm(layer: Layer) -> Norm:
     return norm_of(layer, layer.block.get_submodule(path) if path else None)
 
 
+def mlp_output_norm(layer: Layer) -> Norm:
+    """The norm between the output of the MLP that follows and the stream."""
+    path = spec_of(layer).mlp_out_norm
+    return norm_of(layer, layer.block.get_submodule(path) if path else None)
+
+
 def query_key_norms(layer: Layer) -> tuple[Norm, Norm]:
     """The norms over each head's queries and keys."""
     query, key = layer.traits.qk_norms or (None, None)
