@@ -36,6 +36,8 @@ SHAPES = {
     "alpaca": lambda q, a: {"instruction": q, "input": "", "output": a},
     "dolly": lambda q, a: {"instruction": q, "context": "", "response": a, "kind": "open"},
     "standard": lambda q, a: {"prompt": q, "completion": a},
+    "orca": lambda q, a: {"system_prompt": "", "question": q, "response": a},
+    "roles": lambda q, a: {"user": q, "assistant": a},
     "misspelt": lambda q, a: {"prompt": q, "completions": a},
     "conversational": lambda q, a: {"prompt": [user(q)], "completion": [assistant(a)]},
     "preference": lambda q, a: {"prompt": [user(q)], "chosen": [assistant(a)], "rejected": [assistant("no")]},
@@ -108,3 +110,9 @@ def test_a_file_of_one_chat_with_tools(file):
 def test_a_chat_that_was_cut_off_in_its_cell_is_refused():
     with pytest.raises(ManyheadsError, match=r"data\[0\]: the messages cannot be read"):
         list(read_records([{"messages": str([user("Hi")])[:-4]}]))
+
+
+def test_each_line_may_be_a_bare_list_of_turns_or_of_ids(file):
+    turns = [user("Hi") | {"name": "Ann"}, assistant("Hello")]
+    path = file("a.jsonl", f"{json.dumps(turns)}\n[1, 2]\n")
+    assert list(read_records(path)) == [Record(messages=tuple(turns)), Record(ids=(1, 2))]

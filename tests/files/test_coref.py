@@ -1,5 +1,6 @@
 import csv
 import io
+import unicodedata
 
 import pytest
 from hypothesis import given
@@ -57,3 +58,8 @@ def test_written_rows_read_back(file, words, separator):
     [example] = read_coref(file("a.csv", content.getvalue()), notes=notes)
     assert [text[slice(*span)] for span in (example.wrong, example.right, example.pronoun)] == words
     assert "not used: 'URL'" in notes[0]
+
+
+def test_padding_and_split_accents_do_not_shift_the_offsets(file):
+    saved = " " + unicodedata.normalize("NFD", row())
+    assert list(read_coref(file("a.tsv", HEADER + saved))) == list(read_coref(file("b.tsv", HEADER + row())))

@@ -92,6 +92,7 @@ def test_flags_pick_columns_in_any_case_and_inside_nested_fields():
         ([Path("a"), "b"], {}, "mixes paths"),
         ([1], {}, "of type int"),
         ([{"origin": "an export", "turns": [{"speaker": "a", "says": "b"}]}], {}, "'origin', 'turns'"),
+        ([{"origin": "an export"}, {"origin": "x", "turns": list(CHAT)}], {}, r"text at data\[0\]"),
         ([{"a": list(CHAT), "b": list(CHAT)}], {}, "chats in 'a', 'b'"),
         ([{"input_ids": [1, -100]}], {}, "whole numbers"),
         ([{"input_ids": "[1 2 ... 9]"}], {}, "whole numbers"),
@@ -197,6 +198,8 @@ def test_whatever_goes_unused_is_named(file, tmp_path):
     assert "Not used: 'late'" in notes_on([{"text": "a"}, {"text": "b", "late": 1}])
     assert "'lable' as the label" in notes_on([{"text": "a", "lable": 1}])
     assert "skipped: 2, the first at data[1]" in notes_on(["a", " ", None])
+    assert "NFD" in notes_on(["cafe\u0301"])
+    assert "no-break" in notes_on(["one two three four".replace(" ", "\xa0")])
     assert "no name" in notes_on(file("a.csv", ",text\n0,a\n"))
     assert "at line 3" in notes_on(file("a.csv", "Our survey\n\ntext,label\na,1\n"))
     assert "'version'" in notes_on(file("a.json", '{"version": 1, "data": [{"text": "a"}]}'))

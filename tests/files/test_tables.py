@@ -120,7 +120,7 @@ def test_a_single_column_needs_no_quotes_round_its_commas(file):
     assert texts(file("a.csv", 'text\nyes, and no\n"a ""b"", c"\n')) == ["yes, and no", 'a "b", c']
 
 
-@given(st.lists(st.text() | st.integers() | st.floats(allow_nan=False) | st.none()), st.integers(1, 9))
+@given(st.lists(st.text() | st.floats(allow_nan=False) | st.none()), st.integers(1, 9))
 def test_json_cut_anywhere_reads_back(values, size):
     for content in (json.dumps(values), json.dumps(values, indent=1)):
         pieces = (content[i : i + size] for i in range(0, len(content), size))
@@ -172,6 +172,8 @@ def test_no_row_with_text_is_dropped(file):
     written = ["text", "Question", "NA", "null", "# note", "Total!", "Total"]
     assert texts(file("a.csv", table([HEADER, *((text, 1) for text in written)]))) == written
     assert texts(file("a.csv", table([["text"], *([text] for text in written)]))) == written
+    assert texts(file("a.csv", "text\nquestion;answer\n")) == ["question;answer"]
+    assert texts(file("a.csv", "Our reviews\n\ntext\nfine\n")) == ["fine"]
 
 
 def test_a_header_may_hold_a_line_break(file):

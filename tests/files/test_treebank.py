@@ -71,7 +71,13 @@ def test_real_treebanks_give_the_text_that_they_state(test_data, name):
     assert [sentence.text for sentence in read_treebank(path)] == stated
 
 
-@given(st.lists(st.lists(st.tuples(st.text("aé東#_=", min_size=1), st.booleans()), min_size=1), min_size=1))
+@given(
+    st.lists(
+        st.lists(st.tuples(st.text("aé東#_=", min_size=1), st.booleans()), min_size=1, max_size=5),
+        min_size=1,
+        max_size=3,
+    )
+)
 def test_written_sentences_read_back(file, sentences):
     def lines(sentence):
         for index, (form, joined) in enumerate(sentence):

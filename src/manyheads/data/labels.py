@@ -1,6 +1,7 @@
 """The data's labels as a classifier's output numbers."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
@@ -14,8 +15,8 @@ _SHORTEST_ABBREVIATION = 3
 def find_label(labels: Mapping[int, str], label: str, where: str) -> int:
     """A label given as the model's name for it, in any case, or as its number."""
     numbers = {str(number): number for number in labels}
-    numbers |= {name.casefold(): number for number, name in labels.items()}
-    number = numbers.get(label.strip().casefold())
+    numbers |= {_folded(name): number for number, name in labels.items()}
+    number = numbers.get(_folded(label))
     if number is None:
         known = ", ".join(f"{number} or {name}" for number, name in labels.items())
         raise ManyheadsError(f"{where}: the label {label!r} is not one of the model's: {known}")
@@ -48,10 +49,14 @@ def _matches(labels: tuple[tuple[int, str], ...], classes: tuple[str, ...]) -> l
 
 def _by_name(labels: Mapping[int, str], name: str) -> int | None:
     """The label of this name or, failing that, the only one that abbreviates it or that it abbreviates: `neg`."""
-    same = [number for number, label in labels.items() if label.casefold() == name.casefold()]
+    same = [number for number, label in labels.items() if _folded(label) == _folded(name)]
     same = same or [number for number, label in labels.items() if plain_name(label) == plain_name(name)]
     same = same or [number for number, label in labels.items() if _abbreviates(label, name)]
     return same[0] if len(same) == 1 else None
+
+
+def _folded(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).strip().casefold()
 
 
 def _abbreviates(first: str, second: str) -> bool:

@@ -69,7 +69,7 @@ _NAME = re.compile(r"[^\W\d]([\w.-]{0,30}\w)?|Unnamed: \d+")
 _CUSTOMARY = {
     *(_CHATS + _REPLIES + _TEXTS + _LABELS + _OTHER_LABELS),
     *(name for pair in _PAIRS + _TARGETS for name in pair),
-    *("inputids", "attentionmask", "rejected"),
+    *("inputids", "attentionmask", "rejected", "assistant"),
 }
 
 
@@ -115,7 +115,8 @@ def choose_layout(cells: Mapping[str, object], given: Columns, where: str, *, gu
     chat = None if pair else _chat_columns(cells, free, text, target, where)
     if chat:
         # A row whose chat is null may hold a plain text instead.
-        return Layout(text=free.first("text"), chat=chat, label=label or _label(free, [], where))
+        plain_text = _Unclaimed(free.cells, astuple(chat)).first("text")
+        return Layout(text=plain_text, chat=chat, label=label or _label(free, [], where))
 
     input_ids = text if plain_name(text) == "inputids" else free.first("inputids")
     if input_ids and (input_ids == text or not (text or _customary_texts(free))):
@@ -167,8 +168,11 @@ def _inferred_chat(free: _Unclaimed, target: str | None, where: str) -> ChatColu
             return ChatColumns(name, chosen if chosen and is_turn(free.cells[chosen]) else target)
 
     # A prompt and a reply, each a text or a list of turns.
-    prompt = free.first(*_PROMPTS) or (chosen and free.first("question", "input"))
+    prompt = free.first(*_PROMPTS) or free.first("question", "query") or (chosen and free.first("input"))
     reply = target or free.first_or_near(*_REPLIES)
+    if free.named("user") and free.named("assistant"):
+        prompt = free.first("user")
+        reply = free.first("assistant")
     given = free.first("input", "context")
     exchange = ChatColumns(prompt, reply, input=None if given == prompt or prompt in chats else given)
     if prompt in chats or reply in chats:

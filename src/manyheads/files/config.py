@@ -45,8 +45,9 @@ def _read_json(path: Path, encoding: str | None) -> dict[str, Any]:
         # Like transformers, this takes the bare Infinity and NaN that strict JSON forbids.
         config = json.loads(text)
     except json.JSONDecodeError as error:
+        found = text[error.pos : error.pos + 20].partition("\n")[0]
         raise ManyheadsError(
-            f"{name} is not JSON at line {error.lineno}, column {error.colno} ({error.msg}); "
+            f"{name} is not JSON at line {error.lineno}, column {error.colno} ({error.msg}, at {found!r}); "
             f"mend it, or give the model's {CONFIG_NAME}"
         ) from None
     except RecursionError:

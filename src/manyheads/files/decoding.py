@@ -85,7 +85,9 @@ def decode(
             text = newlines.decode(decoded).replace("\ufeff", "")
             if "\0" in text:
                 line += text.count("\n", 0, text.index("\0"))
-                raise ManyheadsError(f"{name} holds binary data at line {line}; {_GIVE_TEXT}")
+                raise ManyheadsError(
+                    f"{name} holds binary data at line {line} (a NUL character); remove it, or {_GIVE_TEXT}"
+                )
             line += text.count("\n")
             yield text
     except UnicodeError as error:

@@ -8,17 +8,11 @@ from pathlib import Path
 from typing import Literal, Self
 
 from manyheads.errors import ManyheadsError
+from manyheads.files.binary_tables import PARQUET_START, XLSX_START, read_parquet, read_workbook
 from manyheads.files.decoding import decode, file_name, read_bytes, split_lines
+from manyheads.files.delimited import SEPARATORS, read_delimited
 from manyheads.files.json_rows import read_json
 from manyheads.files.rows import Row, plain_name
-from manyheads.files.tables import (
-    PARQUET_START,
-    SEPARATORS,
-    XLSX_START,
-    read_delimited,
-    read_parquet,
-    read_workbook,
-)
 
 Format = Literal["text", "delimited", "json", "conllu", "xlsx", "parquet"]
 
@@ -90,6 +84,10 @@ class DataFile:
         return split_lines(self._text, file_name(self.path))
 
     def rows(self) -> Iterator[Row]:
+        if self._opening.startswith("```"):
+            raise ManyheadsError(
+                f"{file_name(self.path)} starts with a Markdown code fence; delete the ``` lines"
+            )
         if self.format == "xlsx":
             return read_workbook(self.path, iter(self._bytes), self.known, self.notes)
         if self.format == "parquet":

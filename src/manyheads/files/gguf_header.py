@@ -30,7 +30,7 @@ def read_gguf_header(source: str | os.PathLike[str]) -> dict[str, Any]:
         def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
             if raw_type == gguf.GGUFValueType.ARRAY:
                 order = "<" if self.endianess == gguf.GGUFEndian.LITTLE else ">"
-                item_type, length = struct.unpack_from(f"{order}IQ", self.data, orig_offs)
+                item_type, length = struct.unpack_from(f"{order}IQ", self.data.data, orig_offs)
                 if length > _LONGEST_LIST:
                     start = orig_offs + struct.calcsize("<IQ")
                     if item_type == gguf.GGUFValueType.STRING:

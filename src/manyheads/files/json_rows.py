@@ -6,12 +6,13 @@ from collections.abc import Collection, Iterator
 from itertools import chain
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.chats import holds_chat
+from manyheads.files.chats import holds_chat, is_turn
 from manyheads.files.decoding import RECORD_LIMIT, check_record_size
 from manyheads.files.notes import add_note
 from manyheads.files.rows import Row, list_names, plain_name
 
 _DECODER = json.JSONDecoder()
+_TURN_KEYS = {"role", "content", "from", "value", "name", "tool_calls", "tool_call_id", "weight"}
 _CONTENT = re.compile(r"\S")
 
 
@@ -35,10 +36,13 @@ def _array_rows(scanner: "_Scanner") -> Iterator[Row]:
     first = next(items, None)
     if first is None:
         return
-    if isinstance(first.cells, dict) and first.cells.keys() in ({"role", "content"}, {"from", "value"}):
-        yield Row(first.where, {"messages": [item.cells for item in chain([first], items)]})
+    items = chain([first], items)
+    is_chat = isinstance(first.cells, dict) and is_turn(first.cells) and first.cells.keys() <= _TURN_KEYS
+    if is_chat or isinstance(first.cells, int):
+        # The array is one row: a conversation, or a sequence of token ids.
+        yield Row(first.where, [item.cells for item in items])
     else:
-        yield from chain([first], items)
+        yield from items
 
 
 def _unwrap(row: Row, known: Collection[str], notes: list[str] | None = None) -> Iterator[Row]:
@@ -59,7 +63,7 @@ def _unwrap(row: Row, known: Collection[str], notes: list[str] | None = None) ->
         elif not named and len(lists) == 1 and isinstance(lists[0][0], str):
             items = lists[0]
         unused = [key for key, value in whole.items() if value is not items]
-        if unused and len(unused) < len(whole):
+        if items is not None and 0 < len(unused) < len(whole):
             add_note(
                 notes, f"Fields beside the rows at {row.where} that were not used: {list_names(unused)}."
             )
@@ -167,6 +171,7 @@ class _Scanner:
         line = self._line + self._text.count("\n", self._position, position)
         inside = f", in the record that starts on line {self._line}" if line != self._line else ""
         reason = reason.removesuffix(" at").removesuffix(" starting")
+        found = self._text[position : position + 20].partition("\n")[0]
         return ManyheadsError(
-            f"{self._name} line {line} is not valid JSON ({reason}){inside}; repair or delete that record"
+            f"{self._name} line {line} is not valid JSON ({reason}, at {found!r}){inside}; repair or delete that record"
         )

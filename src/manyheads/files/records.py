@@ -13,7 +13,7 @@ from manyheads.files.columns import Columns, known_names
 from manyheads.files.decoding import STANDARD_INPUT, check_encoding, file_name, reporting_read_errors
 from manyheads.files.formats import SUFFIXES, DataFile, suffix
 from manyheads.files.hub_data import is_dataset, names_dataset, read_dataset, read_named_dataset
-from manyheads.files.notes import add_note
+from manyheads.files.notes import add_note, note_odd_characters
 from manyheads.files.row_records import Record, records_from_rows
 from manyheads.files.rows import Row, list_names
 from manyheads.files.treebank import sentence_texts
@@ -43,8 +43,8 @@ def read_records(
             raise ManyheadsError("data mixes paths with other things; pass only paths, or only texts")
         return _PathReader(columns, encoding, notes).read([Path(item) for item in data])
     if is_dataset(data):
-        return _require_text(
-            records_from_rows(read_dataset(data), columns, "the data set", notes), "the data set"
+        return _checked(
+            records_from_rows(read_dataset(data), columns, "the data set", notes), "the data set", notes
         )
     # Iterating over a dict or a data frame would give its column names as the texts.
     if not isinstance(data, Iterable) or isinstance(data, Mapping) or hasattr(data, "columns"):
@@ -53,7 +53,7 @@ def read_records(
             "(from a data frame, to_dict('records')) or a datasets object"
         )
     rows = (Row(f"data[{index}]", item) for index, item in enumerate(data))
-    return _require_text(records_from_rows(rows, columns, "the data", notes), "data")
+    return _checked(records_from_rows(rows, columns, "the data", notes), "data", notes)
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class _PathReader:
         # Every path is looked at first, so that a mistyped one does not wait behind a huge one.
         sources = [self._open(path, alone=len(paths) == 1) for path in paths]
         for path, records in zip(paths, sources, strict=True):
-            yield from _require_text(records, file_name(path))
+            yield from _checked(records, file_name(path), self.notes)
 
     def _open(self, path: Path, *, alone: bool) -> Iterator[Record]:
         with reporting_read_errors(file_name(path)):
@@ -112,10 +112,11 @@ class _PathReader:
                 yield Record(text, running=True, where=f"{name} line {number}")
 
 
-def _require_text(records: Iterable[Record], name: str) -> Iterator[Record]:
+def _checked(records: Iterable[Record], name: str, notes: list[str] | None) -> Iterator[Record]:
     found = False
     for record in records:
         found = found or not record.is_empty()
+        note_odd_characters(notes, record.texts(), name)
         yield record
     if not found:
         raise ManyheadsError(f"{name} holds no text; give some, or choose the right field with --column")

@@ -13,7 +13,9 @@ from manyheads.files.notes import add_note
 from manyheads.files.rows import ClassLabel, Row, cell_text, is_blank, list_names, plain_name, whole_number
 from manyheads.files.token_ids import Ids, read_token_ids
 
-_LOOK_AHEAD = 1000
+# Rows that are looked at before the columns are chosen: at least, and at most while a column has only empty cells.
+_LOOK_AHEAD = 20
+_LONGEST_LOOK_AHEAD = 1000
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,11 @@ class Record:
     where: str = field(default="", compare=False)
     layout: Layout = field(default=Layout(), compare=False, repr=False)
 
+    def texts(self) -> list[str]:
+        return [self.text, self.pair or "", self.target or "", *map(message_text, self.messages or ())]
+
     def is_empty(self) -> bool:
-        texts = [self.text, self.pair or "", self.target or "", *map(message_text, self.messages or ())]
-        return not self.ids and not any(text.strip() for text in texts)
+        return not self.ids and not any(text.strip() for text in self.texts())
 
 
 def records_from_rows(
@@ -59,8 +63,8 @@ def records_from_rows(
             layouts.clear()
         names = tuple(cells)  # JSON rows need not all have the same fields.
         if cells and names not in layouts:
-            # A row that lacks the text column of the row before it must not give another column as its text.
-            guess = layout is None or layout.text in cells
+            # A row that lacks the other rows' text or chat must not give some other column as its text.
+            guess = (layout is None or layout.text in cells) and not any(map(holds_chat, typical.values()))
             layouts[names] = choose_layout(
                 {name: typical.get(name) for name in names}, given, where, guess=guess
             )
@@ -82,11 +86,11 @@ def _look_ahead(rows: Iterator[Row]) -> tuple[list[Row], dict[str, object]]:
     """Read on until each column has shown a cell, since an empty one does not say what its column holds."""
     first_rows = []
     typical: dict[str, object] = {}
-    for row in islice(rows, _LOOK_AHEAD):
+    for row in islice(rows, _LONGEST_LOOK_AHEAD):
         assert isinstance(row.cells, dict)
         first_rows.append(row)
         _learn_cells(typical, row.cells)
-        if typical.keys() >= row.cells.keys():
+        if len(first_rows) >= _LOOK_AHEAD and typical.keys() >= row.cells.keys():
             break
     return first_rows, typical
 

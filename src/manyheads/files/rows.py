@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from manyheads.errors import ManyheadsError
 from manyheads.files.decoding import check_record_size
-from manyheads.files.notes import add_note
+from manyheads.files.notes import add_note, note_odd_characters
 
 _STRING_OR_GAP = re.compile(r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')|\}\s+\{""")
 
@@ -108,8 +108,9 @@ def named_cells(
             raise ManyheadsError(f"{row.where}: {column!r} is empty; fill it in or delete the row")
         elif wanted in required or not (is_blank(cells[column]) or cells[column] is MISSING):
             found[wanted] = cells[column]
+    source = re.sub(r"( (line|row|record) \d+)+$|\[\d+\]$", "", row.where)
+    note_odd_characters(notes, [cell for cell in found.values() if isinstance(cell, str)], source)
     if unused:
-        source = re.sub(r"( (line|row|record) \d+)+$|\[\d+\]$", "", row.where)
         add_note(notes, f"Columns of {source} that were not used: {list_names(unused)}.")
     return found
 

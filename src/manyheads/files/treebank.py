@@ -78,8 +78,10 @@ def _parse(lines: Iterable[str], name: str) -> Iterator[list[Token]]:
     from conllu.exceptions import ParseException
 
     file = _NumberedLines(lines, name)
+    # Nothing here uses these fields, and parsing them takes most of the time.
+    unparsed = dict.fromkeys(("feats", "deps"), lambda fields, index: None)
     try:
-        for sentence in conllu.parse_incr(cast(TextIO, file)):
+        for sentence in conllu.parse_incr(cast(TextIO, file), field_parsers=unparsed):
             tokens = [{**token, "where": where} for token, where in zip(sentence, file.places, strict=True)]
             file.places = []
             # An empty node, such as 8.1, is no part of the text.
