@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from manyheads import ManyheadsError
-from manyheads.data.corpus import DataOptions, read_corpus
+from manyheads.data.corpus import DataOptions, read_corpus, stream_corpus
 from manyheads.data.sampling import passages, spread_evenly, subsample
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.edit.calibration.splices import spliced
-from manyheads.files.records import Record
+from manyheads.files.records import Columns, Record
 from manyheads.models.batch import Example
 from manyheads.models.generation import sampled_text
 
@@ -188,3 +188,18 @@ def test_an_encoder_decoder_is_given_the_prompt_and_produces_the_reply():
             read_corpus(hooked, DataOptions(data), tokens=99, context=32).examples for data in rows
         )
     assert chat == plain
+
+
+def test_streaming_gives_all_of_the_input_in_order():
+    texts = [f"the cat {number}" for number in range(70)]
+    notes = []
+    with tiny_hooked("gpt2") as hooked:
+        parts = stream_corpus(
+            hooked, DataOptions([{"text": text, "id": 1} for text in texts]), notes, context=32
+        )
+        assert [hooked.tokenizer.decode(example.ids) for part in parts for example in part] == texts
+        assert (
+            "no --data"
+            in read_corpus(hooked, DataOptions(columns=Columns("a")), tokens=8, context=8).notes[0]
+        )
+    assert notes == ["From the data, read 'text' as the text. Not used: 'id'."]

@@ -1,10 +1,11 @@
 """The user's records, or the built-in prose, as examples that fit a model and a token budget."""
 
 import math
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from importlib.resources import files
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,9 @@ _CHARACTERS_PER_TOKEN = 8
 # A tokenizer takes hundreds of bytes for each character that it is given, even if it is told to keep few tokens.
 _MOST_CHARACTERS_PER_TOKEN = 256
 _SHORTEST_CONTEXT = 8
+_RECORDS_AT_ONCE = 32
+_READ_IN_WINDOWS = (Kind.CAUSAL, Kind.MASKED)
+_TOO_LITTLE_TEXT = "the data holds no text of two tokens or more; give more text"
 # GLUE and its kin mark an unlabelled row with -1.
 _NO_LABEL = (None, "-1")
 
@@ -85,33 +89,15 @@ def read_corpus(
     tokens = tokens if data_options.tokens is None else parse_count(data_options.tokens, "--tokens")
     context = min(tokens, window_length(hooked, data_options, context))
     notes: list[str] = []
-    records: Iterable[Record] = (
-        built_in_prose()
-        if data_options.data is None
-        else read_records(
-            data_options.data, data_options.columns, encoding=data_options.encoding, notes=notes
-        )
-    )
-    windowed = hooked.kind in (Kind.CAUSAL, Kind.MASKED)
-    if windowed:
-        records = passages(records, context * _CHARACTERS_PER_TOKEN)
-    else:
-        records = (record for record in records if not record.is_empty())
-    records = (clipped(record, context * _MOST_CHARACTERS_PER_TOKEN) for record in records)
+    records = _records(hooked, data_options, context, notes)
     budget = 4 * _CHARACTERS_PER_TOKEN * (tokens + held_out)
     sample, stride = subsample(
         records, lambda record: min(_size(record), context * _CHARACTERS_PER_TOKEN), budget
     )
 
-    _note_unused_columns(hooked.kind, sample, notes)
-
-    tokenizing = Tokenizing(hooked)
-    if windowed:
-        pool = _windows(tokenizing, sample, context, notes, joined=stride == 1, wanted=tokens + held_out)
-    else:
-        pool = list(filter(None, (_example(tokenizing, record, context, notes) for record in sample)))
+    pool = _examples(Tokenizing(hooked), sample, context, notes, joined=stride == 1, wanted=tokens + held_out)
     if not pool:
-        raise ManyheadsError("the data holds no text of two tokens or more; give more text")
+        raise ManyheadsError(_TOO_LITTLE_TEXT)
 
     held_out = min(held_out, sum(map(len, pool)) // 5) if len(pool) > 1 else 0
     aside = _spread(pool, held_out) if held_out else []
@@ -120,6 +106,59 @@ def read_corpus(
     if not rest:
         return Corpus(_spread(pool, tokens), [], context, notes)
     return Corpus(_spread(rest, tokens), aside, context, notes)
+
+
+def stream_corpus(
+    hooked: HookedModel, data_options: DataOptions, notes: list[str], *, context: int
+) -> Iterator[list[Example]]:
+    """All of the input in order, a few dozen records at a time. `notes` is complete once it has been read."""
+    context = window_length(hooked, data_options, context)
+    tokenizing = Tokenizing(hooked)
+    records = _records(hooked, data_options, context, notes)
+    found = False
+    while part := list(islice(records, _RECORDS_AT_ONCE)):
+        examples = _examples(tokenizing, part, context, notes, joined=True, wanted=sys.maxsize)
+        if examples:
+            found = True
+            yield examples
+    if not found:
+        raise ManyheadsError(_TOO_LITTLE_TEXT)
+
+
+def _records(
+    hooked: HookedModel, data_options: DataOptions, context: int, notes: list[str]
+) -> Iterator[Record]:
+    """The input in pieces of a size that is cheap to tokenize."""
+    records: Iterable[Record]
+    if data_options.data is not None:
+        records = read_records(
+            data_options.data, data_options.columns, encoding=data_options.encoding, notes=notes
+        )
+    else:
+        records = built_in_prose()
+        if data_options.columns != Columns():
+            add_note(notes, "The columns that were named were not used, as no --data was given.")
+    if hooked.kind in _READ_IN_WINDOWS:
+        records = passages(records, context * _CHARACTERS_PER_TOKEN)
+    else:
+        records = (record for record in records if not record.is_empty())
+    return (clipped(record, context * _MOST_CHARACTERS_PER_TOKEN) for record in records)
+
+
+def _examples(
+    tokenizing: Tokenizing,
+    records: list[Record],
+    context: int,
+    notes: list[str],
+    *,
+    joined: bool,
+    wanted: int,
+) -> list[Example]:
+    """`joined` says that the passages follow one another in the input. `wanted` is the number of tokens sought."""
+    _note_unused_columns(tokenizing.hooked.kind, records, notes)
+    if tokenizing.hooked.kind in _READ_IN_WINDOWS:
+        return _windows(tokenizing, records, context, notes, joined=joined, wanted=wanted)
+    return list(filter(None, (_example(tokenizing, record, context, notes) for record in records)))
 
 
 def _spread(examples: list[Example], tokens: int) -> list[Example]:
@@ -157,9 +196,9 @@ def _note_unused_columns(kind: Kind, sample: list[Record], notes: list[str]) -> 
         ]
         for column in filter(None, unused):
             add_note(notes, f"The column {column!r} was not used, as the model is a {kind}.")
-    unlabelled = [record for record in sample if record.layout.label and record.label in _NO_LABEL]
+    unlabelled = any(record.layout.label and record.label in _NO_LABEL for record in sample)
     if unlabelled and kind == Kind.CLASSIFIER:
-        add_note(notes, f"Rows without a label do not count towards accuracy; one is {unlabelled[0].where}.")
+        add_note(notes, "Some rows have no label, and do not count towards accuracy.")
 
 
 def _text(tokenizing: Tokenizing, record: Record, notes: list[str]) -> str:
