@@ -116,3 +116,10 @@ def test_each_line_may_be_a_bare_list_of_turns_or_of_ids(file):
     turns = [user("Hi") | {"name": "Ann"}, assistant("Hello")]
     path = file("a.jsonl", f"{json.dumps(turns)}\n[1, 2]\n")
     assert list(read_records(path)) == [Record(messages=tuple(turns)), Record(ids=(1, 2))]
+
+
+def test_a_written_chat_is_one_even_after_a_text_or_an_empty_list():
+    chat = Record(messages=(user("Hi"),))
+    assert list(read_records([{"text": "a"}, {"text": str([user("Hi")])}])) == [Record("a"), chat]
+    rows = [{"prompt": "removed", "messages": "[]"}, {"prompt": "kept", "messages": str([user("Hi")])}]
+    assert list(read_records(rows)) == [chat]

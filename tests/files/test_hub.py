@@ -56,6 +56,7 @@ def serving(files):
         ),
         (404, {"X-Error-Code": "RevisionNotFound"}, "no revision 'step9'"),
         (404, {"X-Error-Code": "EntryNotFound"}, "has no config.json"),
+        (404, {}, "not found.*--revision"),
         (403, {}, "forbidden"),
         (407, {}, "proxy wants a login"),
         (429, {}, "rate limit.*wait"),

@@ -63,7 +63,7 @@ def read_chat(
         if column is None or is_blank(cells[column]):
             return []
         cell = [cells[column]] if is_turn(cells[column]) else cells[column]
-        if holds_chat(cell) or isinstance(cell, list | tuple):
+        if holds_chat(cell) or isinstance(cell, list | tuple) or cell == "[]":
             return list(read_messages(cell, where, notes))
         return [{"role": role, "content": cell_text(cell, column, where)}]
 

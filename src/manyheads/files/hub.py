@@ -84,6 +84,8 @@ def _refusal(error: BaseException, revision: str | None) -> str | None:
         return (
             "is forbidden to you (403); check your token's permissions, and any proxy or firewall on the way"
         )
+    if status == 404:
+        return "is not found, as a local path or on the Hub (404); check the name and any --revision"
     if status == 407:
         return "was not fetched: the proxy wants a login (407); put it in HTTPS_PROXY"
     if status == 429:

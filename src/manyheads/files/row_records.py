@@ -7,7 +7,15 @@ from itertools import chain, islice
 from typing import Any
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.chats import Message, holds_chat, is_turn, message_text, read_chat, read_tools
+from manyheads.files.chats import (
+    ChatColumns,
+    Message,
+    holds_chat,
+    is_turn,
+    message_text,
+    read_chat,
+    read_tools,
+)
 from manyheads.files.columns import Columns, Layout, choose_layout, known_names
 from manyheads.files.notes import add_note
 from manyheads.files.rows import ClassLabel, Row, cell_text, is_blank, list_names, plain_name, whole_number
@@ -100,7 +108,7 @@ def _learn_cells(typical: dict[str, object], cells: Mapping[str, object]) -> boo
     new = {
         name: cell
         for name, cell in cells.items()
-        if name not in typical and not is_blank(cell) and cell != []
+        if name not in typical and not is_blank(cell) and cell not in ([], "[]")
     }
     typical.update(new)
     return bool(new)
@@ -180,6 +188,10 @@ def _records(
             )
         else:
             yield replace(record, text=read(layout.text) or "")
+    elif holds_chat(cells.get(layout.text or "")):  # One chat in a column of texts.
+        yield replace(
+            record, messages=read_chat(cells, ChatColumns(layout.text, layout.target), where, notes)
+        )
     else:
         yield replace(
             record,
