@@ -1,4 +1,6 @@
 import json
+import math
+from functools import partial
 
 import pytest
 import torch
@@ -6,6 +8,12 @@ from transformers import AutoTokenizer
 
 import manyheads
 from manyheads import ManyheadsError
+from manyheads.analysis.tracing.patching import _Shortcut, _WholeModel
+from manyheads.analysis.tracing.task import PromptBatch
+from manyheads.data.prompts import tokenize_prompts
+from manyheads.files.prompts import read_prompts
+from manyheads.models.hooks.graph import Decoder
+from manyheads.models.hooks.residual import add_mlp_hook
 from manyheads.models.hooks.sites import add_hook, recording
 from manyheads.models.weights.norms import Streams
 from manyheads.models.weights.views import read_weights, write_weights
@@ -127,14 +135,169 @@ def test_the_hand_built_circuit_is_traced():
     assert traced.accuracy == 1
 
 
-def test_long_answers_are_compared_where_they_first_differ():
+def log_probability(model, prompt, answer):
+    tokenizer = tiny_tokenizer(model.config.model_type)
+    if model.config.is_encoder_decoder:
+        labels = tokenizer(answer, add_special_tokens=False, return_tensors="pt").input_ids
+        return -model(**tokenizer(prompt, return_tensors="pt"), labels=labels).loss.item() * labels.numel()
+    ids = tokenizer(prompt + answer, return_tensors="pt").input_ids
+    by_token = model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])
+    return by_token[len(tokenizer(prompt).input_ids) - 1 :].sum().item()
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_answers_of_several_tokens_and_lists_count_by_their_whole_probability(family):
+    model = tiny_model(family)
+    long = ROWS[0] | {"answer": " in a house", "wrong": " in the sea"}
+    traced = trace(model, [long, ROWS[1]])
+    expected = [
+        log_probability(model, row["prompt"], row["answer"])
+        - log_probability(model, row["prompt"], row["wrong"])
+        for row in (long, ROWS[1])
+    ]
+    assert traced.metric_by_prompt == pytest.approx(expected, abs=1e-4)
+    assert traced.metric == "log-probability difference"
+
+    listed = ROWS[0] | {"answer": [" a", " of a", " of the"], "wrong": [" the", " to a"]}
+    traced = trace(model, [listed])
+    for key, found in (("prompt", traced.logit_difference), ("corrupt", traced.corrupt_logit_difference)):
+        right, wrong = (
+            sum(math.exp(log_probability(model, listed[key], answer)) for answer in listed[side])
+            for side in ("answer", "wrong")
+        )
+        assert found == pytest.approx(right - wrong, rel=1e-4)
+
+
+def test_a_metric_of_the_users_gets_the_rows_and_needs_no_answers():
+    model, tokenizer = tiny_model("gpt2"), tiny_tokenizer()
+    ids = {word: tokenizer(word).input_ids[0] for word in (" a", " the", " to")}
+    rows = [
+        {"prompt": row["prompt"], "corrupt": row["corrupt"], "pair": (ids[row["answer"]], ids[row["wrong"]])}
+        for row in reversed(ROWS)
+    ]
+
+    def lead(logits, rows):
+        return [
+            row_logits[row["pair"][0]] - row_logits[row["pair"][1]]
+            for row_logits, row in zip(logits, rows, strict=True)
+        ]
+
+    traced = manyheads.trace(model, tokenizer=tokenizer, prompts=rows, metric=lead)
+    assert effects(traced) == pytest.approx(effects(trace(model)), abs=1e-5)
+    assert traced.metric == "lead"
+    in_numpy = manyheads.trace(
+        model, tokenizer=tokenizer, prompts=rows, metric=lambda logits, _: logits.numpy()[:, 9]
+    )
+    assert in_numpy["L1H0"].direct_effect is None
+    assert in_numpy["L1H0"].patch_effect
+    with pytest.raises(ManyheadsError, match="take no mean"):
+        manyheads.trace(model, tokenizer=tokenizer, prompts=rows, metric=lambda logits, _: logits.mean())
+
+
+def test_effects_come_by_prompt_with_their_standard_error():
     model = tiny_model("gpt2")
-    long = trace(model, [{"prompt": "It was", "answer": " in a house", "wrong": " in the sea"}])
-    short = trace(model, [{"prompt": "It was in", "answer": " a", "wrong": " the"}])
-    assert effects(long) == effects(short)
-    assert (short.notes, short["L0H0"].patch_effect) == ([], None)
-    assert "several tokens" in long.notes[0]
-    assert "no space" in trace(model, [{"prompt": "It was in", "answer": "a", "wrong": "b"}]).notes[0]
+    rows = [ROWS[1], ROWS[0] | {"corrupt": None}, ROWS[0]]
+    traced = trace(model, rows)
+    alone = [trace(model, [row]) for row in rows]
+    for name in ("L0H1", "MLP1"):
+        assert traced[name].direct_by_prompt == pytest.approx(
+            [one[name].direct_effect for one in alone], abs=1e-5
+        )
+        assert traced[name].patch_by_prompt == pytest.approx(
+            [one[name].patch_effect for one in alone], abs=1e-5
+        )
+        first, _, last = traced[name].patch_by_prompt
+        assert traced[name].patch_error == pytest.approx(abs(first - last) / 2)
+    assert traced.to_frame().loc["L0H1", "patch_effect"] == traced["L0H1"].patch_effect
+    assert len(traced.to_frame("prompts")) == 3 * 10
+
+
+@pytest.mark.parametrize("family", ["gpt_bigcode", "gpt_neox", "opt", "qwen3", "gemma2", "gemma3_text"])
+def test_patching_from_the_first_difference_equals_whole_forward_passes(family):
+    """The longer prompt passes every window, and the rows differ in length, in both ways."""
+    rows = [
+        ROWS[1] | {"corrupt": "and to the water and the end of"},
+        ROWS[0] | {"corrupt": "It was not in the"},
+    ]
+    rows[1] |= {"answer": " of a", "wrong": " the"}
+    with reading(tiny_model(family)) as tokenizing:
+        task = PromptBatch(tokenizing.hooked, tokenize_prompts(tokenizing, read_prompts(rows))[0])
+        short, whole = _Shortcut(Decoder(tokenizing.hooked, "a test"), task), _WholeModel(task)
+        for offset in (None, -2):
+            found, expected = (torch.cat(list(patcher.losses(offset))) for patcher in (short, whole))
+            torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
+            assert expected.abs().max() > 1e-3
+
+
+def test_an_effect_by_position_is_what_patch_gives_there():
+    model, tokenizer, row = tiny_model("llama").requires_grad_(False), tiny_tokenizer("llama"), ROWS[1]
+    traced = manyheads.trace(model, tokenizer=tokenizer, prompts=[row], by_position=True)
+    clean, corrupt = (tokenizer(row[key], return_tensors="pt").input_ids for key in ("prompt", "corrupt"))
+    answer, wrong = (tokenizer(row[key]).input_ids[1] for key in ("answer", "wrong"))
+
+    def loss():
+        logits = model(clean).logits[0, -1]
+        return traced.logit_difference - (logits[answer] - logits[wrong]).item()
+
+    mlp, outputs = model.model.layers[0].mlp, []
+    with (
+        manyheads.capture(model, "L0H2") as seen,
+        mlp.register_forward_hook(lambda *call: outputs.append(call[2])),
+    ):
+        model(corrupt)
+    for index, position in enumerate(traced.positions):
+        with manyheads.patch(model, {"L0H2": seen["L0H2"].z}, positions=position):
+            assert traced["L0H2"].patch_by_position[index] == pytest.approx(loss(), abs=1e-5)
+        there = (torch.arange(clean.shape[1]) == index)[:, None]
+        with mlp.register_forward_hook(lambda *call, there=there: torch.where(there, outputs[0], call[2])):
+            assert traced["MLP0"].patch_by_position[index] == pytest.approx(loss(), abs=1e-5)
+    assert "".join(traced.tokens) == "<s>" + row["prompt"]
+    assert traced.plot("positions").axes[0].get_xticklabels()[-1].get_text() == "of"
+
+
+@pytest.mark.parametrize("family", ["gemma2", "opt", "bert"])
+def test_the_mlps_direct_effects_are_part_of_the_sum(family):
+    """Without biases, and with each norm's divisor held, the embedding's part is all that is left."""
+    settings = {"gemma2": {"final_logit_softcapping": None}}.get(family, {})
+    encoder = family == "bert"
+    model = without_biases(tiny_model(family, "ForSequenceClassification" if encoder else None, **settings))
+    if encoder:
+        model.bert.pooler.dense.weight.data *= 1e-2  # keeps tanh linear
+    row = {"prompt": "It was in the"} | (
+        {"answer": "0", "wrong": "1"} if encoder else {"answer": " a", "wrong": " the"}
+    )
+    traced, divisors = trace(model, [row]), {}
+    with reading(model) as tokenizing:
+        layers, norms = tokenizing.hooked.layers, Streams(tokenizing.hooked).norms[False]
+
+    def as_before(norm, module, inputs, _):
+        return norm.passed(inputs[0]) / divisors.setdefault(module, norm.divisor(inputs[0]))
+
+    for norm in norms:
+        norm.module.register_forward_hook(partial(as_before, norm))
+    trace(model, [row])
+    with add_hook(layers, "z", lambda _, z: 0 * z), add_mlp_hook(layers, lambda _, output: 0 * output):
+        remainder = trace(model, [row]).logit_difference
+    total = sum(node.direct_effect for node in traced.heads + traced.mlps)
+    assert total == pytest.approx(traced.logit_difference - remainder, rel=2e-3)
+    assert all(mlp.direct_effect for mlp in traced.mlps)
+
+
+def test_the_advice_for_an_embedding_model_can_be_followed():
+    model = tiny_model("bert", "Base", num_hidden_layers=1)
+    with pytest.raises(ManyheadsError, match="use inspect, without prompts"):
+        trace(model)
+    assert len(manyheads.inspect(model, tokenizer=tiny_tokenizer("bert"), tokens=32).heads) == 4
+
+
+def test_the_advice_for_a_regression_model_can_be_followed():
+    model = tiny_model("bert", "ForSequenceClassification", num_labels=1)
+    with pytest.raises(ManyheadsError, match="pass metric="):
+        trace(model)
+    traced = manyheads.trace(
+        model, tokenizer=tiny_tokenizer("bert"), prompts=ROWS, metric=lambda score, _: score
+    )
+    assert traced["L0H0"].patch_effect
 
 
 def test_a_family_outside_the_table_can_still_be_patched():
@@ -171,9 +334,7 @@ def test_the_command_and_the_census_agree(cli, folder, tmp_path):
     traced = cli("trace", folder, "--prompts", "p.jsonl", "--json").json
     census = cli("inspect", folder, "--prompts", "p.jsonl", "--tokens", 64, "--json").json
     for head, inspected in zip(traced["heads"], census["heads"], strict=True):
-        assert head == {"id": inspected["id"]} | {
-            key: inspected["scores"][key] for key in ("direct_effect", "patch_effect")
-        }
+        assert all(head[key] == inspected["scores"][key] for key in ("direct_effect", "patch_effect"))
     assert "Patch effect" in cli("trace", folder, "--prompts", "p.jsonl").out
     assert "<td>L0H0</td>" in manyheads.trace(folder, prompts="p.jsonl")._repr_html_()
     (tmp_path / "p.jsonl").write_text(lines + '{"prompt": "It"}\n')

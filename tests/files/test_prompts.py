@@ -1,6 +1,9 @@
 import json
 
+import pandas
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from manyheads.errors import ManyheadsError
 from manyheads.files.prompts import Prompt, read_prompts
@@ -36,7 +39,11 @@ def test_answers_keep_their_leading_spaces(file, name, content):
     [
         ('{"prompt": "a", "answer": "b"}', "has no field 'wrong'"),
         ('{"prompt": "", "answer": "b", "wrong": "c"}', "'prompt' is empty"),
-        ('{"prompt": "a", "answer": ["b"], "wrong": "c"}', "holds a list"),
+        ('{"prompt": "a", "answer": [["b"]], "wrong": "c"}', "holds a list"),
+        ('{"prompt": "a", "answer": [], "wrong": "c"}', "is empty"),
+        ('{"prompt": "a", "answer": ["b", "c"], "wrong": ["c"]}', "are both 'c'"),
+        ('{"prompt": "a", "corrupted": "d", "answer": "b", "wrong": "c"}', "'corrupted' and no 'corrupt'"),
+        ('{"prompt": "a", "messages": [], "answer": "b", "wrong": "c"}', "keep one"),
         ('{"prompt": "a", "answer": "b", "wrong": "b"}', "are both 'b'"),
         ('"a"', "has no field 'prompt'"),
         ('{"prompt": ', "not valid JSON"),
@@ -51,3 +58,24 @@ def test_a_malformed_line_is_refused_by_its_number(file, second, cause):
 def test_other_sources_are_refused(source):
     with pytest.raises(ManyheadsError, match="prompt, answer and wrong"):
         read_prompts(source)
+
+
+def test_a_column_that_goes_unused_is_named(file):
+    [prompt] = read_prompts(file("a.csv", "prompt,answer,wrong,template\na,b,c,ABBA\n"))
+    assert "'template'" in prompt.notes[0]
+
+
+WORDS = st.text("abcé東,\"' ", min_size=1, max_size=5).map(lambda text: f"x{text}")
+CHATS = st.lists(st.fixed_dictionaries({"role": st.just("user"), "content": WORDS}), min_size=1, max_size=2)
+
+
+@settings(max_examples=15)
+@given(prompt=WORDS | CHATS, answers=st.lists(WORDS, min_size=2, max_size=4, unique=True))
+def test_lists_and_chats_are_read_back_from_every_form(tmp_path_factory, prompt, answers):
+    rows = [{"prompt": prompt, "answer": answers[1:], "wrong": answers[0]}]
+    expected = [Prompt(prompt if isinstance(prompt, str) else tuple(prompt), tuple(answers[1:]), answers[0])]
+    folder, frame = tmp_path_factory.mktemp("prompts"), pandas.DataFrame(rows)
+    frame.to_csv(folder / "a.csv", index=False)
+    frame.to_json(folder / "a.jsonl", orient="records", lines=True)
+    for source in (rows, frame, folder / "a.csv", folder / "a.jsonl"):
+        assert read_prompts(source) == expected

@@ -1,89 +1,30 @@
 """`manyheads.trace`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from manyheads.analysis.tracing.effects import Effects, trace_effects
-from manyheads.api.result import Result
+from manyheads.analysis.tracing.circuit import find_circuit
+from manyheads.analysis.tracing.effects import trace_effects
+from manyheads.analysis.tracing.shown import position_labels, show_prompts
+from manyheads.analysis.tracing.task import Metric
+from manyheads.api.traced import Trace
 from manyheads.data.prompts import tokenize_prompts
 from manyheads.data.tokenizing import Tokenizing
-from manyheads.files.prompts import Prompt, read_prompts
-from manyheads.heads import HeadId, parse_head, require_known
+from manyheads.errors import ManyheadsError
+from manyheads.files.prompts import Prompt, read_prompts, require_corrupt
+from manyheads.models.hooks.graph import Decoder
 from manyheads.models.loading import LoadOptions
+from manyheads.models.model import HookedModel
 from manyheads.models.opening import ModelSource, open_model
-from manyheads.report.tables import html_table
 
-PromptSource = str | PathLike[str] | Sequence[Mapping[str, str]]
+__all__ = ["PromptSource", "Trace", "given_prompts", "trace"]
 
-_SHOWN = 20
+PromptSource = str | PathLike[str] | Sequence[Mapping[str, Any]]
 
-
-@dataclass(frozen=True)
-class TracedHead:
-    id: str
-    direct_effect: float | None
-    patch_effect: float | None
-
-
-class Trace(Result):
-    """Each head's effect on the right answer's logit less the wrong one's. `trace["L9H9"]` is one head."""
-
-    def __init__(
-        self, model: str, ids: list[HeadId], prompts: int, effects: Effects, notes: list[str]
-    ) -> None:
-        self.model = model
-        self.prompts = prompts
-        self.accuracy = effects.accuracy
-        self.logit_difference = effects.logit_difference
-        self.corrupt_logit_difference = effects.corrupt_logit_difference
-        self._heads = {id: TracedHead(str(id), effects.direct.get(id), effects.patched.get(id)) for id in ids}
-        self.heads = list(self._heads.values())
-        self.notes = notes + effects.notes
-
-    def __getitem__(self, head: str) -> TracedHead:
-        wanted = parse_head(head)
-        require_known([wanted], list(self._heads))
-        return self._heads[wanted]
-
-    def __repr__(self) -> str:
-        return f"<Trace of {len(self.heads)} heads of {self.model} on {self.prompts} prompts>"
-
-    def _repr_html_(self) -> str:
-        return html_table(*summary(self))
-
-    def _fields(self) -> dict[str, Any]:
-        return {
-            "model": self.model,
-            "prompts": self.prompts,
-            "accuracy": self.accuracy,
-            "logit_difference": self.logit_difference,
-            "corrupt_logit_difference": self.corrupt_logit_difference,
-            "heads": [vars(head) for head in self.heads],
-            "notes": self.notes,
-        }
-
-
-def summary(traced: Trace) -> tuple[list[str], list[list[str]], list[str]]:
-    """The header, rows and notes of a table of the heads with the largest effects, of either sign."""
-    effects = {head.id: (head.direct_effect, head.patch_effect) for head in traced.heads}
-    largest = sorted(effects, key=lambda head: -max(abs(effect or 0) for effect in effects[head]))[:_SHOWN]
-    rows = [[head, *("" if size is None else f"{size:+.3f}" for size in effects[head])] for head in largest]
-    overall = (
-        f"The right answer leads by {traced.logit_difference:.2f} logits, and wins on {traced.accuracy:.0%} of the "
-        "prompts. "
-    )
-    if traced.corrupt_logit_difference is None:
-        overall += "Add a `corrupt` field for patch effects."
-    else:
-        overall += f"On the corrupted prompts it leads by {traced.corrupt_logit_difference:.2f}."
-    return ["Head", "Direct effect", "Patch effect"], rows, [overall, *traced.notes]
-
-
-def given_prompts(prompts: PromptSource) -> list[Prompt]:
-    return read_prompts(Path(prompts) if isinstance(prompts, str | PathLike) else prompts)
+_KEPT_EDGES = 1000
 
 
 def trace(
@@ -91,16 +32,60 @@ def trace(
     *,
     prompts: PromptSource,
     tokenizer: Any = None,
+    metric: Metric | None = None,
+    by_position: bool = False,
+    edges: bool = False,
+    keep_edges: int | None = None,
     bos: bool = True,
+    seed: int = 0,
+    encoding: str | None = None,
+    revision: str | None = None,
     device: str = "auto",
     dtype: str = "auto",
     trust_remote_code: bool = False,
 ) -> Trace:
-    """Find the heads behind a task.
+    """Find the heads behind a task and, with `edges`, the circuit that they form.
 
-    `prompts` is a file, or a list of dicts, with `prompt`, `answer`, `wrong` and, for patching, `corrupt`.
+    `prompts` is a file, or a list of dicts, with `prompt` or `messages`, `answer`, `wrong` and, for patching,
+    `corrupt`. `metric(last_logits, rows)` gives one number a row, and takes the place of the answers. `by_position`
+    also patches one position at a time. The circuit has `keep_edges` edges, 1,000 by default, which are chosen on
+    half of the prompts and tested on the rest; `seed` decides the halves.
     """
-    rows = given_prompts(prompts)
-    with open_model(model, tokenizer, LoadOptions(device, dtype, trust_remote_code)) as hooked:
-        tokenized, notes = tokenize_prompts(Tokenizing(hooked, bos), rows)
-        return Trace(hooked.name, hooked.heads, len(rows), trace_effects(hooked, tokenized), notes)
+    if metric is not None and not callable(metric):
+        raise ManyheadsError(f"metric is a function of the last logits and the rows, not {metric!r}")
+    if keep_edges is not None and (not isinstance(keep_edges, Integral) or keep_edges < 0):
+        raise ManyheadsError(f"--keep-edges is a whole number of edges, 0 or more, not {keep_edges!r}")
+    edges = edges or keep_edges is not None
+    rows = given_prompts(prompts, encoding, with_answers=metric is None)
+    require_corrupt(rows, edges=edges, by_position=by_position)
+
+    load_options = LoadOptions(device, dtype, trust_remote_code, revision=revision)
+    with open_model(model, tokenizer, load_options) as hooked:
+        tokenizing = Tokenizing(hooked, bos)
+        decoder = _decoder_for_edges(hooked) if edges else None
+        tokenized, notes = tokenize_prompts(tokenizing, rows)
+        circuit = None
+        shown = []
+        if decoder:
+            size = _KEPT_EDGES if keep_edges is None else int(keep_edges)
+            circuit = find_circuit(decoder, tokenized, metric, size, seed)
+            shown = show_prompts(hooked, [tokenized[index] for index in circuit.measured_on], circuit.heads)
+        effects = trace_effects(hooked, tokenized, metric, by_position=by_position)
+        tokens = position_labels(hooked, tokenized) if by_position else []
+        return Trace(
+            hooked.name, effects, tokens, circuit, shown, hooked.notes + notes, inputs=[model, prompts]
+        )
+
+
+def given_prompts(
+    prompts: PromptSource, encoding: str | None = None, *, with_answers: bool = True
+) -> list[Prompt]:
+    source = Path(prompts) if isinstance(prompts, str | PathLike) else prompts
+    return read_prompts(source, encoding, with_answers=with_answers)
+
+
+def _decoder_for_edges(hooked: HookedModel) -> Decoder:
+    try:
+        return Decoder(hooked, "--edges")
+    except ManyheadsError as error:
+        raise ManyheadsError(f"{error}. Leave out --edges for each head's effects") from None

@@ -107,9 +107,11 @@ class _Reader(Mapping[HeadId, Weights]):
         return len(self._layers)
 
 
-def weights(model: ModelSource, *, trust_remote_code: bool = False) -> Mapping[str, Weights]:
+def weights(
+    model: ModelSource, *, revision: str | None = None, trust_remote_code: bool = False
+) -> Mapping[str, Weights]:
     """Each head's weights by its id, whatever the family's layout: `weights(model)["L5H5"].W_Q`."""
-    options = LoadOptions(trust_remote_code=trust_remote_code)
+    options = LoadOptions(trust_remote_code=trust_remote_code, revision=revision)
     hooked = hooked_model(model, None, options, needs_text=False)
     require_weights(hooked, "weights")
     return ByHead(_Reader(hooked.layers))

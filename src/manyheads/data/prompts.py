@@ -1,111 +1,273 @@
-"""Prompts as tokens, with the two logits that each one compares."""
+"""Prompts as tokens, with the answers that each one compares, and notes on whatever looks unmeant."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
+from manyheads.data.answers import Continued, Tokens, agreement, continued
 from manyheads.data.corpus import label_number
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
-from manyheads.files.prompts import Prompt
+from manyheads.files.prompts import Chat, Prompt
 from manyheads.models.batch import Example
 from manyheads.models.kinds import LANGUAGE_MODELS, Kind
 
-_SEVERAL_TOKENS = "Answers of several tokens are compared at the first token in which they differ"
+_SEVERAL_TOKENS = "An answer of several tokens counts by the probability of all of them"
+_MIXED_LISTS = "Since other rows have lists of answers, a row with one answer is measured in probability too"
+_NESTED = "One answer in the lists begins another, so the probability of the longer is counted twice"
 _NO_SPACE = (
-    "An answer follows the prompt's last word with no space, which makes it another token than ' word'"
+    "An answer follows the prompt's last word with no space, so it is scored as the end of that word, "
+    "and not as ' word'"
 )
+_UNLIKE_SPACES = (
+    "Some answers start with a space and some do not, so they differ in more than the word; "
+    "give `answer` and `wrong` the same leading space"
+)
+_PROMPT_SPACE = (
+    "A prompt ends in a space, which most tokenizers join to the next word; it is safer to move the space to the "
+    "start of each answer"
+)
+_SPACE_MOVED = (
+    "A prompt ends in a space, which was scored as the start of each answer, since it is one token with it"
+)
+_ANSWER_SPACE = "An answer ends in a space or a line break, which is scored as a part of it"
+_MERGED = "An answer and the end of its prompt make one token when they are written together"
+_SAME = "A corrupted prompt has the same tokens as the clean one, so patching it changes nothing"
 _UNEQUAL = "A corrupted prompt of another length is aligned with the clean one at both ends"
 _NO_CORRUPT = "Patch effects leave out the prompts that have no corrupted form"
+
+# One token or label; or alternatives, each a run of tokens. There are none under a metric of the user's.
+Answer = int | tuple[Tokens, ...]
 
 
 @dataclass(frozen=True)
 class TokenizedPrompt:
     example: Example
     position: int  # of the prediction, in the decoder if there is one; a classifier has no use for it
-    answer: int
-    wrong: int
+    answer: Answer
+    wrong: Answer
     corrupt: "TokenizedPrompt | None" = None
+    in_probability: bool = False  # its answers are summed probabilities, and not logits or log-probabilities
+    row: Any = None  # as the user gave it
+
+    @property
+    def answers(self) -> tuple[Tokens, ...]:
+        return ((self.answer,),) if isinstance(self.answer, int) else self.answer
+
+    @property
+    def wrongs(self) -> tuple[Tokens, ...]:
+        return ((self.wrong,),) if isinstance(self.wrong, int) else self.wrong
+
+    @property
+    def shared_prefix(self) -> int:
+        """The tokens before the first difference from the corrupted prompt. The last token never counts."""
+        clean, corrupt = self.example, (self.corrupt or self).example
+        return min(agreement(clean.ids, corrupt.ids), len(clean) - 1, len(corrupt) - 1)
 
 
 def tokenize_prompts(
     tokenizing: Tokenizing, prompts: Sequence[Prompt]
 ) -> tuple[list[TokenizedPrompt], list[str]]:
     """The tokenized prompts, and notes on how they were read."""
-    hooked = tokenizing.hooked
-    if hooked.kind not in (*LANGUAGE_MODELS, Kind.CLASSIFIER):
-        raise ManyheadsError(
-            f"tracing compares the logits of two tokens or labels, and {hooked.name} is a {hooked.kind}; "
-            "use rank for it"
-        )
-    if hooked.untrained:
-        raise ManyheadsError(f"tracing needs the model's predictions, but {hooked.untrained}")
+    _require_logits(tokenizing, with_answers=bool(prompts[0].answers))
+    any_lists = any(map(_has_lists, prompts))
+    any_corrupt = any(prompt.corrupt for prompt in prompts)
     tokenized = []
     noted_rows = defaultdict(list)
     for prompt in prompts:
-        answer = _answer_tokens(tokenizing, prompt, "answer")
-        wrong = _answer_tokens(tokenizing, prompt, "wrong")
-        shared = answer[: agreement(answer, wrong)]
-        if shared in (answer, wrong):
-            raise ManyheadsError(
-                f"{prompt.where}: the tokens of {prompt.answer!r} and {prompt.wrong!r} never differ, since they are "
-                "equal or one begins the other; change one"
-            )
-        compared = answer[len(shared)], wrong[len(shared)]
-        example, position = _model_input(tokenizing, prompt, "prompt", shared)
-        corrupt = None
-        if prompt.corrupt:
-            corrupt = TokenizedPrompt(*_model_input(tokenizing, prompt, "corrupt", shared), *compared)
-        tokenized.append(TokenizedPrompt(example, position, *compared, corrupt))
-        if max(len(answer), len(wrong)) > 1:
-            noted_rows[_SEVERAL_TOKENS].append(prompt.where)
-        if hooked.kind == Kind.CAUSAL and _lacks_space(tokenizing, prompt):
-            noted_rows[_NO_SPACE].append(prompt.where)
-        if corrupt is not None and len(corrupt.example) != len(example):
-            noted_rows[_UNEQUAL].append(prompt.where)
-        if corrupt is None and any(other.corrupt for other in prompts):
-            noted_rows[_NO_CORRUPT].append(prompt.where)
-    return tokenized, [_note(remark, *rows) for remark, rows in noted_rows.items()]
+        remarks: list[str] = []
+        tokenized.append(_tokenize(tokenizing, prompt, any_lists, remarks))
+        if any_lists and not _has_lists(prompt):
+            remarks.append(_MIXED_LISTS)
+        if any_corrupt and not prompt.corrupt:
+            remarks.append(_NO_CORRUPT)
+        for remark in remarks:
+            noted_rows[remark].append(prompt.where)
+    reading_notes = dict.fromkeys(note for prompt in prompts for note in prompt.notes)
+    return tokenized, [*reading_notes, *(_note(remark, *rows) for remark, rows in noted_rows.items())]
+
+
+def _has_lists(prompt: Prompt) -> bool:
+    return bool(prompt.answers) and (isinstance(prompt.answer, tuple) or isinstance(prompt.wrong, tuple))
 
 
 def _note(remark: str, first: str, *others: str) -> str:
     return f"{remark} ({first} and {len(others)} more)." if others else f"{remark} ({first})."
 
 
-def agreement(first: Sequence[int], second: Sequence[int]) -> int:
-    """The number of tokens with which both begin."""
-    differing = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
-    return next(differing, min(len(first), len(second)))
-
-
-def _answer_tokens(tokenizing: Tokenizing, prompt: Prompt, field: str) -> list[int]:
-    hooked, text = tokenizing.hooked, getattr(prompt, field)
-    if hooked.kind == Kind.CLASSIFIER:
-        return [label_number(hooked, text, prompt.where)]
-    tokens = tokenizing.token_ids(text)
-    if hooked.kind == Kind.CAUSAL:
-        # Some tokenizers read a text's first word unlike the same word later on.
-        start, joined = tokenizing.token_ids(prompt.prompt), tokenizing.token_ids(prompt.prompt + text)
-        tokens = joined[len(start) :] if joined[: len(start)] == start else tokens
-    unknown = tokenizing.tokenizer.unk_token_id
-    if not tokens or (unknown in tokens and tokenizing.tokenizer.unk_token not in text):
-        raise ManyheadsError(
-            f"{prompt.where}: the tokenizer has no token for the {field} {text!r}; change it"
+def _require_logits(tokenizing: Tokenizing, with_answers: bool) -> None:
+    hooked = tokenizing.hooked
+    gives_one_row = hooked.kind in (Kind.MULTI_LABEL, Kind.REGRESSOR)
+    if hooked.kind not in (*LANGUAGE_MODELS, Kind.CLASSIFIER) and (with_answers or not gives_one_row):
+        advice = (
+            "pass metric= in Python" if gives_one_row else "use inspect, without prompts, to see its heads"
         )
-    if hooked.kind == Kind.MASKED and len(tokens) > 1:
         raise ManyheadsError(
-            f"{prompt.where}: the {field} {text!r} is {len(tokens)} tokens, and a mask stands for one; "
-            "choose a word of one token"
+            f"tracing compares the logits of two tokens or labels, and {hooked.name} is a {hooked.kind}; {advice}"
         )
-    return tokens
+    if hooked.untrained:
+        raise ManyheadsError(f"tracing needs the model's predictions, but {hooked.untrained}")
 
 
-def _model_input(tokenizing: Tokenizing, prompt: Prompt, field: str, begun: list[int]) -> tuple[Example, int]:
+def _tokenize(
+    tokenizing: Tokenizing, prompt: Prompt, in_probability: bool, remarks: list[str]
+) -> TokenizedPrompt:
+    texts = [_as_text(tokenizing, form, prompt.where) for form in (prompt.prompt, prompt.corrupt) if form]
+    read = _with_answers(tokenizing, prompt, texts)
+    endings = read[0].endings
+    _check_answers(tokenizing, prompt, endings)
+    remarks += _spacing_remarks(tokenizing, prompt, texts, read[0])
+
+    answers = tuple(dict.fromkeys(endings[: len(prompt.answers)]))
+    wrongs = tuple(dict.fromkeys(endings[len(prompt.answers) :]))
+    if any(len(ending) > 1 for ending in endings):
+        remarks.append(_SEVERAL_TOKENS)
+    beginnings = {ending[:length] for ending in endings for length in range(1, len(ending))}
+    if beginnings & set(endings):
+        remarks.append(_NESTED)
+    answer: Answer = answers
+    wrong: Answer = wrongs
+    shared: Tokens = ()
+    if endings and not in_probability:
+        # The tokens that both begin with cancel, so they join the prompt.
+        shared = answers[0][: agreement(answers[0], wrongs[0])]
+        if shared in (answers[0], wrongs[0]):
+            raise ManyheadsError(
+                f"{prompt.where}: the tokens of {prompt.answer!r} and {prompt.wrong!r} never differ, since "
+                "one begins the other; end both with the text that follows, such as a full stop"
+            )
+        answer, wrong = (_simplest(tokens[len(shared) :]) for tokens in (answers[0], wrongs[0]))
+
+    forms = []
+    for field, text in zip(("prompt", "corrupt"), read, strict=False):
+        example, position = _model_input(tokenizing, prompt, field, text, shared)
+        forms.append(TokenizedPrompt(example, position, answer, wrong, None, in_probability, prompt.row))
+    if len(forms) == 1:
+        return forms[0]
+    clean, corrupt = forms
+    if len(corrupt.example) != len(clean.example):
+        remarks.append(_UNEQUAL)
+    if corrupt.example == clean.example:
+        remarks.append(_SAME)
+    return replace(clean, corrupt=corrupt)
+
+
+def _simplest(tokens: Tokens) -> Answer:
+    return tokens[0] if len(tokens) == 1 else (tokens,)
+
+
+def _as_text(tokenizing: Tokenizing, form: str | Chat, where: str) -> str:
+    """A chat ends where the assistant is about to write, or is in the middle of writing."""
+    if isinstance(form, str):
+        return form
+    if tokenizing.tokenizer.chat_template is None:
+        raise ManyheadsError(
+            f"{where} is a chat, and {tokenizing.hooked.name} has no chat template; write it as a text in 'prompt'"
+        )
+    begun = form[-1]["role"] == "assistant"
+    try:
+        return tokenizing.tokenizer.apply_chat_template(
+            list(form), tokenize=False, add_generation_prompt=not begun, continue_final_message=begun
+        )
+    except Exception as error:  # a template may raise anything
+        raise ManyheadsError(f"{where}: the model's chat template refuses these messages: {error}") from error
+
+
+def _with_answers(tokenizing: Tokenizing, prompt: Prompt, texts: Sequence[str]) -> list[Continued]:
+    """The clean text and any corrupted one. Both are scored on the clean one's answer tokens."""
+    hooked = tokenizing.hooked
+    answers = [*prompt.answers, *prompt.wrongs]
+    if hooked.kind != Kind.CAUSAL:
+        endings: list[Tokens]
+        if hooked.kind == Kind.CLASSIFIER:
+            endings = [(label_number(hooked, answer, prompt.where),) for answer in answers]
+        else:
+            endings = [tuple(tokenizing.token_ids(answer)) for answer in answers]
+        return [Continued(tokenizing.token_ids(text), endings) for text in texts]
+    read = [continued(tokenizing, text, answers, may_shorten=True) for text in texts]
+    if read[0].endings == read[-1].endings:
+        return read
+    if texts[0].endswith(" ") != texts[1].endswith(" "):
+        raise ManyheadsError(
+            f"{prompt.where}: only one of the prompt and the corrupt ends in a space, so the answers would be other "
+            "tokens after each; delete the space, and start each answer with one"
+        )
+    return [continued(tokenizing, text, answers, may_shorten=False) for text in texts]
+
+
+def _check_answers(tokenizing: Tokenizing, prompt: Prompt, endings: Sequence[Tokens]) -> None:
+    tokenizer, kind = tokenizing.tokenizer, tokenizing.hooked.kind
+    for text, tokens in zip([*prompt.answers, *prompt.wrongs], endings, strict=True):
+        unknown = (
+            kind in LANGUAGE_MODELS and tokenizer.unk_token_id in tokens and tokenizer.unk_token not in text
+        )
+        if unknown or not tokens:
+            raise ManyheadsError(f"{prompt.where}: the tokenizer has no token for {text!r}; change it")
+        if kind == Kind.MASKED and len(tokens) > 1:
+            raise ManyheadsError(
+                f"{prompt.where}: {text!r} is {len(tokens)} tokens, and a mask stands for one; "
+                "choose a word of one token"
+            )
+    for text, tokens in zip(prompt.answers, endings, strict=False):
+        if tokens in endings[len(prompt.answers) :]:
+            raise ManyheadsError(
+                f"{prompt.where}: {text!r} has the same tokens as a wrong answer; change one"
+            )
+
+
+def _spacing_remarks(
+    tokenizing: Tokenizing, prompt: Prompt, texts: Sequence[str], clean: Continued
+) -> list[str]:
+    kind = tokenizing.hooked.kind
+    if kind not in LANGUAGE_MODELS:
+        return []
+    answers = [*prompt.answers, *prompt.wrongs]
+    bare = [answer for answer in answers if answer[0].isalnum()]
+    remarks = []
+    # A list may well hold both spellings of a word. Then each side has one with the space.
+    spaced = [any(answer[0] == " " for answer in side) for side in (prompt.answers, prompt.wrongs)]
+    space_matters = kind == Kind.CAUSAL or any(
+        tokenizing.token_ids(answer) != tokenizing.token_ids(f" {answer}") for answer in bare
+    )
+    if bare and space_matters and spaced[0] != spaced[1]:
+        remarks.append(_UNLIKE_SPACES)
+    if any(answer[-1].isspace() for answer in answers):
+        remarks.append(_ANSWER_SPACE)
+    mask_starts_word = kind == Kind.MASKED and f" {tokenizing.tokenizer.mask_token}" in texts[0]
+    if mask_starts_word and space_matters and not any(spaced):
+        remarks.append(_NO_SPACE)
+    if kind != Kind.CAUSAL:
+        return remarks
+
+    if texts[0].endswith(" ") and len(clean.context) < len(tokenizing.token_ids(texts[0])):
+        remarks.append(_SPACE_MOVED)
+    elif any(text.endswith(" ") for text in texts):
+        remarks.append(_PROMPT_SPACE)
+    elif any(_lacks_space(texts[0][-1], answer[0]) for answer in bare) and not all(spaced):
+        remarks.append(_NO_SPACE)
+    elif clean.merges:
+        remarks.append(_MERGED)
+    return remarks
+
+
+def _lacks_space(last: str, first: str) -> bool:
+    """Whether a writer would put a space between these. Numbers run on, and so do scripts from Thai onwards."""
+    if max(last, first) >= "\u0e00":
+        return False
+    return last.isalpha() or (first.isalpha() and (last.isdigit() or last in ".,:;?!"))
+
+
+def _model_input(
+    tokenizing: Tokenizing, prompt: Prompt, field: str, text: Continued, begun: Tokens
+) -> tuple[Example, int]:
     hooked, tokenizer = tokenizing.hooked, tokenizing.tokenizer
-    ids = tokenizing.encode(getattr(prompt, field)).ids
-    example, position = Example(ids), 0
+    # A chat template writes its own special tokens.
+    ids = tokenizing.with_probe_specials(text.context) if isinstance(prompt.prompt, str) else text.context
+    example = Example(ids, tokenizing.segments(ids))
+    position = 0
     if hooked.kind == Kind.CAUSAL:
-        example = Example(ids + begun)
+        example = Example([*ids, *begun])
         position = len(example) - 1
     elif hooked.kind == Kind.SEQ2SEQ:
         written = [hooked.decoder_start_id, *tokenizing.probe_specials[0], *begun]
@@ -117,16 +279,11 @@ def _model_input(tokenizing: Tokenizing, prompt: Prompt, field: str, begun: list
                 f"{prompt.where}: the {field} must hold {tokenizer.mask_token} once, where the answer goes"
             )
         position = ids.index(tokenizer.mask_token_id)
-    length = max(len(example), position + 1)
+    longest_answer = max(map(len, text.endings), default=1) - len(begun)
+    length = max(len(example), position + longest_answer)
     if not ids or length > hooked.context:
         raise ManyheadsError(
             f"{prompt.where}: the {field} has {length:,} tokens, and this model takes 1 to {hooked.context:,}; "
             "change its length"
         )
     return example, position
-
-
-def _lacks_space(tokenizing: Tokenizing, prompt: Prompt) -> bool:
-    seam = prompt.prompt[-1] + prompt.answer[0]
-    space_matters = tokenizing.token_ids(prompt.answer) != tokenizing.token_ids(f" {prompt.answer}")
-    return seam.isascii() and seam.isalpha() and space_matters

@@ -1,28 +1,22 @@
-"""Each head's part in preferring a right answer to a wrong one: directly, and by patching (Wang et al. 2022)."""
+"""Each head's and MLP's part in a task, prompt by prompt: directly, and by patching (Wang et al. 2022)."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
-from itertools import islice
-from operator import attrgetter
+from dataclasses import dataclass, field
 
 import torch
-from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Tensor
 
-from manyheads.analysis.reduction import batched, by_head, require_heads
-from manyheads.analysis.sweep import Trial, sweep
-from manyheads.data.prompts import TokenizedPrompt, agreement
+from manyheads.analysis.reduction import require_heads
+from manyheads.analysis.tracing.direct import attribute
+from manyheads.analysis.tracing.patching import patch_effects
+from manyheads.analysis.tracing.task import Metric, PromptBatch, group_prompts, metric_name, node_names
+from manyheads.data.prompts import TokenizedPrompt
 from manyheads.errors import ManyheadsError
 from manyheads.heads import HeadId
 from manyheads.models.batch import Batch
-from manyheads.models.hooks.sites import add_hook, recording
-from manyheads.models.kinds import LANGUAGE_MODELS
 from manyheads.models.layers import Layer
-from manyheads.models.model import HookedModel, require_finite
-from manyheads.models.weights.norms import Norm, Streams, output_norm
-from manyheads.models.weights.views import matrix_of, require_weights
+from manyheads.models.model import HookedModel
+from manyheads.models.weights.views import require_weights
 from manyheads.progress import track
 
 _ENCODER_HEADS = "Encoder heads reach the logits only through cross-attention, so they have no direct effect."
@@ -30,149 +24,128 @@ _POST_NORM = (
     "Direct effects are approximate here: they pass every later norm with its divisor held fixed, and the "
     "task head by its gradient."
 )
+_BY_GRADIENT = (
+    "Direct effects pass the metric by its gradient, so they add up only if it is linear in the logits."
+)
+_NO_GRADIENT = "Only patching was measured: direct effects need a metric that torch can differentiate."
 
 
-@dataclass(frozen=True)
+@dataclass
 class Effects:
-    """Means over the prompts, in logits. A head is absent where its effect cannot be measured."""
+    """Tensors run over the prompts, in their order, with NaN for one that has no corrupted form.
 
-    logit_difference: float
-    accuracy: float
-    corrupt_logit_difference: float | None
-    direct: dict[HeadId, float]
-    patched: dict[HeadId, float]
-    notes: list[str]
+    The mappings go by the name of a head or MLP, which is absent where its effect cannot be measured.
+    """
+
+    metric: str
+    heads: list[HeadId]
+    mlps: list[str]
+    values: Tensor
+    corrupt_values: Tensor | None = None
+    direct_by_prompt: dict[str, Tensor] = field(default_factory=dict)
+    patch_by_prompt: dict[str, Tensor] = field(default_factory=dict)
+    positions: list[int] = field(default_factory=list)  # counted back from the end: -1 is the last token
+    patch_by_position: dict[str, Tensor] = field(default_factory=dict)  # means over the prompts
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def direct(self) -> dict[HeadId, float]:
+        return self._head_means(self.direct_by_prompt)
+
+    @property
+    def patched(self) -> dict[HeadId, float]:
+        return self._head_means(self.patch_by_prompt)
+
+    def _head_means(self, by_prompt: dict[str, Tensor]) -> dict[HeadId, float]:
+        return {head: by_prompt[str(head)].nanmean().item() for head in self.heads if str(head) in by_prompt}
 
 
-def trace_effects(hooked: HookedModel, prompts: Sequence[TokenizedPrompt]) -> Effects:
+def trace_effects(
+    hooked: HookedModel,
+    prompts: Sequence[TokenizedPrompt],
+    metric: Metric | None = None,
+    *,
+    by_position: bool = False,
+) -> Effects:
     require_heads(hooked)
-    corruptible = [prompt for prompt in prompts if prompt.corrupt]
-    notes = []
-    try:
-        require_weights(hooked, "a direct effect")
-    except ManyheadsError as error:
-        if not corruptible:
-            raise
-        notes.append(f"Only patching was measured: {error}.")
-    readable = not notes
-    totals: dict[Layer, Tensor] = {}
-    differences = []
-    for batch, rows in track(batched(hooked, prompts, attrgetter("example")).items(), "Direct effects"):
-        if readable:
-            found, effects = direct_effects(hooked, batch, rows)
-            totals |= {layer: totals.get(layer, 0) + effect.sum(0) for layer, effect in effects.items()}
-        else:
-            found = logit_differences(hooked, batch, rows)
-        differences += found.tolist()
-    if readable and hooked.has_decoder:
-        notes.append(_ENCODER_HEADS)
-    if readable and not hooked.layers[-1].pre_norm:
-        notes.append(_POST_NORM)
-    patched, corrupt_difference = _patch_effects(hooked, corruptible) if corruptible else ({}, None)
-    return Effects(
-        sum(differences) / len(prompts),
-        sum(difference > 0 for difference in differences) / len(prompts),
-        corrupt_difference,
-        by_head({layer: total / len(prompts) for layer, total in totals.items()}),
-        patched,
-        notes,
-    )
-
-
-def logit_differences(
-    hooked: HookedModel, batch: Batch, prompts: Sequence[TokenizedPrompt]
-) -> Float[Tensor, " batch"]:
-    rows = range(len(prompts))
-    positions = None
-    if hooked.kind in LANGUAGE_MODELS:
-        positions = torch.zeros_like(batch.queries(hooked.layers[-1])[1], device=hooked.device)
-        positions[rows, [prompt.position for prompt in prompts]] = True
-    logits = hooked.outputs(batch, positions)
-    right = logits[rows, [prompt.answer for prompt in prompts]]
-    return right - logits[rows, [prompt.wrong for prompt in prompts]]
+    if by_position and hooked.has_decoder:
+        raise ManyheadsError(
+            "an encoder-decoder has two sequences, so its effects have no one position; leave out --by-position"
+        )
+    mlps = [name for layer in hooked.layers for name in node_names(layer)[len(layer.head_ids) :]]
+    values = torch.zeros(len(prompts), dtype=torch.float64)
+    effects = Effects(metric_name(prompts, metric), hooked.heads, mlps, values)
+    _add_direct_effects(effects, hooked, prompts, metric)
+    if any(prompt.corrupt for prompt in prompts):
+        _add_patch_effects(effects, hooked, prompts, metric, by_position)
+    elif not effects.direct_by_prompt:
+        raise ManyheadsError(
+            "direct effects need a metric that torch can differentiate; compute it from the logits in torch, "
+            "or add a `corrupt` field for patch effects"
+        )
+    return effects
 
 
 def direct_effects(
     hooked: HookedModel, batch: Batch, prompts: Sequence[TokenizedPrompt]
-) -> tuple[Float[Tensor, " batch"], dict[Layer, Float[Tensor, "batch heads"]]]:
-    """The logit differences, and what each head adds to them along the residual stream alone."""
-    streams = Streams(hooked)
-    stream_norms = streams.norms[hooked.has_decoder]
-    layers = [layer for layer in hooked.live_layers if layer.in_decoder == hooked.has_decoder]
-    divisors: dict[Norm, Tensor] = {}
-    final_stream: list[Tensor] = []
-
-    def keep_divisor(norm: Norm, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        divisors[norm] = norm.divisor(inputs[0]).view(len(prompts), -1, 1)
-
-    def start_graph(_: nn.Module, __: object, output: Tensor) -> Tensor:
-        final_stream.append(output.detach().requires_grad_())
-        return final_stream[0]
-
-    # The gradient through the task head alone serves every family: it is the unembedding, wherever that is linear.
-    with ExitStack() as hooks, torch.enable_grad(), recording(layers, "z") as outputs:
-        for norm in (*stream_norms, *map(output_norm, layers)):
-            if norm.module is not None:
-                hooks.enter_context(norm.module.register_forward_pre_hook(partial(keep_divisor, norm)))
-        last_module = streams.end(hooked.has_decoder).norm.module or hooked.layers[-1].block
-        hooks.enter_context(last_module.register_forward_hook(start_graph))
-        differences = logit_differences(hooked, batch, prompts)
-        direction = torch.autograd.grad(differences.sum(), final_stream[0])[0].float()
-
-    effects = {}
-    direction = direction.view(len(prompts), -1, hooked.d_model)
-    for layer in reversed(layers):
-        while len(stream_norms) > streams.depth(layer):
-            norm = stream_norms[-1]
-            stream_norms = stream_norms[:-1]
-            direction = norm.folded(direction) / divisors[norm].to(direction.device)
-        direction = direction.to(layer.device)
-        norm = output_norm(layer)
-        at_z = (norm.folded(direction) / divisors.get(norm, 1)) @ matrix_of(layer.out).float().T
-        effects[layer] = (at_z.view_as(outputs[layer]) * outputs[layer]).sum((1, 3))
-        require_finite(effects[layer], "direct effects")
-    return differences.detach(), effects
+) -> tuple[Tensor, dict[Layer, Tensor]]:
+    values, effects = attribute(PromptBatch(hooked, prompts))
+    return values, {layer: effects[layer][:, : len(layer.head_ids)] for layer in effects if layer.head_ids}
 
 
-def _patch_effects(
-    hooked: HookedModel, prompts: Sequence[TokenizedPrompt]
-) -> tuple[dict[HeadId, float], float]:
-    """What each head's patch takes from the logit difference, and the corrupted prompts' own difference."""
-    batches = batched(hooked, prompts, attrgetter("example"))
-    corrupt_differences = []
+def _add_direct_effects(
+    effects: Effects, hooked: HookedModel, prompts: Sequence[TokenizedPrompt], metric: Metric | None
+) -> None:
+    readable = True
+    try:
+        require_weights(hooked, "a direct effect")
+    except ManyheadsError as error:
+        if not any(prompt.corrupt for prompt in prompts):
+            raise ManyheadsError(f"{error}. Patch effects need no weights: add a `corrupt` field") from None
+        effects.notes.append(f"Only patching was measured: {error}.")
+        readable = False
 
-    def prepare(batch: Batch) -> Trial:
-        rows = batches[batch]
-        clean = logit_differences(hooked, batch, rows)
-        aligned: dict[Layer, list[Tensor]] = {layer: [] for layer in hooked.live_layers}
-        remaining = iter(rows)
-        for corrupt_batch in hooked.batches([(row.corrupt or row).example for row in rows]):
-            part = list(islice(remaining, len(corrupt_batch.examples)))
-            with recording(hooked.layers, "z") as outputs:
-                found = logit_differences(hooked, corrupt_batch, [row.corrupt or row for row in part])
-            corrupt_differences.extend(found.tolist())
-            for layer, z in outputs.items():
-                aligned[layer] += [_aligned(layer, batch, z[index], row) for index, row in enumerate(part)]
-        patches = {layer: torch.stack(z_rows) for layer, z_rows in aligned.items()}
+    for group in track(group_prompts(hooked, prompts), "Direct effects"):
+        task = PromptBatch(hooked, [prompts[index] for index in group], metric)
+        values, by_layer = attribute(task) if readable else (task.run(), {})
+        effects.values[group] = values.cpu().double()
+        for layer, by_node in by_layer.items():
+            for name, column in zip(node_names(layer), by_node.cpu().double().T, strict=True):
+                effects.direct_by_prompt.setdefault(name, torch.zeros_like(effects.values))[group] = column
 
-        def trial(layer: Layer, head: HeadId) -> float:
-            chosen = torch.tensor([other == head for other in layer.heads], device=layer.device)[:, None]
-            with add_hook([layer], "z", lambda _, z: torch.where(chosen, patches[layer], z)):
-                return (clean - logit_differences(hooked, batch, rows)).sum().item()
-
-        return trial
-
-    totals = sweep(hooked, list(batches), "Patching", prepare)
-    means = {head: total / len(prompts) for head, total in totals.items()}
-    return means, sum(corrupt_differences) / len(prompts)
+    if not readable:
+        return
+    if not effects.direct_by_prompt:
+        effects.notes.append(_NO_GRADIENT)
+        return
+    if hooked.has_decoder:
+        effects.notes.append(_ENCODER_HEADS)
+    if not hooked.layers[-1].pre_norm:
+        effects.notes.append(_POST_NORM)
+    if effects.metric != "logit difference":
+        effects.notes.append(_BY_GRADIENT)
 
 
-def _aligned(layer: Layer, batch: Batch, z: Tensor, prompt: TokenizedPrompt) -> Tensor:
-    """A corrupted row at the clean row's positions: from the start while the two agree, and then from the end."""
-    clean, corrupt = prompt.example, (prompt.corrupt or prompt).example
-    indices = torch.arange(batch.queries(layer)[0].shape[1])
-    if layer.in_decoder and clean.decoder_ids:
-        return z[indices.clamp(max=len(clean.decoder_ids) - 1)]
-    prefix = min(agreement(clean.ids, corrupt.ids), len(clean) - 1, len(corrupt) - 1)
-    from_the_end = (indices + len(corrupt) - len(clean)).clamp(prefix, len(corrupt) - 1)
-    return z[torch.where(indices < prefix, indices, from_the_end)]
+def _add_patch_effects(
+    effects: Effects,
+    hooked: HookedModel,
+    prompts: Sequence[TokenizedPrompt],
+    metric: Metric | None,
+    by_position: bool,
+) -> None:
+    indices = [index for index, prompt in enumerate(prompts) if prompt.corrupt]
+    paired = [prompts[index] for index in indices]
+
+    def among_all(values: Tensor) -> Tensor:
+        spread = torch.full_like(effects.values, torch.nan)
+        spread[indices] = values.double()
+        return spread
+
+    if by_position:
+        effects.positions = list(range(-max(len(prompt.example) for prompt in paired), 0))
+    patched = patch_effects(hooked, paired, metric, [None, *effects.positions])
+    effects.corrupt_values = among_all(patched.corrupt_values)
+    for name, by_offset in patched.effects.items():
+        effects.patch_by_prompt[name] = among_all(by_offset[:, 0])
+        if by_position:
+            effects.patch_by_position[name] = by_offset[:, 1:].mean(0)

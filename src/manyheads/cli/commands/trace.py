@@ -5,38 +5,69 @@ from typing import Annotated
 
 from typer import Option
 
+import manyheads
 from manyheads.cli import options
-from manyheads.cli.printing import print_json, print_table, print_text
+from manyheads.cli.printing import print_json
+from manyheads.cli.summaries import print_summary
+from manyheads.errors import ManyheadsError
+from manyheads.files.atomic import check_writable
+from manyheads.files.outputs import check_outputs
+from manyheads.files.prompts import read_prompts, require_corrupt
+from manyheads.report.summaries.trace import trace_summary
 
 
 def command(
     model: options.Model,
     prompts: Annotated[
-        Path, Option(help="JSON Lines or CSV of prompt, answer, wrong and, optionally, corrupt.")
+        Path,
+        Option(help="JSON Lines or CSV of prompt (or messages), answer, wrong and, optionally, corrupt."),
     ],
+    by_position: Annotated[bool, Option("--by-position", help="Also patch one position at a time.")] = False,
+    edges: Annotated[
+        bool, Option("--edges", help="Also find the circuit, and measure its faithfulness.")
+    ] = False,
+    keep_edges: Annotated[
+        int | None, Option(metavar="N", min=0, help="The edges of the circuit; 1,000 by default.")
+    ] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="Write the circuit's page here.")] = None,
     no_bos: options.NoBos = False,
+    encoding: options.Encoding = None,
+    revision: options.Revision = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     trust_remote_code: options.TrustRemoteCode = False,
-    seed: Annotated[int, Option(help="Taken like everywhere else; a trace draws nothing at random.")] = 0,
+    seed: Annotated[int, Option(help="Decides which prompts choose the edges, and which test them.")] = 0,
     json: options.Json = False,
 ) -> None:
-    """Find the heads that make a model prefer right answers to wrong ones."""
-    from manyheads.api.trace import summary, trace
-
-    traced = trace(
+    """Find the heads that make a model prefer right answers to wrong ones, and the circuit that they form."""
+    edges = edges or keep_edges is not None
+    if output:
+        if not edges:
+            raise ManyheadsError("-o writes the page of a circuit; add --edges")
+        check_outputs([output], [model, prompts])
+        check_writable(output)
+    if prompts.is_file():  # a bad file is refused before torch is imported; a pipe can be read only once
+        require_corrupt(read_prompts(prompts, encoding), edges=edges, by_position=by_position)
+    traced = manyheads.trace(
         model,
         prompts=prompts,
+        by_position=by_position,
+        edges=edges,
+        keep_edges=keep_edges,
         bos=not no_bos,
+        seed=seed,
+        encoding=encoding,
+        revision=revision,
         device=device,
         dtype=dtype,
         trust_remote_code=trust_remote_code,
     )
+    if output:
+        traced.save(output)
     if json:
         print_json(traced.to_dict())
         return
-    header, rows, notes = summary(traced)
-    print_text(f"{model}: {len(traced.heads)} heads, {traced.prompts:,} prompts\n", bold=True)
-    print_table(header, rows)
-    for note in notes:
-        print_text(f"\n{note}")
+    summary = trace_summary(traced.to_dict())
+    if output:
+        summary.append(f"Open {output} to explore the circuit.")
+    print_summary(f"{model}: {len(traced.heads)} heads, {traced.prompts:,} prompts", summary)

@@ -1,4 +1,4 @@
-"""The residual stream that an attention layer reads and adds to."""
+"""The residual stream that an attention layer reads and adds to, and what the MLP after it adds."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -20,7 +20,8 @@ def watching_residual(layers: Sequence[Layer], look: Callable[[Layer, Tensor], N
     with ExitStack() as hooks:
         for layer in layers:
             if layer.spec is not None:
-                reader = layer.block.get_submodule(layer.spec.norm) if layer.pre_norm else layer.attention
+                norm = layer.spec.norm if layer.pre_norm else None
+                reader = layer.block.get_submodule(norm) if norm else layer.attention
                 hooks.enter_context(reader.register_forward_pre_hook(partial(hook, layer), with_kwargs=True))
         yield
 
@@ -39,3 +40,34 @@ def watching_output_scale(layers: Sequence[Layer], look: Callable[[Layer, Tensor
                 norm = layer.block.get_submodule(layer.spec.out_norm)
                 hooks.enter_context(norm.register_forward_hook(partial(hook, layer)))
         yield
+
+
+def has_mlp(layer: Layer) -> bool:
+    """Whether the family table knows of an MLP straight after this attention layer."""
+    return layer.spec is not None and bool(layer.spec.mlp)
+
+
+@contextmanager
+def add_mlp_hook(layers: Sequence[Layer], hook: Callable[[Layer, Tensor], Tensor | None]) -> Iterator[None]:
+    """Pass each MLP's output, before any norm, through `hook`. OPT's has its batch and positions in one axis."""
+
+    def call(layer: Layer, _: nn.Module, __: object, output: Any) -> Any:
+        if isinstance(output, Tensor):
+            return hook(layer, output)
+        # A mixture of experts gives its router's scores too.
+        replacement = hook(layer, output[0])
+        return None if replacement is None else (replacement, *output[1:])
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            if layer.spec is not None and layer.spec.mlp:
+                last = layer.block.get_submodule(layer.spec.mlp[-1])
+                hooks.enter_context(last.register_forward_hook(partial(call, layer)))
+        yield
+
+
+@contextmanager
+def recording_mlps(layers: Sequence[Layer]) -> Iterator[dict[Layer, Tensor]]:
+    recorded: dict[Layer, Tensor] = {}
+    with add_mlp_hook(layers, recorded.__setitem__):
+        yield recorded
