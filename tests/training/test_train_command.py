@@ -54,6 +54,32 @@ def test_a_notebook_shows_the_table_and_the_plot(induction):
     assert f"<td>{induction.runs[0].jump}</td>" in html and 'src="data:image/png;base64,iVBOR' in html
 
 
+def test_the_frame_and_the_plot_hold_the_history():
+    training = train("lookup", shapes="1,4:1", steps=2)
+    frame = training.to_frame()
+    assert frame[["heads", "kv_heads", "step"]].values.tolist() == [
+        [*shape, step] for shape in ((1, 1), (4, 1)) for step in (0, 1, 2)
+    ]
+    figure = training.plot()
+    assert [label.get_text() for label in figure.legends[0].get_texts()] == ["1 head", "4 heads, 1 KV"]
+    for axes, metric in zip(figure.axes, ("loss", "accuracy"), strict=True):
+        assert metric in axes.get_ylabel()
+        assert [value for line in axes.lines for value in line.get_ydata()] == frame[metric].tolist()
+
+
+def test_text_is_read_in_the_given_encoding_with_a_note_on_what_went_unused(cli):
+    rows = "text,source\n" + "".join(f"árvíztűrő tükörfúrógép {number},web\n" for number in range(40))
+    Path("utf8.csv").write_text(rows, encoding="utf-8")
+    Path("old.csv").write_text(rows, encoding="iso8859-2")
+    arguments = "train", "--task", "text", "--steps", 1, "--context", 16, "--data"
+    clean = cli(*arguments, "utf8.csv", "--json").json
+    assert cli(*arguments, "old.csv", "--encoding", "iso8859-2", "--json").json["runs"] == clean["runs"]
+    (note,) = clean["notes"]
+    assert "source" in note and note in cli(*arguments, "utf8.csv").out
+    with pytest.raises(manyheads.ManyheadsError, match="already tokenized"):
+        train("text", data=[{"input_ids": [1, 2, 3]}])
+
+
 def test_two_heads_learn_the_lookup():
     training = train("lookup", shapes=2, steps=700)
     (run,) = training.runs
@@ -103,7 +129,7 @@ def test_the_table_gives_means_and_spreads_on_one_line_of_a_terminal(cli, monkey
 def test_equal_seeds_give_equal_runs_and_the_callers_state_is_kept():
     state = torch.get_rng_state()
     first, second = train("lookup", steps=2, seeds=2).runs
-    with torch.inference_mode():
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
         assert train("lookup", steps=2, seed=1).runs == [second]
     assert first.history != second.history
     assert torch.equal(torch.get_rng_state(), state)
@@ -126,6 +152,7 @@ def test_equal_seeds_give_equal_runs_and_the_callers_state_is_kept():
         ("--task copy", "choose induction, lookup, text"),
         ("--task text", "--data FILE"),
         ("--data a.txt", "--task text"),
+        ("--encoding cp1252", "--task text"),
         ("--task text --data missing.txt", "missing.txt"),
         ("--task text --data a.txt", "give more text"),
         ("--task text --data a.txt --context 4", "at least 8"),

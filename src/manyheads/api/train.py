@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from matplotlib.figure import Figure
 
 from manyheads.api.result import Result
 from manyheads.errors import ManyheadsError
 from manyheads.files.atomic import writing_folder
 from manyheads.files.records import Columns, read_records
+from manyheads.models.isolation import isolated
+from manyheads.report.plots.figures import png_of
 from manyheads.report.plots.training import shape_name, training_plot
 from manyheads.report.summaries.train import shown_metrics, training_table, training_title
 from manyheads.report.tables import html_image, html_table
@@ -44,12 +47,17 @@ class Training(Result):
     steps: int
     runs: list[Run]
     tokenizer: Any = field(repr=False, compare=False)
+    notes: list[str] = field(default_factory=list)  # on how the data was read
+
+    def plot(self) -> Figure:
+        """The training curves, with one colour a shape and one line a seed."""
+        return training_plot(self._title(), self._fields()["runs"], shown_metrics(self.task))
 
     def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
         """Write the history, the plot and the checkpoints: one run's in `folder` itself, several in subfolders."""
         with writing_folder(Path(folder), overwrite=overwrite) as staging:
             (staging / HISTORY_FILE).write_text(json.dumps(self.to_dict(), indent=1) + "\n")
-            (staging / PLOT_FILE).write_bytes(self._plot())
+            (staging / PLOT_FILE).write_bytes(png_of(self.plot()))
             for run in self.runs:
                 save_checkpoint(run.model, self.tokenizer, staging / self._folder_of(run))
 
@@ -60,19 +68,25 @@ class Training(Result):
             | {name: value for name, value in vars(run).items() if name != "model"}
             for run in self.runs
         ]
-        return {**settings, "runs": runs}
+        return {**settings, "runs": runs, "notes": self.notes}
+
+    def _rows(self) -> list[dict[str, Any]]:
+        """One for each measured step of each run."""
+        return [
+            {"heads": run.heads, "kv_heads": run.kv_heads, "seed": run.seed, **measurement}
+            for run in self.runs
+            for measurement in run.history
+        ]
 
     def _repr_html_(self) -> str:
-        return html_table(*training_table(self.task, self.runs)) + html_image(self._plot(), "Training curves")
+        header, rows = training_table(self.task, self.runs)
+        return html_table(header, rows, self.notes) + html_image(png_of(self.plot()), "Training curves")
 
     def _folder_of(self, run: Run) -> str:
         return "." if len(self.runs) == 1 else f"heads{run.heads}-kv{run.kv_heads}-seed{run.seed}"
 
     def _title(self) -> str:
         return training_title(self.task, self.layers, self.d_model, self.steps)
-
-    def _plot(self) -> bytes:
-        return training_plot(self._title(), self._fields()["runs"], shown_metrics(self.task))
 
 
 def train(
@@ -84,6 +98,7 @@ def train(
     steps: int | str | None = None,
     data: Any = None,
     column: str | None = None,
+    encoding: str | None = None,
     tokens: int | str | None = None,
     context: int | str | None = None,
     seed: int = 0,
@@ -97,12 +112,13 @@ def train(
     recipe = choose_recipe(task, layers=layers, d_model=d_model, steps=steps)
     head_counts = parse_shapes(shapes, recipe.d_model)
     run_seeds = parse_seeds(seed, seeds)
-    _check_data_flags(task, data=data, column=column, tokens=tokens, context=context)
+    _check_data_flags(task, data=data, column=column, encoding=encoding, tokens=tokens, context=context)
 
-    # A caller's `no_grad` or `inference_mode` must not stop the training.
-    with torch.inference_mode(False), torch.enable_grad():
+    notes: list[str] = []
+    with isolated(), torch.enable_grad():
         if task == "text":
-            dataset = text_data(read_records(data, Columns(column)), recipe, context, tokens)
+            records = read_records(data, Columns(column), encoding=encoding, notes=notes)
+            dataset = text_data(records, recipe, context, tokens)
         else:
             dataset = induction_data() if task == "induction" else lookup_data()
 
@@ -115,7 +131,7 @@ def train(
             description = f"Run {number} of {len(planned)}: {shape_name(shape.heads, shape.kv_heads)}"
             runs.append(train_run(shape, recipe, dataset, run_seed, description))
     return Training(
-        task, recipe.layers, recipe.d_model, dataset.context, recipe.steps, runs, dataset.tokenizer
+        task, recipe.layers, recipe.d_model, dataset.context, recipe.steps, runs, dataset.tokenizer, notes
     )
 
 

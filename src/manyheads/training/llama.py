@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from manyheads.models.loading import quietly
+from manyheads.models.isolation import BUILDING, quietly
 from manyheads.training.transformer import NORM_EPSILON, Architecture, Block, SmallTransformer
 
 BOS = 0
@@ -36,7 +36,7 @@ def empty_llama(shape: Architecture) -> Any:
         bos_token_id=BOS,
         eos_token_id=None,
     )
-    with torch.random.fork_rng(devices=[]):
+    with BUILDING, torch.random.fork_rng(devices=[]):
         llama = LlamaForCausalLM(config).eval()
     for parameter in llama.parameters():
         torch.nn.init.zeros_(parameter)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from manyheads.data.sampling import passages, spread_evenly, subsample
 from manyheads.errors import ManyheadsError
+from manyheads.files.chats import message_text
 from manyheads.files.records import Record
 from manyheads.training.llama import FIRST_ORDINARY, byte_tokenizer
 from manyheads.training.recipes import Recipe
@@ -71,10 +72,14 @@ def byte_windows(records: Iterable[Record], context: int, budget: int) -> tuple[
 
 def _as_running_text(records: Iterable[Record]) -> Iterator[Record]:
     for record in records:
+        if record.ids is not None:
+            raise ManyheadsError(
+                "the data is already tokenized, and train learns from the bytes of a text; give the text itself"
+            )
         if record.running:
             yield record
         else:
-            turns = [turn["content"] for turn in record.messages or ()]
+            turns = [message_text(turn) for turn in record.messages or ()]
             parts = [record.text, record.pair, record.target, *turns]
             yield Record("".join(f"{part}\n" for part in parts if part), running=True)
 

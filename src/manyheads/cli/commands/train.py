@@ -24,6 +24,7 @@ def command(
     overwrite: options.Overwrite = False,
     data: options.Data = None,
     column: options.Column = None,
+    encoding: options.Encoding = None,
     tokens: options.Tokens = None,
     context: options.Context = None,
     seed: options.Seed = 0,
@@ -44,6 +45,7 @@ def command(
         steps=steps,
         data=data,
         column=column,
+        encoding=encoding,
         tokens=tokens,
         context=context,
         seed=seed,
@@ -59,6 +61,8 @@ def command(
     print_table(*training_table(task, training.runs))
     if seeds > 1:
         print_text(f"\nMean ± standard deviation over {seeds} seeds.")
+    for note in training.notes:
+        print_text(f"\n{note}")
     if output is None:
         print_text("\nAdd -o DIR to keep the plot, the history and the models.")
     else:
