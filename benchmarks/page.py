@@ -1,19 +1,18 @@
 """The page's size, and how quickly it answers in Chromium: `python -m benchmarks.page`."""
 
 import argparse
-import shutil
 import statistics
 import tempfile
 from pathlib import Path
 
-from playwright.sync_api import sync_playwright
 from transformers import AutoTokenizer
 
 import manyheads
 from manyheads.data.corpus import built_in_prose
+from tests.support.browser import Tab
 
 # Milliseconds from an action to the frame after the panel has drawn its result.
-_TIMED = """async ([action, step]) => {
+_TIMED = """async (action, step) => {
     const start = performance.now();
     if (action === "hover") {
         const token = document.querySelectorAll(".token")[step + 1];
@@ -30,16 +29,12 @@ _TIMED = """async ([action, step]) => {
 
 def timings(page: Path) -> list[float]:
     """To the first drawn panel; then medians for the next head, the next layer and pointing at a token."""
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        tab = browser.new_page(viewport={"width": 1440, "height": 900})
-        tab.goto(f"{page.as_uri()}#L0H0")
-        tab.wait_for_selector("#panel[aria-busy=false]")
-        opening = tab.evaluate("performance.now()")
-        steps = (
-            [tab.evaluate(_TIMED, [action, step]) for step in range(5)] for action in ("l", "j", "hover")
-        )
-        return [opening, *map(statistics.median, steps)]
+    tab = Tab("chromium", page.parent).open(page.read_text(encoding="utf-8"), "#L0H0")
+    results = [tab.js("performance.now()")]
+    for action in ("l", "j", "hover"):
+        steps = [tab.js(f"({_TIMED})(...arguments)", action, step) for step in range(5)]
+        results.append(statistics.median(steps))
+    return results
 
 
 def main() -> None:
@@ -58,7 +53,7 @@ def main() -> None:
         census = manyheads.inspect(arguments.model, text=tokenizer.decode(ids[: length - 1]), tokens=256)
         with tempfile.TemporaryDirectory() as folder:
             census.save(page := Path(folder, "report.html"))
-            cells = [f"{page.stat().st_size / 1e6:.2f} MB", *(f"{each:.0f} ms" for each in timings(page))]
+            cells = [f"{page.stat().st_size / 1e6:.2f} MB", *(f"{ms:.0f} ms" for ms in timings(page))]
         print(f"| {length} | {' | '.join(cells)} |")
 
 

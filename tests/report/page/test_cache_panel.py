@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 import pytest
-from playwright.sync_api import expect
 from report.page.made_up import PRUNED, even, made_up
+from report.page.reading import tab_button
 
 from manyheads.api.calc import calc
 from manyheads.units import format_bytes
@@ -24,9 +24,8 @@ def cache_page(visit, family, extra=None, **overrides):
 
 
 def shown_bytes(tab):
-    total = tab.locator("output[name=total]")
-    count = int(total.get_attribute("data-bytes"))
-    assert total.inner_text() == format_bytes(count)
+    count = int(tab.each("output[name=total]", "node.dataset.bytes")[0])
+    assert tab.text("output[name=total]") == format_bytes(count)
     return count
 
 
@@ -41,19 +40,48 @@ def test_every_control_agrees_with_calc(visit, family):
     assert shown_bytes(tab) == calculated()
     # The last is past what a float holds exactly.
     for context, batch, dtype, kv_heads in [(3, 7, "int4", 4), (10**9 - 1, 10**9 - 3, "fp32", 1)]:
-        tab.get_by_label("Context", exact=True).fill(str(context))
-        tab.get_by_label("Batch", exact=True).fill(str(batch))
-        tab.get_by_role("button", name=dtype).click()
-        tab.get_by_label("KV heads").get_by_role("button", name=str(kv_heads)).click()
+        tab.set("#context", str(context))
+        tab.set("#batch", str(batch))
+        tab.click('[aria-label="Precision"] button', dtype)
+        tab.click('[aria-label="KV heads"] button', str(kv_heads))
         assert shown_bytes(tab) == calculated(context=context, batch=batch, dtype=dtype, kv_heads=kv_heads)
 
 
-def test_a_pruned_model_is_counted_layer_by_layer_and_a_bad_number_changes_nothing(visit):
+def test_a_windowed_checkpoint_shows_each_heads_window_and_counts_its_cache(visit):
+    windows = {"L0": [16, None], "L1": [64, 16]}
+    layers = {
+        name: {"heads": [0, 1, 2, 3], "kv_of_head": [0, 0, 1, 1], "windows": sizes}
+        for name, sizes in windows.items()
+    }
+    record = {"format_version": 2, "d_head": 8, "sink_tokens": 4, "layers": layers}
+    config = tiny_model("llama", num_hidden_layers=2).config.to_dict() | {"manyheads": record}
+    inspection = replace(made_up(even(2, 4, 2)), config=config)
+    tab = visit(inspection, "#L0H2&sort=window")
+    assert "Window: the whole context" in tab.text(".panel-header")
+    tab.press("h")
+    assert "Window: 16 tokens" in tab.text(".panel-header")
+    tab.click(tab_button("table"))
+    assert tab.texts("#head-table td[style]") == ["all", "all", "64", "64", "16", "16", "16", "16"]
+
+    tab.click(tab_button("cache"))
+    for context, tokens_held in [(10, 4 * 10), (50, 20 + 50 + 50 + 20), (1000, 20 + 1000 + 68 + 20)]:
+        tab.set("#context", str(context))
+        assert shown_bytes(tab) == calc(config, context=context).cache_bytes == tokens_held * 2 * 8 * 2
+    assert "Windows hold the cache to 28% of" in tab.text(".answer")
+    assert tab.texts('[aria-label="KV heads"] button') == ["windowed", "4", "2", "1"]
+
+
+def test_a_pruned_model_is_counted_layer_by_layer_and_a_bad_number_is_named(visit):
     config, tab = cache_page(visit, "llama", {"manyheads": RECORD}, num_hidden_layers=4)
-    tab.get_by_label("Context, doubling").fill("12")
+    tab.set('[aria-label="Context, doubling"]', "12")
     for typed in ("", "-4", "1.5", "1e30"):
-        tab.get_by_label("Context", exact=True).fill(typed)
+        tab.set("#context", typed)
         assert shown_bytes(tab) == calc(config, context=4096).cache_bytes
+        assert tab.text("#context-problem").endswith(
+            "from 1 to 1,000,000,000. The figures are still for 4,096."
+        )
+    tab.set("#context", "4096")
+    assert tab.texts(".problem") == ["", ""]
 
 
 @pytest.mark.parametrize(
@@ -61,6 +89,6 @@ def test_a_pruned_model_is_counted_layer_by_layer_and_a_bad_number_changes_nothi
 )
 def test_without_a_cache_the_page_says_why(visit, extra, reason):
     _, tab = cache_page(visit, "bert", extra)
-    expect(tab.locator("#footer")).to_contain_text(reason)
-    expect(tab.get_by_role("button", name="Cache")).to_have_count(0)
-    expect(tab.locator("#map")).to_be_visible()
+    assert reason in tab.text("#footer")
+    assert "Cache" not in tab.texts("#tabs button")
+    assert tab.shows("#map") and "view=cache" in tab.text("#notice")

@@ -1,141 +1,132 @@
-"""Finding one's way among the heads: the map, the filter, search, the keyboard and links."""
+"""Finding one's way among the heads: the map, the filter, search and the keyboard."""
 
-import re
+from dataclasses import replace
 
-import pytest
-from playwright.sync_api import expect
-from report.page.made_up import PRUNED, made_up
-
-
-def cell(tab, head):
-    return tab.locator(f'.cell[data-head="{head}"]')
+from report.page.made_up import PRUNED, even, made_up, with_measured
+from report.page.reading import cell, lightness, lit, selected, tab_button, table_rows
+from selenium.webdriver import Keys
 
 
-def expect_selected(tab, head):
-    expect(tab.locator("#panel h2")).to_have_text(head)
-    expect(cell(tab, head)).to_have_attribute("aria-pressed", "true")
-
-
-def lit(tab):
-    return tab.locator(".cell:not(.dimmed)").evaluate_all("cells => cells.map(cell => cell.dataset.head)")
-
-
-def lightness(locator):
-    colour = locator.evaluate("node => getComputedStyle(node).backgroundColor")
-    return sum(map(int, re.findall(r"\d+", colour)[:3]))
-
-
-def test_it_opens_on_the_induction_head_and_the_text_that_repeats(visit, known):
+def test_it_opens_on_the_induction_head_and_a_click_shows_anothers_evidence(visit, known):
     tab = visit(known)
-    expect_selected(tab, "L1H0")
-    expect(tab.locator(".cell")).to_have_count(8)
-    expect(tab.locator(".findings")).to_contain_text("1 induction head")
-    expect(tab.locator(".run")).to_have_text("<s>q z x j k q z x j k")
+    assert selected(tab) == "L1H0"
+    assert "1 induction head" in tab.text(".findings")
+    assert tab.text(".run.queries") == "<s>q z x j k q z x j k"
 
-
-def test_a_click_shows_a_heads_role_with_its_evidence(visit, known):
-    tab = visit(known)
-    cell(tab, "L0H0").hover()
-    expect(tab.locator("#tooltip")).to_contain_text("Previous token")
-    cell(tab, "L0H0").click()
-    expect_selected(tab, "L0H0")
+    tab.hover(cell("L0H0"))
+    assert "Previous token" in tab.text("#tooltip")
+    tab.click(cell("L0H0"))
     evidence = known.measured.findings["previous_token"][known.heads[0]]
-    shown = tab.locator('.earned[data-role="previous_token"]')
-    for words in (
-        f"{evidence.score:.2f}",
-        f"threshold {evidence.threshold:.2f}",
-        "chance 0.0",
-        evidence.detail,
-    ):
-        expect(shown).to_contain_text(words)
-    tab.locator('.thumbnail[data-head="L0H2"]').click()
-    expect_selected(tab, "L0H2")
+    shown = tab.text('.earned[data-role="previous_token"]')
+    for words in (f"{evidence.score:.2f}", f"threshold {evidence.threshold:.2f}", evidence.detail):
+        assert words in shown
+    tab.click('.thumbnail[data-head="L0H2"]')
+    assert selected(tab) == "L0H2"
 
 
 def test_the_map_takes_the_colour_of_any_score_in_either_theme(visit, known):
-    tab = visit(known, scheme="dark")
-    tab.select_option("#colour", "previous_token")
-    assert lightness(cell(tab, "L0H0")) > lightness(cell(tab, "L1H0")) + 300
-    assert lightness(tab.locator("html")) < 100
-    tab.click("#theme")
-    assert lightness(cell(tab, "L0H0")) < lightness(cell(tab, "L1H0")) - 300
-    assert lightness(tab.locator("html")) > 700
-
-
-def test_a_filter_lights_its_heads_and_moves_none(visit, known):
     tab = visit(known)
-    before = cell(tab, "L0H1").bounding_box()
+    tab.set("#colour", "previous_token")
+    assert lightness(tab, cell("L0H0")) < lightness(tab, cell("L1H0")) - 300
+    assert lightness(tab, "html") > 700
+    tab.click("#theme")
+    assert lightness(tab, cell("L0H0")) > lightness(tab, cell("L1H0")) + 300
+    assert lightness(tab, "html") < 100
+
+
+def test_the_idlest_head_has_the_strongest_colour_and_sorts_first(visit):
+    inspection = made_up(even(1, 3))
+    found = inspection.measured.findings["idle"]
+    idle = {
+        head: replace(found[head], score=score, threshold=0.03, earned=score < 0.03)
+        for head, score in zip(inspection.heads, [0.5, 0.001, 0.05], strict=True)
+    }
+    tab = visit(with_measured(inspection, findings={"idle": idle}), "#L0H1&colour=idle&sort=idle")
+    busy, idlest, between = (lightness(tab, cell(head)) for head in inspection.heads)
+    assert idlest < between < busy
+    assert "threshold 0.030 or less" in tab.text(".earned")
+    tab.click(tab_button("table"))
+    assert table_rows(tab) == ["L0H1", "L0H2", "L0H0"]
+
+
+def test_a_score_past_the_threshold_without_a_label_says_why_in_plain_sight(visit):
+    inspection = made_up(even(1, 3))
+    passing = replace(inspection.measured.findings["syntactic"][inspection.heads[0]], score=0.9, earned=False)
+    cases = [replace(passing, withheld="Too few arcs."), replace(passing, detail="Unfocused.")]
+    syntactic = dict(zip(inspection.heads, [*cases, replace(passing, score=0.79999)], strict=True))
+    tab = visit(with_measured(inspection, findings={"syntactic": syntactic}), "#L0H0&colour=syntactic")
+    assert "2 heads pass the threshold without earning the label" in tab.text(".meaning")
+    assert tab.shows(".score .withheld") and "Too few arcs." in tab.text(".score .withheld")
+    tab.press("l")
+    assert "Unfocused." in tab.text(".score .withheld")
+    tab.press("l")
+    assert not tab.shows(".score .withheld")
+    # The meaning of a score needs no pointer.
+    tab.press(Keys.ENTER, on=".score")
+    assert "dependency relation" in tab.text("details[open]")
+
+
+def test_escape_undoes_one_thing_at_a_time(visit, known):
+    tab = visit(known)
+    before = tab.box(cell("L0H1"))
     tab.click('.chip[data-role="duplicate_token"]')
-    expect_selected(tab, "L0H1")
-    assert lit(tab) == ["L0H1"]
-    assert cell(tab, "L0H1").bounding_box() == before
-    tab.keyboard.press("Escape")
+    assert (selected(tab), lit(tab), tab.box(cell("L0H1"))) == ("L0H1", ["L0H1"], before)
+    for key, panel in [("?", "#keys"), ("c", "#share")]:
+        tab.press(key)
+        assert tab.shows(panel)
+        tab.press(Keys.ESCAPE)
+        assert not tab.shows(panel) and lit(tab) == ["L0H1"]
+
+    tab.press("/h1")
+    tab.press(Keys.ESCAPE)
+    assert not tab.shows("#results") and tab.fragment() == "#L0H1&role=duplicate_token&search=h1"
+    tab.press(Keys.ESCAPE)
+    assert tab.fragment() == "#L0H1&role=duplicate_token"
+    tab.press(Keys.ESCAPE)
     assert len(lit(tab)) == 8
 
 
-def test_search_takes_ids_layers_and_roles(visit, known):
+def test_search_takes_ids_layers_and_roles_in_ordinary_words(visit, known):
     tab = visit(known)
     wanted = {
-        "l0h2": ["L0H2"],
-        "0.3": ["L0H3"],
-        "L1": ["L1H0", "L1H1", "L1H2", "L1H3"],
-        "h1": ["L0H1", "L1H1"],
-        "Previous tok": ["L0H0"],
-        "induction L0": [],
-        "(*": [],
+        "l0h2|0.2|L0 H2|layer 0 head 2|Layer 0, head 2|(0, 2)|l0.h2|head 0.2|head 2 in layer 0": ["L0H2"],
+        "L1|layer 1|Layer-1|layer1|heads in layer 1|1": ["L1H0", "L1H1", "L1H2", "L1H3"],
+        "h1|head 1": ["L0H1", "L1H1"],
+        "L0H1, L1H2|0.1 1.2": ["L0H1", "L1H2"],
+        "Previous tok|previous-token|previous_token|prev|previous token heads": ["L0H0"],
+        "induction heads|Induction-head|the induction head in layer 1|induction L1": ["L1H0"],
+        "induction L0|(*|layer 9|constructor|encoder": [],
     }
-    for query, heads in wanted.items():
-        tab.fill("#search", query)
-        assert lit(tab) == heads, query
-    expect(tab.locator("#results")).to_contain_text("No head matches")
-    tab.fill("#search", "dupl")
-    tab.get_by_role("option", name="L0H1").click()
-    expect_selected(tab, "L0H1")
+    for queries, heads in wanted.items():
+        for query in queries.split("|"):
+            tab.set("#search", query)
+            assert lit(tab) == heads, query
+    assert "No head matches" in tab.text("#results")
+    tab.set("#search", "dupl")
+    tab.click("#results [role=option]", "L0H1")
+    assert selected(tab) == "L0H1"
+    tab.press("/entropy" + Keys.ENTER)
+    assert tab.fragment() == "#L0H1&view=table&sort=entropy"
 
 
 def test_the_keyboard_alone_reaches_heads_texts_and_tokens(visit, known):
     tab = visit(known)
-    tab.keyboard.type("/l0")
-    for key, head in [("ArrowDown", "L1H0"), ("Enter", "L0H1"), ("ArrowRight", "L0H2"), ("j", "L1H2")]:
-        tab.keyboard.press(key)
-        expect_selected(tab, head)
-    expect(cell(tab, "L1H2")).to_be_focused()
-    tab.keyboard.press("]")
-    expect(tab.locator(".run")).to_contain_text("the cat")
-    tab.locator(".run").press("End")
-    expect(tab.locator(".token").last).to_contain_class("focus")
-    tab.keyboard.press("?")
-    expect(tab.locator("#keys")).to_be_visible()
-
-
-def test_the_address_holds_what_is_shown(visit, known):
-    tab = visit(known, "#0.2&text=1&colour=induction")
-    expect_selected(tab, "L0H2")
-    expect(tab.locator("#colour")).to_have_value("induction")
-    cell(tab, "L0H3").click()
-    assert tab.url.endswith("#L0H3&text=1&colour=induction")
-    tab.get_by_role("button", name="Cache").click()
-    tab.go_back()
-    expect(tab.locator("#map")).to_be_visible()
-    tab.reload()
-    expect_selected(tab, "L0H3")
-
-
-@pytest.mark.parametrize("fragment", ["#L9H9", "#%E0&text=7&role=constructor&colour=__proto__"])
-def test_an_address_that_names_nothing_opens_the_page_as_usual(visit, known, fragment):
-    expect_selected(visit(known, fragment), "L1H0")
+    tab.press("/l0")
+    for key, head in [(Keys.DOWN, "L1H0"), (Keys.ENTER, "L0H1"), (Keys.RIGHT, "L0H2"), ("j", "L1H2")]:
+        tab.press(key)
+        assert selected(tab) == head
+    assert tab.js("document.activeElement.dataset.head") == "L1H2"
+    tab.press("]")
+    assert "the cat" in tab.text(".run.queries")
+    tab.press(Keys.END, on=".run.queries")
+    assert tab.shows(".queries .token:last-child.focus")
 
 
 def test_pruned_heads_leave_gaps_and_keep_their_numbers(visit):
     tab = visit(made_up(PRUNED), "#L0H3")
-    assert cell(tab, "L0H7").bounding_box()["x"] == cell(tab, "L3H7").bounding_box()["x"]
-    expect(tab.locator(".gap")).to_have_count(4 * 8 - 11)
-    groups = tab.locator(".kv-group").all_inner_texts()
-    assert [" ".join(group.split()) for group in groups] == [
-        "KV head 0 H0 H2 H3",
-        "KV head 1 H5",
-        "KV head 2 H7",
-    ]
+    assert tab.box(cell("L0H7"))["x"] == tab.box(cell("L3H7"))["x"]
+    assert len(tab.texts(".gap")) == 4 * 8 - 11
+    assert tab.texts(".kv-group") == ["KV head 0H0H2H3", "KV head 1H5", "KV head 2H7"]
     for key, head in [("l", "L0H5"), ("j", "L2H1"), ("l", "L2H1"), ("j", "L3H1")]:
-        tab.keyboard.press(key)
-        expect_selected(tab, head)
+        tab.press(key)
+        assert selected(tab) == head

@@ -7,12 +7,16 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from playwright.sync_api import expect
 from report.page.made_up import even, made_up, with_measured
+from report.page.reading import cell, selected, tab_button
+from selenium.webdriver import Keys
 
+from manyheads.analysis.inspection import Passage
 from manyheads.report.escaping import displayable, visible
-from manyheads.report.page.data import notebook_html, page_html
+from manyheads.report.page.data import page_html
 from manyheads.report.page.findings import findings
+
+from support.browser import notebook
 
 HOSTILE = "</script></title><!--<script><img src=x onerror=alert(1)>\"'&amp; {{7*7}} $&\n\u202e\ud800"
 LITERAL = HOSTILE[:-3] + "↵⟨U+202E⟩⟨U+D800⟩"
@@ -26,51 +30,64 @@ def test_a_page_of_gpt2s_shape_with_128_tokens_is_at_most_3_mb_and_has_a_version
 
 def test_hostile_strings_show_literally_wherever_they_come_from(visit):
     inspection = made_up(even(2, 2), tokens=2)
-    (showing, maps), wiring = inspection.texts[0], inspection.measured.wiring
+    (shown, maps), wiring = inspection.texts[0], inspection.measured.wiring
     pairs = [(HOSTILE, HOSTILE)]
     inspection = with_measured(
         replace(
             inspection,
             model=HOSTILE,
-            texts=[(replace(showing, text=HOSTILE, tokens=[HOSTILE] * 2), maps)] * 2,
+            texts=[(replace(shown, text=HOSTILE, tokens=[HOSTILE] * 2), maps)] * 2,
         ),
         notes=[HOSTILE],
+        examples={head: [Passage([HOSTILE] * 2, 1, 0, 0.5, 0.1, [HOSTILE])] for head in inspection.heads},
         syntax={HOSTILE: inspection.measured.syntax["det"], "constructor": inspection.measured.syntax["det"]},
         wiring=replace(
             wiring, heads={head: replace(each, writes=pairs) for head, each in wiring.heads.items()}
         ),
     )
     tab = visit(inspection, width=400)
-    assert tab.title() == f"{LITERAL} · manyheads"
-    for place in ("h1", "#text option", ".token", ".lines bdi", ".pairs >> nth=1 >> bdi", "#footer p"):
-        assert tab.locator(place).first.text_content() == LITERAL, place
-    assert tab.evaluate("document.documentElement.scrollWidth") <= 400
-    tab.get_by_role("button", name="Language").click()
-    assert tab.locator("#syntax td:first-child").all_text_contents() == [LITERAL, "constructor"]
-    assert tab.locator("img").count() == 0
+    assert tab.driver.title == f"{LITERAL} · manyheads"
+    for selector in ("h1", "#text option", ".token", ".lines bdi", ".examples .token", "#footer p"):
+        assert tab.text(selector) == LITERAL, selector
+    assert tab.texts(".pairs bdi")[-1] == LITERAL
+    assert tab.js("document.documentElement.scrollWidth") <= 400
+    tab.click(tab_button("language"))
+    assert tab.texts("#syntax td:first-child") == [LITERAL, "constructor"]
+    tab.js("location.hash = '<img src=x onerror=alert(1)>'")
+    tab.wait("!document.querySelector('#notice').hidden")
+    assert tab.texts("img") == []
 
 
-def test_two_pages_in_one_notebook_keep_to_themselves(visit, known):
+def test_two_pages_in_one_notebook_keep_to_themselves_and_each_has_its_own_back(visit, known):
     other = replace(made_up(even(2, 4)), model=HOSTILE)
-    cells = notebook_html(known) + notebook_html(other)
-    tab = visit(f'<meta charset="utf-8"><body data-jp-theme-light="false"><h1>Mine</h1>{cells}')
-    first, second = (tab.locator("iframe").nth(place).content_frame for place in range(2))
-    expect(second.locator("h1")).to_have_text(LITERAL)
-    second.locator('.cell[data-head="L0H3"]').click()
-    tab.keyboard.type("jt")
-    first.locator(".findings .head-link", has_text="L0H0").first.press("Enter")
-    expect(first.locator("#panel h2")).to_have_text("L0H0")
-    expect(second.locator("#panel h2")).to_have_text("L1H3")
-    expect(first.locator("html")).to_have_attribute("data-theme", "dark")
-    expect(second.locator("html")).to_have_attribute("data-theme", "light")
-    expect(tab.locator("h1")).to_have_css("font-size", "32px")
-    assert "#" not in tab.url
+    tab = visit(notebook(page_html(known), page_html(other), body='<body data-jp-theme-light="false">'))
+    entries = tab.js("history.length")
+    tab.enter_frame(1)
+    assert tab.text("h1") == LITERAL
+    tab.press(Keys.ENTER + "jt", on=cell("L0H3"))
+    assert (selected(tab), tab.js("document.documentElement.dataset.theme")) == ("L1H3", "light")
+
+    tab.enter_frame(0)
+    assert (selected(tab), tab.js("document.documentElement.dataset.theme")) == ("L1H0", "dark")
+    tab.press(Keys.ENTER, on='.earned [data-head="L0H0"]')
+    assert selected(tab) == "L0H0"
+    tab.press("b")
+    assert selected(tab) == "L1H0"
+    tab.press("c")
+    tab.wait("document.querySelector('#share-link').value === 'report.html#L1H0'")
+    assert tab.shows("#share-framed")
+
+    tab.js("top.document.body.dataset.jpThemeLight = 'true'")
+    assert tab.js("document.documentElement.dataset.theme") == "light"
+    assert tab.js("[top.location.hash, top.history.length]") == ["", entries]
 
 
 def test_a_collapsed_cell_draws_itself_when_it_is_opened(visit):
-    tab = visit(f'<meta charset="utf-8"><div hidden>{notebook_html(made_up(even(2, 2)))}</div>')
-    tab.evaluate("document.querySelector('div').hidden = false")
-    expect(tab.locator("iframe").content_frame.locator(".heatmap-figure canvas")).to_be_visible()
+    tab = visit(notebook(page_html(made_up(even(2, 2))), body="<body><div hidden>"))
+    tab.js("document.querySelector('div').hidden = false")
+    tab.enter_frame(0)
+    tab.wait("document.querySelector('.heatmap-figure canvas')")
+    assert tab.box(".heatmap-figure canvas")["width"] > 100 and tab.box(cell("L0H0"))["width"] > 20
 
 
 @given(st.text(st.characters()))

@@ -1,9 +1,10 @@
 """An inspection as the plain data from which the page draws itself."""
 
+from dataclasses import replace
 from typing import Any
 
 from manyheads.analysis.circuits.wiring import HeadCircuit, Partner, Wiring, WritesLittle
-from manyheads.analysis.inspection import Inspection
+from manyheads.analysis.inspection import Evidence, Inspection
 from manyheads.analysis.roles.registry import ROLES
 from manyheads.analysis.statistics import all_statistics
 from manyheads.heads import HeadId
@@ -28,6 +29,8 @@ def notebook_html(inspection: Inspection) -> str:
 def _page_data(inspection: Inspection) -> dict[str, Any]:
     measured = inspection.measured
     first = opening_head(inspection)
+    record = inspection.config.get("manyheads") or {}
+    windowed = any(any(layer.get("windows", ())) for layer in record.get("layers", {}).values())
     return {
         "model": inspection.model,
         "kind": str(inspection.kind),
@@ -37,12 +40,21 @@ def _page_data(inspection: Inspection) -> dict[str, Any]:
         "findings": findings(inspection),
         "opening": {"head": first, "text": opening_text(inspection, first)},
         "roles": {
-            name: {"title": role.title, "meaning": role.meaning, "resting": not role.speciality}
+            name: {
+                "title": role.title,
+                "meaning": role.meaning,
+                "resting": not role.speciality,
+                "low": role.low,
+            }
             for name, role in ROLES.items()
             if measured.findings.get(name)
         },
         "statistics": {
-            name: {"title": statistic.title, "meaning": statistic.meaning}
+            name: {
+                "title": statistic.title,
+                "meaning": statistic.meaning,
+                "counts_tokens": statistic.counts_tokens,
+            }
             for name, statistic in all_statistics().items()
             if measured.statistics.get(name)
         },
@@ -52,34 +64,58 @@ def _page_data(inspection: Inspection) -> dict[str, Any]:
                 "stack": layer.stack,
                 "causal": layer.causal,
                 "heads": [
-                    _head_data(inspection, head, kv)
+                    _head_data(inspection, head, kv, _window_of(record, layer.name, kv))
                     for head, kv in zip(layer.heads, layer.kv_of_head, strict=True)
                 ],
             }
             for layer in inspection.layers
         ],
         "texts": [
-            {"text": shown.text, "tokens": shown.tokens, "decoder_tokens": shown.decoder_tokens}
+            {
+                "text": shown.text,
+                "tokens": shown.tokens,
+                "decoder_tokens": shown.decoder_tokens,
+                "predicted_tokens": shown.predicted_tokens,
+            }
             for shown, _ in inspection.texts
         ],
         "wiring": measured.wiring and wiring_data(measured.wiring),
         "syntax": measured.syntax,
         "coreference": measured.coreference,
+        "windows": {"first_tokens": record["sink_tokens"]} if windowed else None,
         "cache": cache_data(inspection.config),
     }
 
 
-def _head_data(inspection: Inspection, head: HeadId, kv: int) -> dict[str, Any]:
+def _window_of(record: dict[str, Any], layer: str, kv: int) -> int | None:
+    """None is the whole context."""
+    windows = record.get("layers", {}).get(layer, {}).get("windows")
+    return windows[kv] if windows else None
+
+
+def _head_data(inspection: Inspection, head: HeadId, kv: int, window: int | None) -> dict[str, Any]:
     measured = inspection.measured
     return {
         "id": head,
         "number": head.head,
         "kv": kv,
+        "window": window,
         "roles": measured.roles_of(head),
         "importance": measured.importance.get(head),
-        "evidence": measured.evidence_for(head),
+        "evidence": {
+            role: _evidence_data(role, found) for role, found in measured.evidence_for(head).items()
+        },
+        "examples": measured.examples.get(head, []),
         "statistics": {name: values[head] for name, values in measured.statistics.items() if head in values},
     }
+
+
+def _evidence_data(role: str, evidence: Evidence) -> Evidence:
+    """A score that passes its threshold and earns no label always comes with a reason."""
+    passes = evidence.score <= evidence.threshold if ROLES[role].low else evidence.score >= evidence.threshold
+    if passes and not evidence.earned:
+        return replace(evidence, withheld=evidence.withheld or evidence.detail or "It fails another test.")
+    return evidence
 
 
 # The share of the heads that write least which must also matter least. Chance is a quarter.

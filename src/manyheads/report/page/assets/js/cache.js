@@ -2,15 +2,16 @@
 
 const LARGEST_COUNT = 1e9;
 
+/** A design's `parts` are what it caches for each token, by the most tokens that they hold. */
 function cacheBytes(design, { context, batch, dtype }, counts = () => true) {
-  const ofLayer = ({ count, bytes, window, cross }) => {
-    const tokens = cross ? (report.cache.source_context ?? context) : Math.min(context, window ?? context);
-    return BigInt(count * bytes[dtype]) * BigInt(tokens) * BigInt(batch);
+  const ofPart = ({ bytes, most_tokens, cross }) => {
+    const held = Math.min(context, most_tokens ?? context);
+    return BigInt(bytes[dtype]) * BigInt(cross ? (report.cache.source_context ?? context) : held);
   };
-  return design.layers.filter(counts).reduce((total, layer) => total + ofLayer(layer), 0n);
+  return BigInt(batch) * design.parts.filter(counts).reduce((total, part) => total + ofPart(part), 0n);
 }
 
-const isSelfAttention = (layer) => !layer.cross;
+const isSelfAttention = (part) => !part.cross;
 const kvCounts = (design) => [...new Set(design.layers.map((layer) => layer.kv_heads))].sort((a, b) => a - b);
 
 function kvLabel(design) {
@@ -18,29 +19,40 @@ function kvLabel(design) {
   return counts.length > 1 ? `${counts[0]}–${counts.at(-1)}` : String(counts[0]);
 }
 
+/** Its number of KV heads, or its name where another design has that number too. */
+function designLabel(design) {
+  const alike = report.cache.designs.filter((other) => kvLabel(other) === kvLabel(design));
+  return alike.length > 1 && design.current ? design.name : kvLabel(design);
+}
+
 /** A slider over powers of two, beside a field for any exact number. */
-function countControl(label, value, largest, change) {
-  const field = el("input", {
-    type: "number",
-    min: 1,
-    max: LARGEST_COUNT,
-    required: "",
-    value,
-    "aria-label": label,
-  });
+function countControl(label, field, largest) {
+  const problem = el("p.problem", { id: `${field}-problem`, role: "alert" });
+  const limits = { min: 1, max: LARGEST_COUNT, required: "" };
+  const names = { id: field, "aria-label": label, "aria-describedby": problem.id };
+  const input = el("input", { type: "number", ...limits, ...names });
   const slider = el("input", {
     type: "range",
     max: Math.ceil(Math.log2(largest)),
     "aria-label": `${label}, doubling`,
   });
-  slider.value = Math.log2(value);
-  slider.addEventListener("input", () => change((field.value = 2 ** slider.valueAsNumber)));
-  field.addEventListener("input", () => {
-    if (!field.validity.valid) return;
-    slider.value = Math.log2(field.valueAsNumber);
-    change(field.valueAsNumber);
-  });
-  return el("div.control", el("div", el("span", label), field), slider);
+
+  function check() {
+    const { valid } = input.validity;
+    const rule = `${label} must be a whole number from 1 to ${whole(LARGEST_COUNT)}.`;
+    problem.textContent = valid ? "" : `${rule} The figures are still for ${whole(state[field])}.`;
+    input.setAttribute("aria-invalid", !valid);
+    return valid;
+  }
+  function show() {
+    if (input.valueAsNumber !== state[field]) input.value = state[field];
+    slider.value = Math.log2(state[field]);
+    check();
+  }
+  input.addEventListener("input", () => check() && update({ [field]: input.valueAsNumber }));
+  slider.addEventListener("input", () => update({ [field]: 2 ** slider.valueAsNumber }));
+  watch([field], show);
+  return el("div.control", el("div", el("span", label), input), slider, problem);
 }
 
 /** Query heads above the KV heads that they read, in a layer with the most heads. */
@@ -70,24 +82,28 @@ function sharingDiagram(design) {
 
 function cacheRemarks(design, load) {
   const { max_context, source_context, notes } = report.cache;
-  const windowed = design.layers.filter((layer) => layer.window && layer.window < load.context);
-  const stop = ({ count, window }) =>
-    `The window of ${whole(window)} tokens caps ${counted(count, "layer")}.`;
+  const perToken = cacheBytes(design, { ...load, context: 1 }, isSelfAttention);
+  const uncapped = perToken * BigInt(load.context);
+  const held = cacheBytes(design, load, isSelfAttention);
+  const share = percent(Number(held) / Number(uncapped));
   const source = counted(source_context ?? load.context, "token");
   return compact([
     max_context &&
       load.context > max_context &&
       `The model itself stops at ${counted(max_context, "token")}.`,
-    windowed.map(stop),
-    design.layers.some((layer) => layer.cross) && `Cross-attention is counted for a source of ${source}.`,
+    held < uncapped &&
+      `Windows hold the cache to ${share} of the ${formatBytes(uncapped)} that it would take without them.`,
+    design.parts.some((part) => part.cross) && `Cross-attention is counted for a source of ${source}.`,
     notes,
   ]).map((remark) => el("p.note", remark));
 }
 
 function cacheAnswer(design, load) {
+  const { state_bytes } = report.cache;
   const total = cacheBytes(design, load);
   const own = cacheBytes(design, load, isSelfAttention);
   const perToken = cacheBytes(design, { ...load, context: 1, batch: 1 }, isSelfAttention);
+  const capped = design.parts.some((part) => part.most_tokens);
   const size = (name, bytes) => el("output", { name, "data-bytes": bytes }, formatBytes(bytes));
   const largest = Math.max(...report.cache.designs.map((other) => Number(cacheBytes(other, load))));
   const row = (other) => [
@@ -104,8 +120,10 @@ function cacheAnswer(design, load) {
     ),
     el(
       "dl.figures",
-      figureOf(size("per-token", perToken), "For each token"),
+      figureOf(size("per-token", perToken), capped ? "For each token, until windows fill" : "For each token"),
       own < total && figureOf(size("cross", total - own), "Of it, cross-attention"),
+      state_bytes > 0 &&
+        figureOf(size("state", BigInt(state_bytes) * BigInt(load.batch)), "Fixed state, besides"),
       figureOf(size("weights", BigInt(design.weight_bytes[load.dtype])), "Attention weights"),
       figureOf(`${brief(Number(total) / design.weight_bytes[load.dtype])}×`, "Cache against weights"),
     ),
@@ -115,17 +133,18 @@ function cacheAnswer(design, load) {
 }
 
 function cacheView() {
-  const { designs, dtypes, dtype, context } = report.cache;
-  const chosen = { context, batch: 1, dtype, design: designs.find((design) => design.current) };
-  const [answer, diagram] = [el("div.answer", { "aria-live": "polite" }), el("div")];
-  const choose = (field) => (value) => {
-    chosen[field] = value;
-    fill(answer, cacheAnswer(chosen.design, chosen));
-    fill(diagram, sharingDiagram(chosen.design));
-  };
-  choose("dtype")(dtype);
+  const { designs, dtypes, context } = report.cache;
+  const answer = el("div.answer", { "aria-live": "polite" });
+  const diagram = el("div");
+  watch(["context", "batch", "dtype", "design"], () => {
+    const design = designs.find(({ name }) => name === state.design);
+    fill(answer, cacheAnswer(design, state));
+    fill(diagram, sharingDiagram(design));
+  });
   const choice = (label, field, options) =>
-    el("div.control", el("span", label), segmented(label, options, chosen[field], choose(field)));
+    el("div.control", el("span", label), segmented(label, field, options));
+  const dtypeOptions = dtypes.map((dtype) => [dtype, dtype]);
+  const designOptions = designs.map((design) => [design.name, designLabel(design)]);
   return [
     intro(
       "The KV cache",
@@ -135,18 +154,10 @@ function cacheView() {
       "div.calculator",
       el(
         "div.controls",
-        countControl("Context", context, Math.max(2 ** 20, context), choose("context")),
-        countControl("Batch", 1, 2 ** 10, choose("batch")),
-        choice(
-          "Precision",
-          "dtype",
-          dtypes.map((dtype) => [dtype, dtype]),
-        ),
-        choice(
-          "KV heads",
-          "design",
-          designs.map((other) => [other, kvLabel(other)]),
-        ),
+        countControl("Context", "context", Math.max(2 ** 20, context)),
+        countControl("Batch", "batch", 2 ** 10),
+        choice("Precision", "dtype", dtypeOptions),
+        choice("KV heads", "design", designOptions),
         diagram,
       ),
       answer,

@@ -1,6 +1,7 @@
 // The Circuits view: the graph, beside the induction circuits and the strongest links.
 
 const LISTED_LINKS = 8;
+const MOST_LINKS = 150;
 
 const route = (from, to) => [headLink(from), el("span.note", " → "), headLink(to)];
 
@@ -40,43 +41,76 @@ function linkTable(port) {
   ];
 }
 
+/** What the selected head reads and is read by. Choosing one of them walks on through the graph. */
+function selectedLinks() {
+  const { head, port } = state;
+  const { chance } = report.wiring;
+  const ofPort = links.filter((link) => link.port === port);
+  const listing = (title, end, partners) => {
+    const row = (link) => [
+      [
+        el("a.head-link", linkTo(link[end], selectInGraph), link[end].id),
+        specialityMarks(link[end]).slice(0, 2),
+      ],
+      gauge(link.score, { most: ofPort[0].score, ticks: { chance } }),
+      fixed(link.score, 3),
+    ];
+    const rows = partners.filter((link) => link.score > chance).slice(0, LISTED_OF_A_HEAD);
+    return rows.length
+      ? table([title, "", "Score"], rows.map(row))
+      : el("p.note", `${title}: none above chance.`);
+  };
+  const name = PORT_TITLES[port].toLowerCase();
+  const sources = ofPort.filter((link) => link.to === head);
+  const readers = ofPort.filter((link) => link.from === head);
+  return [
+    el(
+      "header.panel-header",
+      el("h2", head.id),
+      el("a.head-link", linkTo(head), "Open its panel"),
+      el("div.panel-actions", backButton()),
+    ),
+    el("p.note", roleTitles(head) || "No role"),
+    listing(`Its ${name} read`, "from", sources),
+    listing(`Read by the ${name} of`, "to", readers),
+  ];
+}
+
 function circuitsView() {
-  const chosen = { port: "k", count: 20 };
-  const [plot, key, strongest] = [el("div"), el("p.note.graph-key"), el("section")];
+  const plot = el("div");
+  const key = el("p.note.graph-key");
+  const selected = el("section", { id: "selected-links", tabindex: -1 });
+  const strongest = el("section");
   function draw() {
-    fill(plot, compositionGraph(plot.clientWidth, chosen.port, chosen.count));
-    fill(strongest, linkTable(chosen.port));
+    const graphHadFocus = plot.contains(document.activeElement);
+    const listHadFocus = selected.contains(document.activeElement);
+    fill(plot, compositionGraph(plot.clientWidth, state.port, state.linkCount));
+    fill(selected, selectedLinks());
+    fill(strongest, linkTable(state.port));
     fill(
       key,
-      el("span.plain", "composition, heavier where it is further above chance"),
-      chosen.port === "k" && circuitLinks.length > 0 && el("span.circuit", "confirmed induction circuit"),
+      el("span.own", `links of ${state.head.id}`),
+      el("span.plain", "the model's strongest links, heavier where further above chance"),
+      state.port === "k" && circuitLinks.length > 0 && el("span.circuit", "confirmed induction circuit"),
     );
+    if (graphHadFocus) plot.querySelector(".node.selected").focus();
+    if (listHadFocus) selected.focus({ preventScroll: true });
   }
-  const choose = (field, value) => {
-    chosen[field] = value;
-    draw();
-  };
-  const slider = el("input", { type: "range", min: 5, max: 150, step: 5, value: chosen.count });
-  slider.addEventListener("input", () => choose("count", slider.valueAsNumber));
-  const ports = segmented("Read through", Object.entries(PORT_TITLES), chosen.port, (port) =>
-    choose("port", port),
-  );
-  whenShown("circuits", [], draw);
+  const slider = el("input", { type: "range", min: 5, max: MOST_LINKS, step: 5 });
+  slider.addEventListener("input", () => update({ linkCount: slider.valueAsNumber }));
+  watch(["linkCount"], () => (slider.value = state.linkCount));
+  whenShown("circuits", ["head", "port", "linkCount", "cameFrom"], draw);
+  const ports = segmented("Read through", "port", Object.entries(PORT_TITLES));
+  const toolbar = el("div.toolbar", ports, el("label.field", "Links shown", slider));
   return [
     intro(
       "How heads feed one another",
-      "A later head can read what an earlier one wrote, through its queries, keys or values. Point at a head to see its own links, and click to open it.",
+      "A later head can read what an earlier one wrote, through its queries, keys or values. Choose a head, by pointer or with the arrow keys, to see its links. Choose it again to open its panel.",
     ),
     el(
       "div.with-aside",
-      el(
-        "div",
-        el("div.toolbar", ports, el("label.field", "Links shown", slider)),
-        plot,
-        key,
-        approximations(),
-      ),
-      el("aside", inductionTable(), strongest),
+      el("div", toolbar, plot, key, approximations()),
+      el("aside", selected, inductionTable(), strongest),
     ),
   ];
 }

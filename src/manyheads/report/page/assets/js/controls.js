@@ -1,23 +1,38 @@
 // The small parts that every view is made of.
 
-/** Select a head, and bring the top of its panel into sight if it is not. */
-function openHead(head) {
-  update({ view: "heads", head });
+/** Bring the top of the panel into sight if it is not. */
+function revealPanel() {
   const { top } = byId("panel").getBoundingClientRect();
   // scrollIntoView would scroll a notebook too.
   if (top < 0 || top > innerHeight - 160) scrollBy(0, top - 16);
 }
 
-/** The attributes that make an element a link to a head's panel. */
-function linkTo(head) {
+function openHead(head) {
+  navigate({ view: "heads", head });
+  revealPanel();
+}
+
+/** A link vanishes with the view that it is in, so the keyboard's focus goes on to the panel. */
+function followLink(head) {
+  openHead(head);
+  byId("panel").focus({ preventScroll: true });
+}
+
+/** In a notebook's frame a fragment would load the notebook itself. */
+const linkTarget = (head) => (framed ? ["role", "link"] : ["href", headAddress(head)]);
+
+/** The attributes that make an element a link to a head's panel, or that call `follow` in its place. */
+function linkTo(head, follow = followLink) {
   const onclick = (event) => {
     if (event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
-    openHead(head);
+    hideTooltip();
+    follow(head);
   };
-  // In a notebook's frame a fragment would load the notebook itself.
-  const target = window.top === window ? { href: `#${head.id}` } : { role: "link", tabindex: 0 };
-  return { ...target, "data-head": head.id, onclick };
+  // Without an address, the browser would not treat Enter as a click.
+  const onkeydown = (event) => event.key === "Enter" && onclick(event);
+  const [name, value] = linkTarget(head);
+  return { [name]: value, tabindex: 0, "data-head": head.id, onclick, onkeydown };
 }
 
 const headLink = (id) => el("a.head-link", linkTo(headsById.get(id)), id);
@@ -31,17 +46,21 @@ function linked(text) {
   });
 }
 
-/** Buttons of which one is pressed. `options` are [value, label] pairs. */
-function segmented(label, options, chosen, choose) {
-  const buttons = options.map(([value, text]) => {
-    const onclick = ({ currentTarget }) => {
-      buttons.forEach((button) => button.setAttribute("aria-pressed", button === currentTarget));
-      choose(value);
-    };
-    return el("button", { "aria-pressed": value === chosen, onclick }, text);
+const quoted = (token) => el("bdi.quoted", tokenLabel(token));
+
+/** Buttons that set a field of the state. `options` are [value, label] pairs, and null is the first. */
+function segmented(label, field, options) {
+  const button = ([value, text]) => el("button", { onclick: () => update({ [field]: value }) }, text);
+  const buttons = options.map(button);
+  watch([field], () => {
+    const chosen = state[field] ?? options[0][0];
+    options.forEach(([value], index) => buttons[index].setAttribute("aria-pressed", value === chosen));
   });
   return el("div.segmented", { role: "group", "aria-label": label }, buttons);
 }
+
+const clearFiltersButton = () =>
+  el("button.text-button", { onclick: () => update({ role: null, query: "" }) }, "Clear the filter");
 
 const section = (title, note, ...body) =>
   el("section.block", el("header", el("h3", title), note && el("p.note", note)), body);
@@ -73,4 +92,4 @@ function gauge(value, { least = 0, most = 1, strong = true, ticks = {} } = {}) {
 
 const tickKey = (kind, label) => el("span.tick-key", el("span.tick", { class: kind }), label);
 
-const figureOf = (value, label, hint) => el("div.figure", { title: hint }, el("dt", label), el("dd", value));
+const figureOf = (value, label) => el("div.figure", el("dt", label), el("dd", value));

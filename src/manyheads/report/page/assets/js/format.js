@@ -11,6 +11,7 @@ function fixed(value, digits = 2) {
   return value < 0 && Number(text) ? `−${text}` : text;
 }
 
+const signed = (value, digits) => `${value > 0 ? "+" : ""}${fixed(value, digits)}`;
 const percent = (share, digits = 0) => (share === null ? MISSING : `${fixed(100 * share, digits)}%`);
 
 /** About three digits, whatever the size. */

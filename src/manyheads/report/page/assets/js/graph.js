@@ -1,7 +1,7 @@
 // The composition graph. Heads stand where they do in the map, and a line runs down from writer to reader.
 
 const QUIET_ROW = 13;
-const LINKS_OF_A_HEAD = 10;
+const LISTED_OF_A_HEAD = 5; // in each direction
 
 /** Every link that either of its ends lists, the strongest first. */
 const links = (() => {
@@ -65,40 +65,54 @@ function nodeFace(head, across) {
   ];
 }
 
+function selectInGraph(head) {
+  if (head === state.head) followLink(head);
+  else navigate({ head });
+}
+
+/** The strongest links above chance into a head and out of it. */
+function linksOf(head, candidates) {
+  const above = candidates.filter((link) => link.score > report.wiring.chance);
+  const strongest = (end) => above.filter((link) => link[end] === head).slice(0, LISTED_OF_A_HEAD);
+  return [...strongest("to"), ...strongest("from")];
+}
+
 function compositionGraph(width, port, count) {
   const ofPort = links.filter((link) => link.port === port);
   const circuits = port === "k" ? circuitLinks : [];
   const endsOf = (some) => new Set(some.flatMap(({ from, to }) => [from, to]));
-  const joined = endsOf([...ofPort.slice(0, count), ...circuits]);
+  const joined = endsOf([...ofPort.slice(0, count), ...circuits, ...linksOf(state.head, ofPort)]);
+  joined.add(state.head);
   const { rows, busy, across, height, x, y } = graphLayout(width, joined);
   const { chance } = report.wiring;
   const strength = (score) => clamp((score - chance) / (ofPort[0].score - chance) || 0, 0, 1);
 
-  function wire({ from, to, score }, kind) {
+  function wire({ from, to, score }, look) {
     const rim = (head) => (joined.has(head) ? Math.min(20, across - 1) / 2 : 0);
     const [x0, y0, x1, y1] = [x(from.number), y(from.layer) + rim(from), x(to.number), y(to.layer) - rim(to)];
     // A straight line down one column would seem to stop at every head on its way.
     const bow = x0 === x1 && rows.indexOf(to.layer) - rows.indexOf(from.layer) > 1 ? -0.7 * across : 0;
     const pull = 0.5 * (y1 - y0);
     const d = `M${x0} ${y0}C${x0 + bow} ${y0 + pull} ${x1 + bow} ${y1 - pull} ${x1} ${y1}`;
-    return svg(`path.link.${kind}`, { d, style: { "--strength": strength(score) } });
+    return svg("path.link", { d, class: look, style: { "--strength": strength(score) } });
   }
 
   const wires = svg("g");
   const nodes = new Map();
 
-  /** The strongest links of the model, or those of one head. */
+  /** The links of one head, over the strongest links of the model. */
   function show(head) {
-    const touches = ({ from, to }) => !head || from === head || to === head;
-    const plain = ofPort.filter(touches).slice(0, head ? LINKS_OF_A_HEAD : count);
-    const special = circuits.filter(touches);
-    const twin = (link) => special.some(({ from, to }) => from === link.from && to === link.to);
+    const own = linksOf(head, ofPort);
+    const touches = ({ from, to }) => from === head || to === head;
+    const isCircuit = (link) => circuits.some(({ from, to }) => from === link.from && to === link.to);
+    const others = ofPort.slice(0, count).filter((link) => !own.includes(link));
     fill(
       wires,
-      plain.map((link) => !twin(link) && wire(link, "plain")),
-      special.map((link) => wire(link, "circuit")),
+      others.map((link) => !isCircuit(link) && wire(link, "plain")),
+      own.map((link) => !isCircuit(link) && wire(link, "own")),
+      circuits.map((link) => wire(link, ["circuit", !touches(link) && "faint"])),
     );
-    const ends = endsOf([...plain, ...special]);
+    const ends = endsOf([...own, ...circuits.filter(touches)]).add(head);
     nodes.forEach((node, other) => node.classList.toggle("linked", ends.has(other)));
   }
 
@@ -112,18 +126,26 @@ function compositionGraph(width, port, count) {
         strongest("Is read by", head.circuit?.feeds),
       );
     const transform = `translate(${x(head.number)} ${y(head.layer)})`;
+    const selected = head === state.head;
+    const attributes = {
+      ...linkTo(head, selectInGraph),
+      ...hinted(hint),
+      class: selected && "selected",
+      tabindex: selected ? 0 : -1,
+      "aria-label": [head.id, roleTitles(head)].filter(Boolean).join(", "),
+    };
     const node = svg(
       "a.node",
-      { ...linkTo(head), ...hinted(hint), tabindex: -1, "aria-label": head.id },
+      attributes,
       svg(
         "g",
-        { transform, onpointerenter: () => show(head), onpointerleave: () => show(null) },
+        { transform, onpointerenter: () => show(head), onpointerleave: () => show(state.head) },
         joined.has(head) ? nodeFace(head, across) : svg("circle", { r: 2.2 }),
       ),
     );
     nodes.set(head, node);
   }
-  show(null);
+  show(state.head);
 
   const step = Math.ceil(32 / across);
   return svg(

@@ -17,6 +17,25 @@ function circuitRemark(head, role) {
   return partners.length > 0 && linked(` ${verb} ${partners.slice(0, LISTED_PARTNERS).join(", ")}${more}.`);
 }
 
+/** The head that this one reads most strongly, and the one that reads it, for the top of its panel. */
+function strongestPartners(head) {
+  const above = links.filter((link) => link.score > report.wiring.chance);
+  const source = above.find((link) => link.to === head);
+  const reader = above.find((link) => link.from === head);
+  if (!source && !reader) return null;
+  const through = (whose, link) => ` through ${whose} ${PORT_TITLES[link.port].toLowerCase()}. `;
+  const onclick = () => {
+    navigate({ view: "circuits", port: (source ?? reader).port });
+    scrollTo(0, 0);
+  };
+  return el(
+    "p.note.strongest-partners",
+    source && ["Reads most from ", headLink(source.from.id), `,${through("its", source)}`],
+    reader && ["Read most by ", headLink(reader.to.id), `,${through("that head's", reader)}`],
+    el("button.text-button", { onclick }, "Show its links"),
+  );
+}
+
 function spectrum(values) {
   if (!values.length) return null;
   const height = 44;
@@ -44,7 +63,6 @@ function spectrum(values) {
 }
 
 function tokenPairs(pairs, caption) {
-  const quoted = (token) => el("bdi.quoted", tokenLabel(token));
   const items = pairs.map(([from, to]) => el("li", quoted(from), " → ", quoted(to)));
   return pairs.length > 0 && [el("p.note", caption), el("ul.pairs", items)];
 }

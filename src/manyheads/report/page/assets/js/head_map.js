@@ -5,16 +5,15 @@ const MAP_MARGINS = 31; // the layers' names and the padding, as in map.css
 const widest = Math.max(...heads.map((head) => head.number)) + 1;
 
 function colourPicker() {
-  const groups = groupBy(measures, ([, measure]) => measure.group);
-  const option = ([value, { title }]) => el("option", { value }, title);
-  const optgroups = [...groups].map(([label, members]) => el("optgroup", { label }, members.map(option)));
-  const select = el("select", { id: "colour", onchange: () => update({ colour: select.value }) }, optgroups);
+  const select = measureSelect("colour", measures, (colour) => update({ colour }));
   const key = el("div");
   const meaning = el("p.note.meaning");
   watch(["colour", "theme"], () => {
-    const chosen = measures.get((select.value = colourName()));
-    fill(key, colourKey(chosen.labels, chosen.least));
-    meaning.textContent = chosen.meaning;
+    const name = colourName();
+    const measure = measures.get(name);
+    select.value = name;
+    fill(key, colourKey(measure.labels, measure.least));
+    fill(meaning, measure.meaning, withheldRemark(name));
   });
   return [el("div.map-controls", el("label.field", el("span", "Colour by"), select), key), meaning];
 }
@@ -23,11 +22,11 @@ function mapCell(head) {
   const hint = () => {
     const { title, valueOf, show } = measures.get(colourName());
     const value = valueOf(head);
-    return headHint(head, `${title}: ${Number.isFinite(value) ? show(value) : "does not apply"}`);
+    return headHint(head, `${title}: ${isValue(value) ? show(value) : "does not apply"}`);
   };
   const onclick = () => {
     // Beside the map the panel keeps its place, so that one part of it can be compared from head to head.
-    if (byId("panel").offsetLeft > byId("map").offsetWidth) update({ head });
+    if (byId("panel").offsetLeft > byId("map").offsetWidth) navigate({ head });
     else openHead(head);
   };
   const label = [head.id, roleTitles(head)].filter(Boolean).join(", ");
@@ -59,8 +58,7 @@ function headMap() {
   );
 
   // Cells are square where there is room, and flatter in a deep model, so that the map stays in view.
-  new ResizeObserver(() => {
-    if (!map.clientWidth) return;
+  whenShown("heads", [], () => {
     const width = clamp((map.clientWidth - MAP_MARGINS) / widest, 9, 56);
     const height = clamp(
       (560 - 44 * (stacks.size - 1)) / layers.length,
@@ -70,12 +68,12 @@ function headMap() {
     map.style.setProperty("--cell-width", `${width}px`);
     map.style.setProperty("--cell-height", `${Math.floor(height)}px`);
     map.dataset.room = width < 19 ? "tight" : width < 30 ? "one" : "two";
-  }).observe(map);
+  });
 
   watch(["colour", "theme"], () => {
     const { valueOf, level } = measures.get(colourName());
     for (const [head, cell] of cells) {
-      const applies = Number.isFinite(valueOf(head));
+      const applies = isValue(valueOf(head));
       cell.classList.toggle("absent", !applies);
       cell.style.cssText = "";
       if (applies) configure(cell, [], [{ style: shadedStyle(level(valueOf(head))) }]);
@@ -83,14 +81,14 @@ function headMap() {
   });
 
   watch(["role", "query"], () => {
-    const matching = new Set(searchHeads(state.query));
-    map.classList.toggle("filtering", state.role !== null || matching.size < heads.length);
+    const matching = new Set(filteredHeads());
+    map.classList.toggle("filtering", matching.size < heads.length);
     for (const [head, cell] of cells) {
       const filtered = head.roles.includes(state.role);
       const specialities = specialitiesOf(head);
       const shown = filtered ? [state.role] : specialities.length ? specialities : head.roles.slice(-1);
       fill(cell, shown.slice(0, 2).map(roleMark));
-      cell.classList.toggle("dimmed", !matching.has(head) || (state.role !== null && !filtered));
+      cell.classList.toggle("dimmed", !matching.has(head));
     }
   });
 
@@ -126,7 +124,7 @@ function roleFilter() {
     };
     return el(
       "button.chip",
-      { "data-role": role, title: report.roles[role].meaning, onclick },
+      { "data-role": role, onclick },
       roleMark(role),
       report.roles[role].title,
       el("span.count", holdersOf(role).length),
@@ -135,9 +133,26 @@ function roleFilter() {
   watch(["role"], () =>
     buttons.forEach((button) => button.setAttribute("aria-pressed", button.dataset.role === state.role)),
   );
+  const explanation = el("p.note", { id: "filter-status", "aria-live": "polite" });
+  watch(["role", "query", "colour"], () => {
+    const { role, query } = state;
+    const explained = role !== null && role !== colourName();
+    explanation.hidden = role === null && !query.trim();
+    fill(
+      explanation,
+      explained && [
+        el("strong", `${report.roles[role].title}. `),
+        report.roles[role].meaning,
+        withheldRemark(role),
+      ],
+      ` ${whole(filteredHeads().length)} of ${counted(heads.length, "head")} lit. `,
+      clearFiltersButton(),
+    );
+  });
   const titles = missing.map((role) => report.roles[role].title.toLowerCase());
   return [
     el("div.chips", { role: "group", "aria-label": "Filter by role" }, buttons),
+    explanation,
     missing.length > 0 && el("p.note", `Looked for and not found: ${titles.join(", ")}.`),
   ];
 }

@@ -4,31 +4,45 @@ function panelHeader(head) {
   const facts = [
     head.rank && `Importance: ${head.rank} of ${whole(ranked.length)}, ${IMPORTANCE.show(head.weight)}`,
     head.layer.shared && `KV head ${head.kv}`,
+    report.windows && `Window: ${measures.get("window").show(head.window ?? Infinity)}`,
+    measures.has("reach") &&
+      isValue(head.statistics.reach) &&
+      `Reach: ${measures.get("reach").show(head.statistics.reach)}`,
   ];
   return el(
     "header.panel-header",
-    el("h2", el("a", { ...linkTo(head), title: "A link to this head" }, head.id)),
+    el("h2", head.id),
     el("div.badges", [...new Set([...specialitiesOf(head), ...head.roles])].map(roleBadge)),
+    el("div.panel-actions", backButton(), el("button.text-button", { popovertarget: "share" }, "Share")),
     el("p.note", compact(facts).join(" · ")),
   );
 }
 
 function headPanel() {
-  const [summary, details] = [el("div"), el("div")];
-  const [pattern, layer] = [patternView(), layerView()];
-  const panel = el("article.panel", { id: "panel" }, summary, pattern.node, layer.node, details);
+  const summary = el("div");
+  const details = el("div");
+  const pattern = patternView();
+  const layer = layerView();
+  const attributes = { id: "panel", tabindex: -1, "aria-label": "The selected head", "aria-busy": true };
+  const panel = el("article.panel", attributes, summary, pattern.node, layer.node, details);
   let latest;
 
-  whenShown("heads", ["head", "text", "theme", "hideFirst"], async () => {
+  whenShown("heads", ["head", "text", "theme", "hideFirst", "cameFrom"], async () => {
     const { head, text } = state;
-    const request = (latest = patternsOf(head.layer, text));
+    const request = patternsOf(head.layer, text);
+    latest = request;
     panel.setAttribute("aria-busy", true);
     const patterns = await request;
     if (request !== latest || panel.clientWidth < NARROWEST) return;
-    fill(summary, panelHeader(head), earnedRoles(head));
+    const hadFocus = panel.contains(document.activeElement);
+    const isFirst = !panel.dataset.head;
+    fill(summary, panelHeader(head), earnedRoles(head), strongestPartners(head));
     pattern.draw(patterns[head.slot]);
     layer.draw(patterns);
-    fill(details, allScores(head), headCircuit(head), headLikeness(head));
+    fill(details, headExamples(head), allScores(head), headCircuit(head), headLikeness(head));
+    if (hadFocus && !panel.contains(document.activeElement)) panel.focus({ preventScroll: true });
+    // On a phone the panel is below the map, where the reader of a link would not find it.
+    if (isFirst && !framed && location.hash && byId("notice").hidden) revealPanel();
     panel.dataset.head = head.id;
     panel.setAttribute("aria-busy", false);
   });

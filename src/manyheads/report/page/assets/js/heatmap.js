@@ -33,16 +33,16 @@ function heatmapView(pattern, pointing, width, tallest) {
   };
   const onpointermove = (event) => {
     const [query, key] = cellAt(event);
-    const named = (tokens, index) => [
-      el("bdi.quoted", tokenLabel(tokens[index])),
-      el("span.note", ` ${index} `),
-    ];
-    const hidden = pattern.head.layer.causal && key > query;
+    const named = (tokens, index) => [quoted(tokens[index]), el("span.note", ` ${index} `)];
+    let weight = percent(weightOf(pattern.row(query)[key]));
+    if (pattern.head.layer.causal && key > query) weight = "Not yet seen";
+    if (state.hideFirst && key === 0) weight = "Hidden";
+    const predicting = pattern.head.layer.stack === "cross" && "To predict ";
     pointing.point(query);
     showTooltip(
       event,
-      el("strong", hidden ? "Not yet seen" : percent(weightOf(pattern.row(query)[key]))),
-      el("p", named(pattern.queries, query), "→ ", named(pattern.keys, key)),
+      el("strong", weight),
+      el("p", predicting, named(pattern.queries, query), "→ ", named(pattern.keys, key)),
     );
   };
   const canvas = el("canvas", {
@@ -75,5 +75,8 @@ function heatmapView(pattern, pointing, width, tallest) {
     for (const label of rowLabels.children)
       label.classList.toggle("focus", Number(label.dataset.index) === query);
   }
-  return { node: el("figure.heatmap-figure", plot), show };
+  const caption =
+    pattern.head.layer.stack === "cross" &&
+    el("figcaption", "Each row is named by the token that the decoder predicts there.");
+  return { node: el("figure.heatmap-figure", { style: { width: `${width}px` } }, plot, caption), show };
 }

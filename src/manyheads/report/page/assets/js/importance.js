@@ -25,9 +25,15 @@ function claimVerdict(name, { verdict, spearman, quiet, unimportant, exception, 
   ];
 }
 
-function rankTable(title, members) {
+function rankTable(title, members, order) {
   const row = (head) => [headLink(head.id), el("span.note", roleTitles(head)), `${brief(head.weight)}×`];
-  return el("section", el("h3", title), table(["Head", "Roles", "Against the mean"], members.map(row)));
+  const listing = table(["Head", "Roles", "Against the mean"], members.map(row));
+  return el(
+    "section",
+    el("h3", title),
+    listing,
+    sortButton("importance", "See all heads in this order", order),
+  );
 }
 
 function alikeTable() {
@@ -40,20 +46,19 @@ function alikeTable() {
 }
 
 function writingPlot() {
-  let [name] = writingMeasures;
-  const [plot, verdict, meaning] = [el("div"), el("section.claim"), el("p.note")];
+  const plot = el("div");
+  const verdict = el("section.claim");
+  const meaning = el("p.note");
   function draw() {
+    const name = state.writing ?? writingMeasures[0];
     const claim = report.wiring?.writes_little[name];
     fill(plot, writingScatter(plot.clientWidth, name, claim));
     fill(verdict, claim && claimVerdict(name, claim)).hidden = !claim;
     fill(meaning, el("strong", `${measures.get(name).title}. `), measures.get(name).meaning);
   }
   const options = writingMeasures.map((option) => [option, measures.get(option).title]);
-  const picker = segmented("What a head writes", options, name, (chosen) => {
-    name = chosen;
-    draw();
-  });
-  whenShown("importance", [], draw);
+  const picker = segmented("What a head writes", "writing", options);
+  whenShown("importance", ["writing", "head"], draw);
   const key = el("p.note.point-key", el("span.specialist", "has a speciality"), el("span", "has none"));
   return el(
     "div.with-aside",
@@ -76,8 +81,8 @@ function importanceView() {
     writingMeasures.length > 0 && writingPlot(),
     el(
       "div.thirds",
-      rankTable("Most important", ranked.slice(0, count)),
-      rankTable("Least important", ranked.slice(-count).reverse()),
+      rankTable("Most important", ranked.slice(0, count), "descending"),
+      rankTable("Least important", ranked.slice(-count).reverse(), "ascending"),
       alikeTable(),
     ),
   ];

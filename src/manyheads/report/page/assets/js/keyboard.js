@@ -9,6 +9,8 @@ const SHORTCUTS = {
   "?": () => byId("keys").togglePopover(),
   "[": () => stepText(-1),
   "]": () => stepText(1),
+  b: () => state.cameFrom && goBack(),
+  c: () => byId("share").togglePopover(),
   h: () => moveInMap(-1, 0),
   j: () => moveInMap(0, 1),
   k: () => moveInMap(0, -1),
@@ -17,18 +19,27 @@ const SHORTCUTS = {
 };
 
 function actionOf({ key, target }) {
-  if (target.matches("input[type=search], input[type=number], select")) return undefined;
-  if (key in ARROW_MOVES && target.closest("#map")) return () => moveInMap(...ARROW_MOVES[key]);
-  if (key === "Enter" && target.matches("[role=link]"))
-    return () => openHead(headsById.get(target.dataset.head));
+  if (target.matches("input:not([type=checkbox], [type=range]), select")) return undefined;
+  if (key in ARROW_MOVES && target.closest("#map, .graph")) return () => moveInMap(...ARROW_MOVES[key]);
   return SHORTCUTS[key];
+}
+
+/** Escape undoes one thing at a time, the most passing first. */
+function escape({ target }) {
+  // The browser closes these itself.
+  if (document.querySelector(":popover-open") || target.matches("select, input[type=number]")) return;
+  hideTooltip();
+  if (target === byId("search") && state.query) update({ query: "" });
+  else if (state.view === "heads" && state.pinned !== null) update({ pinned: null });
+  else if (state.query) update({ query: "" });
+  else if (state.view === "heads" || state.view === "table") update({ role: null });
 }
 
 function startKeyboard() {
   document.addEventListener("keydown", (event) => {
     // AltGr, which many layouts need for brackets, arrives as Ctrl and Alt together.
     if (event.metaKey || event.ctrlKey !== event.altKey) return;
-    if (event.key === "Escape") update({ query: "", role: null, pinned: null });
+    if (event.key === "Escape") return escape(event);
     const action = actionOf(event);
     if (!action) return;
     event.preventDefault();

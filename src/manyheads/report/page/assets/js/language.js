@@ -34,7 +34,6 @@ const RELATION_TITLES = {
 };
 
 const DIRECTION_TITLES = { to_governor: "dependent → governor", to_dependent: "governor → dependent" };
-const signed = (value, digits) => `${value > 0 ? "+" : ""}${fixed(value, digits)}`;
 
 const baselineKey = () => tickKey("threshold", "baseline");
 const scoredSection = (id, title, note, body) =>

@@ -11,7 +11,7 @@ function thumbnail(pattern, size) {
     {
       "data-head": head.id,
       "aria-label": head.id,
-      onclick: () => update({ head }),
+      onclick: () => navigate({ head }),
       ...hinted(() => headHint(head)),
     },
     canvas,

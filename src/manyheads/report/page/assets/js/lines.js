@@ -39,7 +39,7 @@ function linesView(pattern, pointing, width, tallest) {
     for (const query of chosen) {
       const [levels, from] = [pattern.row(query), left + query * rowHeight];
       if (!everywhere && !inSight(from)) continue;
-      for (let key = state.hideFirst ? 1 : 0; key < levels.length; key++) {
+      for (let key = 0; key < levels.length; key++) {
         if (levels[key] < FAINTEST_LINE) continue;
         const path = paths[Math.min(Math.floor(weightOf(levels[key]) * LINE_SHADES), LINE_SHADES - 1)];
         path.moveTo(0, from);
@@ -79,7 +79,11 @@ function linesView(pattern, pointing, width, tallest) {
     draw();
   }
 
-  const caption = el("figcaption", el("span", "Token"), el("span", "looks at"));
+  const caption = el(
+    "figcaption",
+    el("span", pattern.head.layer.stack === "cross" ? "To predict" : "Token"),
+    el("span", "looks at"),
+  );
   return {
     node: el(
       "figure.lines-figure",

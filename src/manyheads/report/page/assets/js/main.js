@@ -2,6 +2,7 @@
 
 const VIEWS = compact([
   { name: "heads", title: "Heads", build: headsView },
+  { name: "table", title: "Table", build: tableView },
   links.length > 0 && { name: "circuits", title: "Circuits", build: circuitsView },
   ranked.length > 0 && { name: "importance", title: "Importance", build: importanceView },
   (relations.length > 0 || report.coreference) && {
@@ -36,7 +37,7 @@ function footer() {
 function startViews() {
   const built = new Map();
   const tabs = VIEWS.map(({ name, title }) =>
-    el("button", { "data-view": name, onclick: () => update({ view: name }) }, title),
+    el("button", { "data-view": name, onclick: () => navigate({ view: name }) }, title),
   );
   fill(byId("tabs"), tabs);
   watch(["view"], () => {
@@ -54,7 +55,9 @@ fill(byId("facts"), modelFacts());
 fill(byId("footer"), footer());
 followTheme();
 followWidth();
-followAddress(VIEWS.map((view) => view.name));
+followAddress();
 startViews();
+followLinks();
+startSharing();
 startSearch();
 startKeyboard();

@@ -23,16 +23,21 @@ async function patternsOf(layer, textNumber) {
   if (inflated.size > KEPT_LAYERS) inflated.delete(inflated.keys().next().value);
 
   const levels = await pending;
-  const { queries, keys } = tokensOf(layer, textNumber);
-  return layer.heads.map((head) => ({
-    head,
-    queries,
-    keys,
-    row(query) {
-      const start = (head.slot * queries.length + query) * keys.length;
-      return levels.subarray(start, start + keys.length);
-    },
-  }));
+  const tokens = tokensOf(layer, textNumber);
+  const width = tokens.keys.length;
+  return layer.heads.map((head) => {
+    const start = (query) => (head.slot * tokens.queries.length + query) * width;
+    return {
+      head,
+      ...tokens,
+      firstWeight: (query) => weightOf(levels[start(query)]),
+      // Every view reads this, so the first token is hidden from all of them alike.
+      row(query) {
+        const row = levels.subarray(start(query), start(query) + width);
+        return state.hideFirst ? row.with(0, 0) : row;
+      },
+    };
+  });
 }
 
 /** Draw a pattern over a whole canvas. Where tokens outnumber pixels, a pixel shows its largest weight. */

@@ -1,49 +1,92 @@
-// The numbers that can colour the map, each with a scale that fits this model's values.
+// The numbers that colour the map and sort the table, each with a scale that fits this model's values.
+// A measure's `level` is its colour, from -1 to 1, and a stronger colour always means more of what it names.
+
+const isValue = (value) => typeof value === "number";
 
 /** From zero, or evenly about zero if any value is negative. It reaches `reach` at least. */
-function linearScale(values, reach) {
-  const most = Math.max(reach, ...values.map(Math.abs)) || 1;
+function linearScale(values, reach = 0) {
+  const most = Math.max(reach, ...values.filter(isValue).map(Math.abs)) || 1;
   const least = values.some((value) => value < 0) ? -1 : 0;
   const labels = least ? [brief(-most), "0", brief(most)] : ["0", brief(most)];
   return { least, most, labels, level: (value) => value / most };
 }
 
-// A few heads matter hundreds of times more than the rest, so a linear scale would show only those.
-function importanceScale() {
-  const [low, high] = [0.1, 10];
-  const level = (weight) => clamp(Math.log(weight / low) / Math.log(high / low), 0, 1);
-  return { least: 0, labels: [`≤${low}×`, "mean", `≥${high}×`], level };
-}
-
-function measure(group, { title, meaning }, valueOf, reach = 0) {
-  const values = heads.map(valueOf).filter(Number.isFinite);
-  return { group, title, meaning, valueOf, show: brief, ...linearScale(values, reach) };
+/** From `palest` to `strongest`, either of which may be the larger. */
+function logScale(palest, strongest, labels) {
+  const level = (value) => clamp(Math.log(value / palest) / Math.log(strongest / palest), 0, 1);
+  return { least: 0, labels, level };
 }
 
 function roleMeasure(role) {
+  const { title, meaning, low } = report.roles[role];
+  const valueOf = (head) => head.evidence[role]?.score;
   const evidence = heads.map((head) => head.evidence[role]).filter(Boolean);
   // Weak scores stay pale: the scale always reaches the threshold, and for a share it reaches 1.
   const threshold = Math.max(...evidence.map((found) => Math.abs(found.threshold)));
-  const reach = threshold >= 0.25 ? Math.max(1, threshold) : threshold;
-  return measure("Role scores", report.roles[role], (head) => head.evidence[role]?.score, reach);
+  const scale = linearScale(heads.map(valueOf), threshold >= 0.25 ? Math.max(1, threshold) : threshold);
+  const short = (score) => fixed(score, threshold < 0.1 ? 3 : 2);
+  const measure = { group: "Role scores", title, meaning, valueOf, show: short, short, low, ...scale };
+  if (!low) return measure;
+  // A low score earns this role, so low scores get the strong colour.
+  const [palest, strongest] = [3 * threshold, threshold / 2];
+  const labels = [`≥${brief(palest)}`, `≤${fixed(strongest, 3)}`];
+  return { ...measure, most: palest, ...logScale(palest, strongest, labels) };
+}
+
+/** A number of tokens, which may run from a few to the whole context. */
+function lengthMeasure(group, { title, meaning }, valueOf) {
+  const lengths = heads.map(valueOf).filter((length) => Number.isFinite(length) && length > 0);
+  const shortest = lengths.length ? Math.min(...lengths) : 1;
+  const longest = Math.max(2 * shortest, ...lengths);
+  const unlimited = heads.some((head) => valueOf(head) === Infinity);
+  const labels = [fixed(shortest, 0), unlimited ? "all" : fixed(longest, 0)];
+  return {
+    group,
+    title,
+    meaning,
+    valueOf,
+    show: (length) => (length === Infinity ? "the whole context" : counted(Math.round(length), "token")),
+    short: (length) => (length === Infinity ? "all" : whole(Math.round(length))),
+    ...logScale(shortest, unlimited ? 2 * longest : longest, labels),
+  };
+}
+
+function statisticMeasure(name) {
+  const { title, meaning, counts_tokens } = report.statistics[name];
+  const valueOf = (head) => head.statistics[name];
+  if (counts_tokens) return lengthMeasure("Statistics", { title, meaning }, valueOf);
+  const scale = linearScale(heads.map(valueOf));
+  return { group: "Statistics", title, meaning, valueOf, show: brief, short: brief, ...scale };
 }
 
 const IMPORTANCE = {
-  group: "Importance",
+  group: "Model",
   title: "Importance",
   meaning: "How far the output would move without the head (Fisher estimate), against the mean head.",
   valueOf: (head) => head.weight,
   show: (weight) => `${brief(weight)}× the mean`,
-  ...importanceScale(),
+  short: (weight) => `${brief(weight)}×`,
+  // A few heads matter hundreds of times more than the rest, so a linear scale would show only those.
+  ...logScale(0.1, 10, ["≤0.1×", "mean", "≥10×"]),
 };
 
-const measures = new Map([
-  ...(ranked.length ? [["importance", IMPORTANCE]] : []),
-  ...Object.entries(report.statistics).map(([name, statistic]) => [
-    name,
-    measure("Statistics", statistic, (head) => head.statistics[name]),
-  ]),
-  ...Object.keys(report.roles).map((role) => [role, roleMeasure(role)]),
-]);
+function windowMeasure() {
+  const first = counted(report.windows.first_tokens, "token");
+  const meaning = `How many recent tokens its KV head keeps in the cache, besides the first ${first}.`;
+  return lengthMeasure("Model", { title: "Window", meaning }, (head) => head.window ?? Infinity);
+}
+
+const measures = new Map();
+if (ranked.length) measures.set("importance", IMPORTANCE);
+if (report.windows) measures.set("window", windowMeasure());
+for (const name of Object.keys(report.statistics)) measures.set(name, statisticMeasure(name));
+for (const role of Object.keys(report.roles)) measures.set(role, roleMeasure(role));
 
 const colourName = () => state.colour ?? measures.keys().next().value;
+
+function measureSelect(id, offered, choose) {
+  const option = ([value, { title }]) => el("option", { value }, title);
+  const groups = [...groupBy(offered, ([, measure]) => measure.group)];
+  const optgroups = groups.map(([label, members]) => el("optgroup", { label }, members.map(option)));
+  return el("select", { id, onchange: ({ target }) => choose(target.value) }, optgroups);
+}

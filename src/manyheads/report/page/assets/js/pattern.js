@@ -1,7 +1,7 @@
 // One head on one text, as a sentence, as lines and as a heatmap. All three follow the same token.
 
 function patternControls() {
-  const option = ({ text }, value) => el("option", { value }, [...text].slice(0, 120).join(""));
+  const option = ({ text }, value) => el("option", { value, dir: "auto" }, [...text].slice(0, 120).join(""));
   const select = el(
     "select",
     { id: "text", "aria-label": "Text", onchange: () => update({ text: Number(select.value) }) },
@@ -10,6 +10,7 @@ function patternControls() {
   const box = el("input", { type: "checkbox", onchange: () => update({ hideFirst: box.checked }) });
   const key = el("div");
   watch(["text"], () => (select.value = state.text));
+  watch(["hideFirst"], () => (box.checked = state.hideFirst));
   watch(["theme"], () => fill(key, colourKey(["0", "25%", "100%"])));
   const title = "Many heads rest on the first token. This leaves those weights out, and rescales nothing.";
   return el(
@@ -45,7 +46,8 @@ function patternView() {
     },
     pin: (query) => update({ pinned: state.pinned === query ? null : query }),
     atTokens: {
-      onpointerover: (event) => pointing.point(indexOf(event)),
+      // A finger cannot hover, and would leave its last token pointed at.
+      onpointerover: (event) => event.pointerType !== "touch" && pointing.point(indexOf(event)),
       onpointerleave: () => pointing.point(null),
       onclick: (event) => pointing.pin(indexOf(event)),
     },
@@ -66,6 +68,7 @@ function patternView() {
       heatmapView(pattern, pointing, heatmapWidth, side),
     ];
     const [sentence, ...plots] = views.map((view) => view.node);
+    body.classList.toggle("first-hidden", state.hideFirst);
     fill(body, sentence, el("div.plots", plots)).dataset.queries = pattern.queries.length;
     body.querySelector(".lines").scrollTop = scrolled;
     if (hadFocus) body.querySelector(".run.queries").focus({ preventScroll: true });

@@ -42,11 +42,13 @@ function findHead(text) {
   return headsById.get(`${stack.toLowerCase()}L${Number(layer ?? dottedLayer)}H${Number(head)}`);
 }
 
-/** The tokens that look, and those that are looked at. */
+/**
+ * The labels of the rows and columns of a layer's patterns. A decoder's rows also have the token that each
+ * has `read` and the one that it has `predicted`. Cross-attention looks up what comes next, so that names its rows.
+ */
 function tokensOf(layer, textNumber) {
-  const { tokens, decoder_tokens } = report.texts[textNumber];
-  return {
-    queries: layer.stack === "dec" || layer.stack === "cross" ? decoder_tokens : tokens,
-    keys: layer.stack === "dec" ? decoder_tokens : tokens,
-  };
+  const { tokens, decoder_tokens: read, predicted_tokens: predicted } = report.texts[textNumber];
+  if (layer.stack === "dec") return { queries: read, keys: read, read, predicted };
+  if (layer.stack === "cross") return { queries: predicted, keys: tokens, read, predicted };
+  return { queries: tokens, keys: tokens };
 }

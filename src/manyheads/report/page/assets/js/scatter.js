@@ -58,12 +58,17 @@ function writingScatter(width, name, claim) {
   );
   const points = shown.map((head) => ({ head, x: across.at(valueOf(head)), y: up.at(head.weight) }));
   const exception = points.find(({ head }) => head.id === claim?.exception);
+  const selected = points.find(({ head }) => head === state.head);
 
   const radius = points.length > 400 ? 2.8 : 4.2;
   const dot = ({ head, x, y }) => {
     const hint = () =>
       headHint(head, `${title}: ${brief(valueOf(head))}`, `Importance: ${IMPORTANCE.show(head.weight)}`);
-    const look = [head.roles.some(isSpeciality) && "specialist", head === exception?.head && "exception"];
+    const look = [
+      head.roles.some(isSpeciality) && "specialist",
+      head === exception?.head && "exception",
+      head === state.head && "selected",
+    ];
     return svg(
       "a.point",
       { ...linkTo(head), ...hinted(hint), tabindex: -1, "aria-label": head.id, class: look },
@@ -99,6 +104,6 @@ function writingScatter(width, name, claim) {
     svg("text.title", { x: 0, y: 12 }, "↑ Importance, against the mean head"),
     svg("text.title.end", { x: right, y: height - 6 }, `${title} →`),
     points.toReversed().map(dot),
-    pointLabels(compact([exception, points.slice(0, 4)]), points, width),
+    pointLabels(compact([selected, exception, points.slice(0, 4)]), points, width),
   );
 }

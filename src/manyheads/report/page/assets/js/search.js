@@ -1,70 +1,144 @@
-// Finding heads by id, layer or role.
+// Finding heads by id, layer or role, in the words that people use for them.
 
 const LISTED_RESULTS = 8;
+const LISTED_SORTS = 2;
+const FILLER_WORDS = new Set([
+  "a",
+  "all",
+  "and",
+  "at",
+  "attention",
+  "head",
+  "in",
+  "layer",
+  "of",
+  "the",
+  "with",
+]);
+const STACK_WORDS = { enc: "enc", encoder: "enc", dec: "dec", decoder: "dec", cross: "cross" };
+const HEAD_ID = /\b(?:(?:enc|dec|cross)\.)?(?:l\d+h|\d+\.)\d+\b/g;
 
 function clearestFirst(role) {
   const margin = ({ evidence }) => Math.abs(evidence[role].score - evidence[role].threshold);
   return holdersOf(role).toSorted((a, b) => margin(b) - margin(a));
 }
 
-function headsMatching(word) {
-  const index = word.match(/^(?:(enc|dec|cross)\.?)?(?:l?(\d+)[h.]?)?(?:h?(\d+))?$/);
-  if (index) {
-    const [, stack, layer, number] = index;
-    const fits = (wanted, actual) => wanted === undefined || Number(wanted) === actual;
-    return heads.filter(
-      (head) =>
-        (!stack || head.layer.stack === stack) && fits(layer, head.layer.index) && fits(number, head.number),
-    );
-  }
-  const named = ([name, { title }]) =>
-    name.startsWith(word) || ` ${title.toLowerCase()}`.includes(` ${word}`);
-  const roles = Object.entries(report.roles).filter(named);
-  return [...new Set(roles.flatMap(([role]) => clearestFirst(role)))];
+/** `Previous-token heads in layer 5` gives the words `previous`, `token` and `l5`. Ids are kept apart. */
+function parseQuery(query) {
+  const text = query
+    .toLowerCase()
+    .replace(/(?<![a-z])(l|h)(?:ayers?|eads?)?[\s_-]*(?=\d)(?!\d+\.\d)/g, "$1")
+    .replace(/\bl(\d+)[\s.,:_-]+h(?=\d)/g, "l$1h")
+    .replace(/\(?\b(\d+)\s*[,:/]\s*(\d+)\b(?!\.\d)\)?/g, "$1.$2")
+    .replace(/\b(enc|dec|cross)(?:oder)?[\s.]+(?=l\d+h\d|\d+\.\d)/g, "$1.");
+  const words = (text.replace(HEAD_ID, " ").match(/[^\s,._-]+/g) ?? [])
+    .map((word) => (/^[a-z]{3,}[^s]s$/.test(word) ? word.slice(0, -1) : word))
+    .filter((word) => !FILLER_WORDS.has(word));
+  return { ids: text.match(HEAD_ID) ?? [], words };
 }
 
-/** The heads that match every word. With no words, that is all of them. */
-function searchHeads(query) {
-  const [first = heads, ...others] = (query.toLowerCase().match(/\S+/g) ?? []).map(headsMatching);
-  const required = others.map((matches) => new Set(matches));
-  return first.filter((head) => required.every((matches) => matches.has(head)));
+const isPosition = (word) => Object.hasOwn(STACK_WORDS, word) || /^(l?\d+h?|h\d+|l|h)$/.test(word);
+
+function isAt(head, word) {
+  if (Object.hasOwn(STACK_WORDS, word)) return head.layer.stack === STACK_WORDS[word];
+  const [number] = word.match(/\d+/) ?? [];
+  if (number === undefined) return true;
+  return Number(number) === (word.startsWith("h") ? head.number : head.layer.index);
+}
+
+/** An id without its stack fits the encoder, the decoder and cross-attention alike. */
+function hasId(head, id) {
+  const stack = head.layer.stack && /^(\d|l\d)/.test(id) ? `${head.layer.stack}.` : "";
+  return findHead(stack + id) === head;
+}
+
+/** The measures whose names hold every word. One that is named in full shuts out the others. */
+function measuresNamed(words) {
+  const wordsOf = (name) => `${name} ${measures.get(name).title}`.toLowerCase().split(/[\s_]+/);
+  // Five letters are a stem, so that `syntax` finds `syntactic`.
+  const fits = (word, known) => known.startsWith(word.slice(0, 5));
+  const named = [...measures.keys()].filter((name) =>
+    words.every((word) => wordsOf(name).some((known) => fits(word, known))),
+  );
+  const inFull = named.filter((name) => name === words.join("_"));
+  return inFull.length ? inFull : named;
+}
+
+/** The heads that fit the whole query, which for an empty one is all of them, and the measures that it names. */
+function search(query) {
+  const { ids, words } = parseQuery(query);
+  const names = words.filter((word) => !isPosition(word));
+  const named = names.length ? measuresNamed(names) : [];
+  const rolesAmong = (found) => found.filter((name) => Object.hasOwn(report.roles, name));
+  const holdersAmong = (found) => [...new Set(rolesAmong(found).flatMap(clearestFirst))];
+  let candidates = heads;
+  if (named.length) {
+    candidates = holdersAmong(named);
+  } else {
+    // Words that name no one role may name several, as `induction sink` does.
+    for (const word of names) {
+      const holding = new Set(holdersAmong(measuresNamed([word])));
+      candidates = candidates.filter((head) => holding.has(head));
+    }
+  }
+  const fits = (head) =>
+    (!ids.length || ids.some((id) => hasId(head, id))) &&
+    words.filter(isPosition).every((word) => isAt(head, word));
+  return { heads: candidates.filter(fits), measures: named };
+}
+
+/** The heads that pass both the search and the filter by role. */
+const filteredHeads = () =>
+  search(state.query).heads.filter((head) => state.role === null || head.roles.includes(state.role));
+
+function searchOptions(found) {
+  const headOption = (head) => ({
+    label: [el("strong", head.id), el("span.note", roleTitles(head))],
+    choose() {
+      update({ query: "" });
+      openHead(head);
+      document.querySelector(`.cell[data-head="${head.id}"]`).focus({ preventScroll: true });
+    },
+  });
+  const sortOption = (name) => ({
+    label: el("span", "Sort all heads by ", el("strong", measures.get(name).title)),
+    choose() {
+      update({ query: "" });
+      openTable(name);
+    },
+  });
+  return [
+    ...found.heads.slice(0, LISTED_RESULTS).map(headOption),
+    ...found.measures.slice(0, LISTED_SORTS).map(sortOption),
+  ];
 }
 
 function startSearch() {
-  const [input, results] = [byId("search"), byId("results")];
-  let listed = [];
+  const input = byId("search");
+  const results = byId("results");
+  let options = [];
   let active = 0;
 
-  function choose(head) {
-    update({ query: "" });
-    openHead(head);
-    document.querySelector(`.cell[data-head="${head.id}"]`).focus({ preventScroll: true });
+  function setOpen(open) {
+    results.hidden = !open || !state.query.trim();
+    input.setAttribute("aria-expanded", !results.hidden);
   }
 
   function draw() {
-    const matching = searchHeads(state.query);
-    listed = matching.slice(0, LISTED_RESULTS);
-    results.hidden = !state.query.trim() || document.activeElement !== input;
-    input.setAttribute("aria-expanded", !results.hidden);
+    const found = search(state.query);
+    options = searchOptions(found);
+    setOpen(document.activeElement === input);
     input.setAttribute("aria-activedescendant", `result-${active}`);
-    const option = (head, index) =>
-      el(
-        "div",
-        {
-          id: `result-${index}`,
-          role: "option",
-          "aria-selected": index === active,
-          onclick: () => choose(head),
-        },
-        el("strong", head.id),
-        el("span.note", roleTitles(head)),
-      );
+    const row = ({ label, choose }, index) => {
+      const attributes = { id: `result-${index}`, role: "option", "aria-selected": index === active };
+      return el("div", { ...attributes, onclick: choose }, label);
+    };
+    const unlisted = found.heads.length - LISTED_RESULTS;
     fill(
       results,
-      listed.map(option),
-      matching.length > listed.length &&
-        el("p.note", `and ${matching.length - listed.length} more, lit in the map`),
-      !matching.length && el("p.note", `No head matches. Try ${report.opening.head}, L0 or a role.`),
+      !found.heads.length && el("p.note", `No head matches. Try ${report.opening.head}, layer 0 or a role.`),
+      options.map(row),
+      unlisted > 0 && el("p.note", `${counted(unlisted, "more head")} in the map and the table`),
     );
   }
 
@@ -72,13 +146,19 @@ function startSearch() {
   results.addEventListener("mousedown", (event) => event.preventDefault());
   input.addEventListener("input", () => update({ query: input.value }));
   input.addEventListener("focus", draw);
-  input.addEventListener("blur", draw);
+  input.addEventListener("blur", () => setOpen(false));
   input.addEventListener("keydown", (event) => {
+    if (event.key === "Escape" && !results.hidden) {
+      // The browser would empty the field, and the page would go on to clear a filter.
+      event.preventDefault();
+      event.stopPropagation();
+      return setOpen(false);
+    }
     const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
-    if (results.hidden || !listed.length || !(step || event.key === "Enter")) return;
+    if (!state.query.trim() || !options.length || !(step || event.key === "Enter")) return;
     event.preventDefault();
-    if (!step) return choose(listed[active]);
-    active = (active + step + listed.length) % listed.length;
+    if (!step) return options[active].choose();
+    if (!results.hidden) active = (active + step + options.length) % options.length;
     draw();
   });
   watch(["query"], () => {

@@ -2,24 +2,46 @@
 // Like the lines and the heatmap, it takes `pointing` and gives {node, show(query)}.
 
 const NAMED_KEYS = 3;
+const RIGHT_TO_LEFT = /[\p{sc=Hebrew}\p{sc=Arabic}\p{sc=Syriac}\p{sc=Thaana}\p{sc=Nko}\p{sc=Adlam}]/u;
+const SPECIAL_TOKEN = /^\s*(<.+>|\[.+\])$/;
+
+/** That of most letters. `dir="auto"` goes by the first, which is often in a token such as `<s>`. */
+function directionOf(tokens) {
+  const ordinary = tokens.filter((token) => !SPECIAL_TOKEN.test(token));
+  const letters = ordinary.join("").match(/\p{L}/gu) ?? [];
+  return 2 * letters.filter((letter) => RIGHT_TO_LEFT.test(letter)).length > letters.length ? "rtl" : "ltr";
+}
 
 function tokenRun(tokens, label) {
-  const spans = tokens.map((token, index) => el("span.token", { "data-index": index }, token));
-  return { spans, node: el("p.run", { dir: "auto", "aria-label": label }, spans) };
+  const span = (token, index) => {
+    const look = [SPECIAL_TOKEN.test(token) && "special", RIGHT_TO_LEFT.test(token) && "rtl"];
+    return el("span.token", { "data-index": index, class: look }, token);
+  };
+  const spans = tokens.map(span);
+  return { spans, node: el("p.run", { dir: directionOf(tokens), "aria-label": label }, spans) };
+}
+
+/** Who looks. A decoder's position reads one token and predicts the next, and both are named. */
+function queryName({ head, queries, read, predicted }, query) {
+  if (!predicted) return [quoted(queries[query]), " looks at "];
+  if (head.layer.stack === "dec") {
+    return [quoted(read[query]), ", predicting ", quoted(predicted[query]), ", looks at "];
+  }
+  return ["To predict ", quoted(predicted[query]), " after ", quoted(read[query]), ", it looks at "];
 }
 
 function readout(pattern, query) {
-  if (query === null) return "Point at a token to see where it looks. Click to pin it.";
+  if (query === null) return "Point at a token to see where it looks. Click or tap to pin it.";
   const levels = pattern.row(query);
   const strongest = range(levels.length).sort((a, b) => levels[b] - levels[a]);
   const named = strongest
     .slice(0, NAMED_KEYS)
-    .filter((key, index) => !index || weightOf(levels[key]) >= 0.005);
-  const quoted = (token) => el("bdi.quoted", tokenLabel(token));
+    .filter((key, rank) => (rank ? weightOf(levels[key]) >= 0.005 : levels[key] > 0));
+  const target = (key) => el("span.target", quoted(pattern.keys[key]), ` ${percent(weightOf(levels[key]))}`);
   return [
-    quoted(pattern.queries[query]),
-    " looks at ",
-    named.map((key) => el("span.target", quoted(pattern.keys[key]), ` ${percent(weightOf(levels[key]))} `)),
+    queryName(pattern, query),
+    named.length ? named.map((key) => [target(key), " "]) : "nothing that is shown ",
+    state.hideFirst && el("span.target", `(${percent(pattern.firstWeight(query))} is hidden)`),
   ];
 }
 
@@ -31,8 +53,9 @@ function sentenceView(pattern, pointing) {
   const onkeydown = (event) => {
     const last = pattern.queries.length - 1;
     const from = state.pinned ?? -1;
-    const to = { ArrowLeft: from - 1, ArrowRight: from + 1, Home: 0, End: last }[event.key];
-    if (to === undefined) return;
+    const rightwards = queries.node.dir === "rtl" ? -1 : 1;
+    const to = { ArrowLeft: from - rightwards, ArrowRight: from + rightwards, Home: 0, End: last }[event.key];
+    if (to === undefined || event.altKey || event.metaKey) return;
     event.preventDefault();
     update({ pinned: clamp(to, 0, last) });
     reveal(queries.node, queries.spans[state.pinned]);
@@ -42,7 +65,7 @@ function sentenceView(pattern, pointing) {
   function show(query) {
     const levels = query === null ? null : pattern.row(query);
     keys.spans.forEach((span, key) => {
-      const level = levels && !(state.hideFirst && key === 0) ? levels[key] : 0;
+      const level = levels ? levels[key] : 0;
       const style = weightOf(level) >= 0.005 ? shadedStyle(level / 255) : {};
       span.style.backgroundColor = style["background-color"] ?? "";
       span.style.color = style.color ?? "";
@@ -55,6 +78,6 @@ function sentenceView(pattern, pointing) {
   const runs =
     keys === queries
       ? queries.node
-      : el("div.two-runs", el("span.note", "Source"), keys.node, el("span.note", "Decoder"), queries.node);
+      : el("div.two-runs", el("span.note", "Source"), keys.node, el("span.note", "Predicted"), queries.node);
   return { node: el("div.sentence", runs, reading), show };
 }

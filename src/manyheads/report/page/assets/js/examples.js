@@ -1,0 +1,24 @@
+// The passages of the measured text in which the selected head matters most.
+
+function examplePassage({ tokens, query, key, attention }) {
+  const { node, spans } = tokenRun(tokens);
+  configure(spans[key], [], [{ style: shadedStyle(Math.sqrt(attention)) }]);
+  spans[query].classList.add("focus");
+  return node;
+}
+
+function exampleCaption({ tokens, query, key, attention, effect, promotes }) {
+  return el(
+    "p.note",
+    [quoted(tokens[query]), " looks at ", quoted(tokens[key]), ` with ${percent(attention)}.`],
+    promotes.length > 0 && [" It promotes ", promotes.map((token) => [quoted(token), " "])],
+    effect !== null && el("span.effect", ` Estimated loss without it: ${signed(effect, 2)} nats`),
+  );
+}
+
+function headExamples({ examples }) {
+  if (!examples?.length) return null;
+  const items = examples.map((example) => el("li", examplePassage(example), exampleCaption(example)));
+  const source = report.built_in_text ? "the built-in prose" : "your data";
+  return section("Where it matters most", `Passages from ${source}`, el("ul.examples", items));
+}
