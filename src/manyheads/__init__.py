@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from manyheads.api.circuits import Circuits, circuits
     from manyheads.api.compare import Comparison, compare
     from manyheads.api.edited import Edited
+    from manyheads.api.export import Exported, export
     from manyheads.api.heal import heal
     from manyheads.api.inspect import Census, inspect
     from manyheads.api.load import load
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from manyheads.api.trace import Trace, trace
     from manyheads.api.train import Training, train
     from manyheads.api.weights import weights
+    from manyheads.api.window import window
     from manyheads.training.callback import RoleCallback
 
 # Each is imported on first use, so that `import manyheads` does not wait for torch.
@@ -34,6 +36,7 @@ _HOMES = {
     "Circuits": "api.circuits",
     "Comparison": "api.compare",
     "Edited": "api.edited",
+    "Exported": "api.export",
     "Ranking": "api.rank",
     "RoleCallback": "training.callback",
     "Trace": "api.trace",
@@ -42,6 +45,7 @@ _HOMES = {
     "capture": "api.capture",
     "circuits": "api.circuits",
     "compare": "api.compare",
+    "export": "api.export",
     "heal": "api.heal",
     "inspect": "api.inspect",
     "load": "api.load",
@@ -53,6 +57,7 @@ _HOMES = {
     "trace": "api.trace",
     "train": "api.train",
     "weights": "api.weights",
+    "window": "api.window",
 }
 
 __all__ = [
@@ -61,6 +66,7 @@ __all__ = [
     "Circuits",
     "Comparison",
     "Edited",
+    "Exported",
     "ManyheadsError",
     "Ranking",
     "RoleCallback",
@@ -70,6 +76,7 @@ __all__ = [
     "capture",
     "circuits",
     "compare",
+    "export",
     "heal",
     "inspect",
     "load",
@@ -81,6 +88,7 @@ __all__ = [
     "trace",
     "train",
     "weights",
+    "window",
 ]
 
 

@@ -36,16 +36,36 @@ def write_file(path: Path, content: str | bytes) -> None:
     """Write a whole file, as UTF-8 if it is text. A link is followed, and missing folders are made."""
     check_writable(path)
     payload = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-    with _reporting(path):
-        if _is_device(path):
+    if _is_device(path):
+        with _reporting(path):
             path.write_bytes(payload)
-            return
-        target = _real(path)
+        return
+    with writing_file(path, overwrite=True) as staged:
+        staged.write_bytes(payload)
+
+
+def check_output_file(path: Path, *, overwrite: bool) -> None:
+    """Refuse now an output that `writing_file` would refuse."""
+    check_writable(path)
+    if _is_device(path):
+        raise ManyheadsError(f"{path} is a device or a pipe; give the name of a file to write")
+    if path.exists() and not overwrite:
+        raise ManyheadsError(f"{path} exists; pass --overwrite to replace it, or choose another name")
+
+
+@contextmanager
+def writing_file(path: Path, *, overwrite: bool) -> Iterator[Path]:
+    """Yield a staging path, whose file becomes `path` if the block ends without an exception."""
+    check_output_file(path, overwrite=overwrite)
+    target = _real(path)
+    with _reporting(path):
         with _workspace(target) as workspace:
             staged = workspace / "new"
-            staged.write_bytes(payload)
+            yield staged
             _flush(staged)
             if target.exists():
+                # The work may have taken long, and the file may have appeared meanwhile.
+                check_output_file(path, overwrite=overwrite)
                 shutil.copymode(target, staged)
             staged.replace(target)
         _flush(target.parent)
