@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from manyheads.api.circuits import Circuits, circuits
     from manyheads.api.compare import Comparison, compare
     from manyheads.api.edited import Edited
+    from manyheads.api.examples import Examples, examples
     from manyheads.api.export import Exported, export
     from manyheads.api.heal import heal
     from manyheads.api.inspect import Census, inspect
@@ -36,6 +37,7 @@ _HOMES = {
     "Circuits": "api.circuits",
     "Comparison": "api.compare",
     "Edited": "api.edited",
+    "Examples": "api.examples",
     "Exported": "api.export",
     "Ranking": "api.rank",
     "RoleCallback": "training.callback",
@@ -45,6 +47,7 @@ _HOMES = {
     "capture": "api.capture",
     "circuits": "api.circuits",
     "compare": "api.compare",
+    "examples": "api.examples",
     "export": "api.export",
     "heal": "api.heal",
     "inspect": "api.inspect",
@@ -66,6 +69,7 @@ __all__ = [
     "Circuits",
     "Comparison",
     "Edited",
+    "Examples",
     "Exported",
     "ManyheadsError",
     "Ranking",
@@ -76,6 +80,7 @@ __all__ = [
     "capture",
     "circuits",
     "compare",
+    "examples",
     "export",
     "heal",
     "inspect",
