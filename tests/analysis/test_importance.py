@@ -1,15 +1,18 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from scipy.stats import spearmanr
 
+from manyheads.analysis.gradients import head_gradients
 from manyheads.analysis.importance.ov_norm import writes_little
 from manyheads.analysis.importance.ranker import Ranker
 from manyheads.evaluation.task import Task
 from manyheads.heads import HeadId
 from manyheads.models.hooks.relevance import propagating_relevance
 from manyheads.models.hooks.sites import ablated, add_hook
+from manyheads.runtime.distributed import sharded_batches
 
 from support.explained import reading, short_examples, without_biases
 from support.tiny import tiny_model
@@ -47,6 +50,25 @@ def test_fisher_estimates_ablation_in_size_and_order():
         estimate, exact = ranker.scores("fisher"), ranker.scores("ablation")
     assert estimate == pytest.approx(exact, rel=0.35)
     assert spearmanr(list(estimate.values()), list(exact.values())).statistic > 0.9
+
+
+@pytest.mark.parametrize("to_zero", [False, True])
+def test_fisher_in_one_pass_equals_its_definition_with_the_mean_known(to_zero):
+    with reading(tiny_model("gpt2")) as tokenizing:
+        ranker = Ranker(tokenizing.hooked, short_examples(tokenizing, range(40, 280, 20)), 0, to_zero)
+        task, means, expected, predictions = ranker.task, ranker.replacements(), torch.zeros(2, 4), 0
+        assert len(ranker.batches) > 1
+        for batch, generator in sharded_batches(ranker.batches, 0, ""):
+            found, count = head_gradients(
+                task, batch, partial(task.distribution.sampled_gradient, generator=generator)
+            )
+            predictions += count
+            for layer, (z, gradient) in found.items():
+                effects = (gradient * (z if to_zero else z - means[layer])).sum(-1)
+                for end in range(1, effects.shape[1] + 4):
+                    expected[layer.index] += effects[:, max(0, end - 4) : end].sum(1).square().sum(0) / 4
+        scores = list(ranker.scores("fisher").values())
+    assert scores == pytest.approx((expected / (2 * predictions)).flatten().tolist(), rel=1e-4)
 
 
 @pytest.mark.parametrize("labels", [(1, 0, 1), (None, 0, None)])

@@ -258,6 +258,8 @@ def test_gpt2_has_its_published_heads_and_induction_circuit():
     assert {"L0H5", "L3H0"} <= set(census.with_role("duplicate_token"))
     assert {"L9H9", "L9H6"} <= set(census.with_role("name_mover"))
     assert census.with_role("negative_name_mover")[0] == "L10H7"
+    assert {"L5H1", "L5H5", "L6H9"} <= set(census.with_role("retrieval"))
+    assert census["L4H11"].scores["reach"] < 8
     assert census.with_role("successor") == ["L9H1"]
     confirmed = [(each.upstream, each.downstream) for each in census.induction_circuits if each.confirmed]
     assert ("L4H11", "L5H5") in confirmed

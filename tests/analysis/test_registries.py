@@ -55,7 +55,9 @@ def test_every_output_shows_a_new_role_and_a_new_method(extended, cli):
     with Path("heads.csv").open(encoding="utf-8-sig") as file:
         row = list(csv.DictReader(file))[2]
     assert (float(row["three_back"]), float(row["by_depth"])) == pytest.approx((1, 0.5), abs=1e-3)
-    assert "A new role." in Path("report.html").read_text(encoding="utf-8")
+    page = Path("report.html").read_text(encoding="utf-8")
+    assert "A new role." in page
+    assert "A new method." in page
     assert "Three back" in cli(*arguments).out
     assert "A new method." in cli("rank", "model", "--tokens", 64, "--method", "by-depth").out
 

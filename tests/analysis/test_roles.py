@@ -6,8 +6,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 import manyheads
+from manyheads.analysis.roles.registry import ROLES
 from manyheads.analysis.roles.repeats import RepeatProbes, repeat_roles
 from manyheads.models.batch import Example
+from manyheads.models.bundled.windows import set_windows
 from manyheads.models.discovery import find_layers
 from manyheads.models.loading import LoadOptions
 from manyheads.models.model import HookedModel
@@ -40,6 +42,42 @@ def test_hand_built_heads_get_their_roles_and_no_others_do(census):
     assert census.with_role("fixed_offset")[0] == "L0H2"
     assert census.with_role("sink") == ["L0H3"]
     assert set(census.with_role("idle")) == {"L0H3", "L1H1", "L1H2", "L1H3"}
+
+
+def test_the_hand_built_induction_head_retrieves_and_reach_is_each_heads_own(census):
+    assert census.with_role("retrieval") == ["L1H0"]
+    reach = {head.id: head.scores["reach"] for head in census.heads}
+    # A window counts the token itself, and the first few tokens are always kept.
+    assert (reach["L0H0"], reach["L0H2"], reach["L0H3"]) == (2, 4, 1)
+    assert 80 < reach["L1H0"] <= 160
+    # An even head at position 155 or so can lose a tenth of what it sees.
+    assert reach["L1H3"] == pytest.approx(0.9 * 156 - 4, abs=4)
+
+
+def test_a_windowed_head_is_measured_within_its_own_window():
+    model = hand_built()
+    set_windows(find_layers(model)[1], (8, None, 8, None))
+    census = manyheads.inspect(model, tokenizer=tiny_tokenizer(), tokens=64)
+    # Of the 50 tokens that it seeks, its window leaves it the two that are among the first four.
+    assert census["L1H0"].scores["induction"] == pytest.approx(2 / 50, abs=1e-3)
+    assert census["L1H2"].scores["reach"] <= 8 < census["L1H3"].scores["reach"]
+    for even in (census["L1H2"], census["L1H3"]):
+        for role in ("previous_token", "induction", "sink", "rare_token"):
+            assert role not in even.roles
+        for role in ("previous_token", "induction", "sink"):
+            assert even.scores[role] == pytest.approx(even.chance[role], abs=1e-6)
+    assert census["L1H2"].chance["previous_token"] > 2 * census["L1H3"].chance["previous_token"]
+
+
+def test_a_head_that_passes_a_threshold_has_the_label_or_a_reason(census):
+    for head in census.heads:
+        passed = {
+            role
+            for role, threshold in head.thresholds.items()
+            if (head.scores[role] <= threshold if ROLES[role].low else head.scores[role] >= threshold)
+        }
+        assert passed - set(head.roles) == set(head.withheld)
+    assert "duplicate token" in census["L0H1"].withheld["idle"]
 
 
 def test_an_even_head_scores_exactly_chance(census):

@@ -3,10 +3,13 @@ import math
 
 import pytest
 import torch
+from transformers import BertTokenizer
 
 import manyheads
 from manyheads import ManyheadsError
+from manyheads.analysis.shown import prepare_texts
 
+from support.explained import reading
 from support.tiny import FAMILIES, prose, tiny_folder, tiny_inputs, tiny_model, tiny_tokenizer
 
 TASK_HEADS = [
@@ -53,7 +56,7 @@ def test_every_family_and_task_head_is_measured(cli, tmp_path, family, auto, set
 def test_a_model_without_a_task_head_still_gets_roles(family):
     census = manyheads.inspect(tiny_model(family, "Base"), tokenizer=tiny_tokenizer(family), tokens=128)
     assert all(head.importance is None and "sink" in head.scores for head in census.heads)
-    assert "no task head" in census.notes[0]
+    assert "no task head" in " ".join(census.notes)
 
 
 def state_of(model):
@@ -177,3 +180,50 @@ def test_python_misuse_is_explained(folder):
         manyheads.inspect(tiny_model("gpt2", vocab_size=100), tokenizer=tiny_tokenizer())
     with pytest.raises(ManyheadsError, match="the roles are previous_token"):
         manyheads.inspect(folder, tokens=64).with_role("magic")
+
+
+@pytest.mark.parametrize("text", ["a b [SEP] c", "[CLS] a b [SEP] c [SEP]"])
+def test_a_pair_typed_with_its_separator_is_the_tokenizers_own_pair(text):
+    words = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c"]
+    tokenizer = BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+    with reading(tiny_model("bert"), tokenizer) as tokenizing:
+        pair, single = prepare_texts(tokenizing, [text, "a b [SEP]"], None)
+    expected = tokenizer("a b", "c")
+    assert (pair.example.ids, pair.example.type_ids) == (expected["input_ids"], expected["token_type_ids"])
+    assert (single.example.ids, single.example.type_ids) == (tokenizer("a b")["input_ids"], None)
+
+
+def test_each_decoder_position_says_what_it_predicts():
+    with reading(tiny_model("t5")) as tokenizing:
+        [shown] = prepare_texts(tokenizing, ["in"], [" the a"])
+    assert shown.decoder_tokens == ["<pad>", " the", " a"]
+    assert shown.predicted_tokens == [" the", " a", "</s>"]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["inspect", "--data", "mine.csv", "--csv", "mine.csv"],
+        ["inspect", "--prompts", "mine.csv", "-o", "mine.csv"],
+        ["inspect", "--treebank", "mine.csv", "-o", "./mine.csv"],
+        ["rank", "--curve", "--data", "mine.csv", "-o", "mine.csv"],
+    ],
+)
+def test_no_output_may_be_an_input(cli, folder, tmp_path, arguments):
+    (tmp_path / "mine.csv").write_text("text\nSome words\n")
+    assert "would be lost" in cli(*arguments, folder).error
+    assert (tmp_path / "mine.csv").read_text() == "text\nSome words\n"
+
+
+def test_what_goes_unused_is_noted_and_saving_spares_the_inputs(tmp_path):
+    path = tmp_path / "mine.csv"
+    path.write_text("text,author\nSome words to read here,Ann\nSome more words to read,Bob\n")
+    given = {"model": tiny_model("bert", "Base"), "tokenizer": tiny_tokenizer("bert"), "data": path}
+    census = manyheads.inspect(**given, bos=False)
+    for result in (census, manyheads.circuits(**given, bos=False)):
+        assert all(
+            word in " ".join(result.to_dict()["notes"]) for word in ("author", "--no-bos changes nothing")
+        )
+    assert "not used" in manyheads.rank(**given, method="ov-norm").to_dict()["notes"][0]
+    with pytest.raises(ManyheadsError, match="would be lost"):
+        census.save_csv(path)

@@ -112,6 +112,7 @@ def test_the_command_and_the_census_agree(cli, folder):
     [
         (["rank", "--method", "best"], "the methods are fisher"),
         (["inspect", "--rank", "best"], "the methods are fisher"),
+        (["rank", "-o", "ranking.json"], "add --curve"),
         (["rank", "--ablation", "half"], "half"),
         (["rank", "--method", "lrp", "--ablation", "zero"], "ablates nothing"),
     ],

@@ -1,20 +1,21 @@
 """Measure every head: its statistics, its importance, its roles and its circuits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 
 from manyheads.analysis.circuits.assembly import CircuitOptions, read_wiring, require_circuits
-from manyheads.analysis.circuits.likeness import PatternProducts, likeness
 from manyheads.analysis.circuits.wiring import Likeness
 from manyheads.analysis.importance.ov_norm import writes_little
 from manyheads.analysis.importance.ranker import Ranker, require_rankable
 from manyheads.analysis.importance.registry import DEFAULT_METHOD, statistic_name
 from manyheads.analysis.inspection import Findings, Measurements
-from manyheads.analysis.reduction import Mean, PatternView, Term, mean_scores, require_heads
+from manyheads.analysis.precision import fast_products
+from manyheads.analysis.reduction import require_heads
 from manyheads.analysis.roles.evidence import RoleContext, UnmeasurableError
 from manyheads.analysis.roles.registry import ROLES
-from manyheads.analysis.statistics import all_statistics, pattern_statistics
+from manyheads.analysis.statistics import all_statistics
+from manyheads.analysis.text_pass import measure_text
 from manyheads.analysis.tracing.effects import trace_effects
 from manyheads.data.prompts import TokenizedPrompt
 from manyheads.data.tokenizing import Tokenizing
@@ -22,6 +23,7 @@ from manyheads.errors import ManyheadsError
 from manyheads.files.coref import CorefExample
 from manyheads.files.treebank import Sentence
 from manyheads.models.batch import Example
+from manyheads.models.model import HookedModel
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class CensusOptions:
     coref: Sequence[CorefExample] | None = None
     methods: Sequence[str] = ()
     prompts: Sequence[TokenizedPrompt] = ()
+    dtype: str = "auto"  # as the user gave it
 
 
 def take_census(
@@ -41,33 +44,31 @@ def take_census(
     require_heads(hooked)
     for method in options.methods:
         require_rankable(hooked, method)
-    measured = Measurements()
-    statistics = measured.statistics
-
     ranker = Ranker(hooked, examples, seed)
-    pattern_means, products = _measure_patterns(tokenizing, examples)
-    statistics |= {name: mean.by_head for name, mean in pattern_means.items()}
-    if ranker.task.unscorable:
-        measured.notes.append(f"Importance and idleness were not measured: {ranker.task.unscorable}.")
-    else:
-        measured.importance = ranker.scores(DEFAULT_METHOD)
-        statistics["output_size"] = ranker.head_outputs().variation
+    unreadable = _why_unreadable(hooked)
+
+    with fast_products(hooked, options.dtype):
+        text = measure_text(tokenizing, examples, ranker, weights_readable=not unreadable)
+        measured = Measurements(importance=text.importance, examples=text.passages)
+        statistics = measured.statistics
+        statistics |= {name: mean.by_head for name, mean in text.pattern_means.items()}
+        if ranker.task.unscorable:
+            measured.notes.append(f"Importance and idleness were not measured: {ranker.task.unscorable}.")
+        else:
+            statistics["output_size"] = text.output_size
+        context = RoleContext(
+            tokenizing, seed, examples, options.treebank, options.coref, text.pattern_means, measured
+        )
+        _measure_roles(context)
+        if unreadable:
+            measured.notes.append(f"Circuits were not measured: {unreadable}.")
+        else:
+            _measure_circuits(context, text.likeness)
+
     if options.prompts:
         effects = trace_effects(hooked, options.prompts)
         statistics |= {"direct_effect": effects.direct, "patch_effect": effects.patched}
         measured.notes += effects.notes
-
-    context = RoleContext(
-        tokenizing, seed, examples, options.treebank, options.coref, pattern_means, measured
-    )
-    _measure_roles(context)
-    try:
-        require_circuits(hooked)
-    except ManyheadsError as reason:
-        measured.notes.append(f"Circuits were not measured: {reason}.")
-    else:
-        _measure_circuits(context, likeness(products.totals, ranker.head_outputs().covariance))
-
     for method in options.methods:
         if method != DEFAULT_METHOD and statistic_name(method) not in statistics:
             statistics[statistic_name(method)] = ranker.scores(method)
@@ -95,17 +96,12 @@ def _measure_roles(context: RoleContext) -> None:
             context.measured.notes.append(f"{subject} not measured: {reason}.")
 
 
-def _measure_patterns(
-    tokenizing: Tokenizing, examples: Sequence[Example]
-) -> tuple[dict[str, Mean], PatternProducts]:
-    hooked = tokenizing.hooked
-    products = PatternProducts(tokenizing)
-
-    def reduce(view: PatternView) -> Iterator[tuple[str, Term]]:
-        products.add(view)
-        yield from pattern_statistics(view, products.separators)
-
-    return mean_scores(hooked, hooked.batches(sorted(examples, key=len)), "Patterns", reduce), products
+def _why_unreadable(hooked: HookedModel) -> str | None:
+    try:
+        require_circuits(hooked)
+    except ManyheadsError as reason:
+        return str(reason)
+    return None
 
 
 def _measure_circuits(context: RoleContext, alike: dict[str, Likeness]) -> None:

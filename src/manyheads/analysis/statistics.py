@@ -22,6 +22,11 @@ _STATISTICS = {
     "confidence": Statistic("Confidence", "The mean of each query's largest weight."),
     "entropy": Statistic("Entropy", "The mean entropy of a query's weights, in nats."),
     "distance": Statistic("Distance", "How many tokens away it looks, on average."),
+    "reach": Statistic(
+        "Reach",
+        "How many recent tokens it needs to see, beside the first few, to keep 90% of its attention on 95% of queries.",
+        counts_tokens=True,
+    ),
     "output_size": Statistic(
         "Output size", "The root mean square of what it writes, less its mean, against the residual stream."
     ),
@@ -49,16 +54,16 @@ def all_statistics() -> dict[str, Statistic]:
 
 
 def pattern_statistics(view: PatternView, separators: Tensor) -> Iterator[tuple[str, Term]]:
-    yield "confidence", Term(view.largest, view.uniform.amax(-1), view.real)
+    yield "confidence", Term(view.largest, 1 / view.choices, view.real)
     entropy = torch.special.entr(view.pattern).sum(-1)
-    yield "entropy", Term(entropy, torch.special.entr(view.uniform).sum(-1), view.real)
+    yield "entropy", Term(entropy, view.choices.log(), view.real)
     if view.layer.stack != "cross":
         distance = view.offset.abs().to(view.pattern)
-        weighted = torch.einsum("bhqk,qk->bhq", view.pattern, distance)
-        yield "distance", Term(weighted, (view.uniform * distance).sum(-1), view.real)
+        chance = (view.uniform() * distance).sum(-1)
+        yield "distance", Term((view.pattern * distance).sum(-1), chance, view.real)
     sink = view.attention_to(sink_keys(view, separators))
     # A query that sees nothing but sinks has no choice.
-    yield "sink", replace(sink, counted=sink.counted & (sink.chance < 1 - 1e-6))
+    yield "sink", replace(sink, counted=sink.counted & (sink.chance < 1 - 1e-6).any(1))
 
 
 def separator_ids(tokenizing: Tokenizing) -> Tensor:

@@ -166,12 +166,14 @@ def circuits(
     column: str | None = None,
     pair_column: str | None = None,
     target_column: str | None = None,
+    encoding: str | None = None,
     tokens: int | str | None = None,
     context: int | str | None = None,
     bos: bool = True,
     device: str = "auto",
     dtype: str = "auto",
     seed: int = 0,
+    revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Circuits:
     """Read each head's QK and OV circuits from the weights, with the composition between all heads.
@@ -182,8 +184,8 @@ def circuits(
     chosen = None if head is None else parse_heads(head)
     if chosen == []:
         raise ManyheadsError("--head names no head; write L5H5, or leave it out for all")
-    data_options = DataOptions(data, Columns(column, pair_column, target_column), tokens, context)
-    with open_model(model, tokenizer, LoadOptions(device, dtype, trust_remote_code)) as hooked:
+    data_options = DataOptions(data, Columns(column, pair_column, target_column), tokens, context, encoding)
+    with open_model(model, tokenizer, LoadOptions(device, dtype, trust_remote_code, revision)) as hooked:
         require_circuits(hooked)
         require_known(chosen or (), hooked.heads)
         if offset and not has_rope(hooked):
@@ -194,7 +196,9 @@ def circuits(
             raise ManyheadsError(
                 f"--offset counts tokens back, from 0 to {hooked.context - 1:,}, not {offset}"
             )
-        examples = read_corpus(hooked, data_options, tokens=_TOKENS, context=_CONTEXT).examples
+        corpus = read_corpus(hooked, data_options, tokens=_TOKENS, context=_CONTEXT)
+        tokenizing = Tokenizing(hooked, bos)
         options = CircuitOptions(chosen, None, None if chosen else CircuitOptions.words, offset)
-        wiring = study_circuits(Tokenizing(hooked, bos), examples, seed, options)
+        wiring = study_circuits(tokenizing, corpus.examples, seed, options)
+        wiring.notes[:0] = [*hooked.notes, *corpus.notes, *tokenizing.notes()]
         return Circuits(hooked.name, wiring, offset if has_rope(hooked) else None)

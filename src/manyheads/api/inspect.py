@@ -13,7 +13,7 @@ from manyheads.analysis.roles.registry import ROLES
 from manyheads.analysis.shown import attention_maps, prepare_texts
 from manyheads.analysis.statistics import all_statistics
 from manyheads.api.circuits import FoundCircuit
-from manyheads.api.result import Result, head_row, index_of, require_plottable, with_ids
+from manyheads.api.result import Result, head_row, index_of, paths_among, require_plottable, with_ids
 from manyheads.api.trace import PromptSource, given_prompts
 from manyheads.data.corpus import DataOptions, read_corpus
 from manyheads.data.prompts import tokenize_prompts
@@ -22,6 +22,7 @@ from manyheads.errors import ManyheadsError
 from manyheads.files.atomic import write_file
 from manyheads.files.coref import read_coref
 from manyheads.files.csv_output import write_csv
+from manyheads.files.outputs import check_outputs
 from manyheads.files.records import Columns
 from manyheads.files.treebank import read_treebank
 from manyheads.heads import HeadId
@@ -68,8 +69,9 @@ class CoreferenceHead:
 class Census(Result):
     """Every head's roles, scores and importance. `census["L5H5"]` is one head."""
 
-    def __init__(self, inspection: Inspection) -> None:
+    def __init__(self, inspection: Inspection, inputs: Sequence[object] = ()) -> None:
         self._inspection = inspection
+        self._inputs = paths_among(inputs)
         self.heads = [self._describe(head) for head in inspection.heads]
         self._score_names = list(dict.fromkeys(name for head in self.heads for name in head.scores))
         measured = inspection.measured
@@ -111,10 +113,12 @@ class Census(Result):
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the page: one HTML file that works offline."""
+        check_outputs([path], self._inputs)
         write_file(Path(path), page_html(self._inspection))
 
     def save_csv(self, path: str | PathLike[str]) -> None:
         """Write one row a head."""
+        check_outputs([path], self._inputs)
         header = ["id", "roles", *self._numbers(self.heads[0])]
         rows = ([head.id, " ".join(head.roles), *self._numbers(head).values()] for head in self.heads)
         write_csv(Path(path), header, rows)
@@ -171,6 +175,7 @@ def inspect(
     pair_column: str | None = None,
     target_column: str | None = None,
     label_column: str | None = None,
+    encoding: str | None = None,
     tokens: int | str | None = None,
     context: int | str | None = None,
     treebank: str | PathLike[str] | None = None,
@@ -181,6 +186,7 @@ def inspect(
     device: str = "auto",
     dtype: str = "auto",
     seed: int = 0,
+    revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Census:
     """Measure every head's roles, importance and circuits.
@@ -189,24 +195,25 @@ def inspect(
     measured, in place of the built-in prose; `treebank` and `coref` likewise replace the built-in probes of syntax
     and coreference. `rank` names further methods of importance, and `prompts` adds what `trace` measures.
     """
-    data_options = DataOptions(
-        data, Columns(column, pair_column, target_column, label_column), tokens, context
-    )
+    columns = Columns(column, pair_column, target_column, label_column)
+    data_options = DataOptions(data, columns, tokens, context, encoding)
     methods = _listed(rank) or ()
     for method in methods:
         method_named(method)
-    sentences = None if treebank is None else list(read_treebank(Path(treebank)))
-    pronouns = None if coref is None else list(read_coref(Path(coref)))
-    task_prompts = None if prompts is None else given_prompts(prompts)
-    with open_model(model, tokenizer, LoadOptions(device, dtype, trust_remote_code)) as hooked:
+    notes: list[str] = []
+    sentences = (
+        None if treebank is None else list(read_treebank(Path(treebank), encoding=encoding, notes=notes))
+    )
+    pronouns = None if coref is None else list(read_coref(Path(coref), encoding=encoding, notes=notes))
+    task_prompts = None if prompts is None else given_prompts(prompts, encoding)
+    with open_model(model, tokenizer, LoadOptions(device, dtype, trust_remote_code, revision)) as hooked:
         tokenizing = Tokenizing(hooked, bos)
         shown_texts = prepare_texts(tokenizing, _listed(text), _listed(target))
         corpus = read_corpus(hooked, data_options, tokens=_TOKENS, context=_CONTEXT)
-        tokenized, notes = tokenize_prompts(tokenizing, task_prompts) if task_prompts else ([], [])
-        measured = take_census(
-            tokenizing, corpus.examples, seed, CensusOptions(sentences, pronouns, methods, tokenized)
-        )
-        measured.notes += notes
+        tokenized, prompt_notes = tokenize_prompts(tokenizing, task_prompts) if task_prompts else ([], [])
+        options = CensusOptions(sentences, pronouns, methods, tokenized, dtype)
+        measured = take_census(tokenizing, corpus.examples, seed, options)
+        measured.notes[:0] = [*hooked.notes, *corpus.notes, *notes, *prompt_notes, *tokenizing.notes()]
         inspection = Inspection(
             hooked.name,
             hooked.kind,
@@ -220,7 +227,7 @@ def inspect(
             measured,
             [(shown, attention_maps(tokenizing, shown)) for shown in shown_texts],
         )
-    return Census(inspection)
+    return Census(inspection, [model, data, treebank, coref, prompts])
 
 
 def _listed(texts: str | Sequence[str] | None) -> Sequence[str] | None:

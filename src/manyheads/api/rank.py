@@ -1,18 +1,20 @@
 """`manyheads.rank`."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, astuple, dataclass
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from manyheads.analysis.importance.ranker import Ranker, require_rankable
 from manyheads.analysis.importance.registry import METHODS, method_named
-from manyheads.api.result import Result, head_row, index_of, require_plottable
+from manyheads.api.result import Result, head_row, index_of, paths_among, require_plottable
 from manyheads.data.corpus import Corpus, DataOptions, read_corpus
 from manyheads.edit.pruning.curve import CurvePoint, quality_curve
 from manyheads.errors import ManyheadsError
 from manyheads.evaluation.quality import held_out_tokens
 from manyheads.files.atomic import write_file
+from manyheads.files.outputs import check_outputs
 from manyheads.files.records import Columns
 from manyheads.heads import HeadId, parse_head
 from manyheads.models.loading import LoadOptions
@@ -40,8 +42,16 @@ class Ranking(Result):
     """Every head's importance, the most important first. `ranking["L5H5"]` is one head."""
 
     def __init__(
-        self, model: str, method: str, ablation: str, tokens: int, scores: dict[HeadId, float]
+        self,
+        model: str,
+        method: str,
+        ablation: str,
+        tokens: int,
+        scores: dict[HeadId, float],
+        inputs: Sequence[object] = (),
     ) -> None:
+        self._inputs = paths_among(inputs)
+        self.notes: list[str] = []
         self.curve: list[CurvePoint] | None = None
         self.model = model
         self.method = method
@@ -72,6 +82,7 @@ class Ranking(Result):
 
     def save_curve(self, path: str | PathLike[str]) -> None:
         """Write the plot of quality against the share of heads removed, as a PNG."""
+        check_outputs([path], self._inputs)
         write_file(Path(path), self._curve_png())
 
     def _curve_png(self) -> bytes:
@@ -99,6 +110,7 @@ class Ranking(Result):
             "tokens": self.tokens,
             "heads": [vars(head) for head in self.heads],
             "curve": None if self.curve is None else list(map(asdict, self.curve)),
+            "notes": self.notes,
         }
 
 
@@ -114,11 +126,13 @@ def rank(
     pair_column: str | None = None,
     target_column: str | None = None,
     label_column: str | None = None,
+    encoding: str | None = None,
     tokens: int | str | None = None,
     context: int | str | None = None,
     device: str = "auto",
     dtype: str = "auto",
     seed: int = 0,
+    revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Ranking:
     """Measure how much each head matters on `data`, or on the built-in prose. Labels are optional.
@@ -132,11 +146,10 @@ def rank(
     if ablation == "zero" and not chosen.ablates:
         ablating = ", ".join(name for name, other in METHODS.items() if other.ablates)
         raise ManyheadsError(f"{method} ablates nothing; leave --ablation out, or use one of {ablating}")
-    data_options = DataOptions(
-        data, Columns(column, pair_column, target_column, label_column), tokens, context
-    )
+    columns = Columns(column, pair_column, target_column, label_column)
+    data_options = DataOptions(data, columns, tokens, context, encoding)
     reads_text = chosen.needs_text or curve
-    load_options = LoadOptions(device, dtype, trust_remote_code)
+    load_options = LoadOptions(device, dtype, trust_remote_code, revision)
     with process_group(), open_model(model, tokenizer, load_options, needs_text=reads_text) as hooked:
         require_rankable(hooked, method)
         corpus = Corpus([], [], 0)
@@ -145,7 +158,14 @@ def rank(
             wanted = _CURVE_TOKENS if curve else _TOKENS
             corpus = read_corpus(hooked, data_options, tokens=wanted, context=_CONTEXT, held_out=held_out)
         scores = Ranker(hooked, corpus.examples, seed, ablation == "zero").scores(method)
-        ranking = Ranking(hooked.name, method, ablation, corpus.tokens, scores)
+        ranking = Ranking(hooked.name, method, ablation, corpus.tokens, scores, [model, data])
+        ranking.notes = [*hooked.notes, *corpus.notes]
+        if not reads_text and any(
+            given is not None for given in (data, tokens, context, encoding, *astuple(columns))
+        ):
+            ranking.notes.append(
+                f"{method} reads only the weights, so the data and its settings were not used."
+            )
         if curve:
             ranking.curve = quality_curve(
                 hooked, corpus, [parse_head(head.id) for head in reversed(ranking.heads)], seed

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from manyheads.errors import ManyheadsError
@@ -62,3 +63,11 @@ def index_of(head: str, heads: Sequence[HeadId]) -> int:
     wanted = parse_head(head)
     require_known([wanted], heads)
     return heads.index(wanted)
+
+
+def paths_among(inputs: Sequence[object]) -> list[object]:
+    """What a result keeps of its inputs, so that saving it overwrites none: names, and never a model or a text."""
+    # A string in a list is a text, and not the name of a file.
+    listed = [item for group in inputs if isinstance(group, list | tuple) for item in group]
+    names = [item for item in inputs if isinstance(item, str | PathLike)]
+    return [*names, *(item for item in listed if isinstance(item, PathLike))]

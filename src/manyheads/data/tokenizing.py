@@ -50,6 +50,13 @@ class Tokenizing:
         size = min(len(tokenizer), hooked.vocabulary_size)
         self.ordinary_ids = [token for token in range(size) if token not in self.special_ids]
 
+    def notes(self) -> list[str]:
+        """For a result's notes: that turning `bos` off changed nothing, if so."""
+        if self.bos or Tokenizing(self.hooked).probe_specials != self.probe_specials:
+            return []
+        reason = "its tokenizer has no BOS token" if self.hooked.causal else "it is not a causal model"
+        return [f"--no-bos changes nothing for {self.hooked.name}, as {reason}."]
+
     def token_ids(self, text: str) -> list[int]:
         """A text's tokens with nothing added."""
         return self.checked(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])

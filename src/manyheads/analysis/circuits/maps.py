@@ -1,6 +1,7 @@
 """Each head's QK and OV maps, with the norms folded in and never multiplied out (Elhage et al. 2021)."""
 
 from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 from jaxtyping import Float
@@ -21,19 +22,19 @@ class Factored:
     def __init__(self, left: Factor, right: Factor) -> None:
         self.left = left
         self.right = right
-        self._left_root = gram_root(left)
-        self._right_root = gram_root(right)
+        self._left_root = cache(partial(gram_root, left))
+        self._right_root = cache(partial(gram_root, right))
 
     def reading(self) -> Factor:
         """The map with its right side turned into `d_head` dimensions, which keeps the norm of any `x @ map`."""
-        return self._right_root.to(self.left) @ self.left
+        return self._right_root().to(self.left) @ self.left
 
     def writing(self) -> Factor:
         """The same for its left side, and the norm of any `map @ x`."""
-        return self._left_root.to(self.right) @ self.right
+        return self._left_root().to(self.right) @ self.right
 
     def spectrum(self) -> Float[Tensor, "heads d_head"]:
-        return torch.linalg.svdvals(self._left_root @ self._right_root.mT)
+        return torch.linalg.svdvals(self._left_root() @ self._right_root().mT)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import linear, normalize
 
 from manyheads.analysis.circuits.maps import Factor, Maps
 from manyheads.data.tokenizing import Tokenizing
@@ -22,6 +22,7 @@ _SHOWN = 6
 _SHORTLIST = 48
 _FEWEST_WORDS = 64
 _OUTLIERS = 1 / 8
+_MOST_PROJECTED = 2**22  # numbers held at once
 _PIECE = 8192  # tokens handled at once
 
 
@@ -68,9 +69,7 @@ class Vocabulary:
     def _strongest(self, sources: Tensor, left: Factor, right: Factor, targets: Tensor) -> list[Pairs]:
         """The best target of each of the sources that the head responds to most; no target is named twice."""
         found = []
-        for reading, writing in zip(left, right, strict=True):
-            rows = sources @ reading.T
-            columns = targets @ writing.T
+        for rows, columns in zip(_projected(sources, left), _projected(targets, right), strict=True):
             responses = (rows @ (columns.T @ columns) * rows).sum(-1)
             shortlist = responses.topk(min(_SHORTLIST, len(rows))).indices
             scores, best = (rows[shortlist] @ columns.T).max(-1)
@@ -98,6 +97,12 @@ class Vocabulary:
             rows = normalize(self.streams.carried(embedding(self.hooked, self.tokens), 0, read_point), dim=-1)
             self._last_arrival = {index: rows - rows.mean(0)}
         return self._last_arrival[index]
+
+
+def _projected(words: Float[Tensor, "words d_model"], factor: Factor) -> Iterator[Tensor]:
+    """For each head, [words, d_head]. Several heads go through one linear map, which a CPU multiplies fastest."""
+    for group in factor.split(max(1, _MOST_PROJECTED // (len(words) * factor.shape[1]))):
+        yield from linear(words, group.flatten(0, 1), None).split(factor.shape[1], dim=1)
 
 
 def _round_trip(hooked: HookedModel) -> Float[Tensor, "d_model d_model"]:

@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 from torch import Tensor
 
 from manyheads.analysis.importance.registry import method_named
-from manyheads.analysis.outputs import HeadOutputs, head_outputs
+from manyheads.analysis.outputs import head_outputs
 from manyheads.analysis.reduction import require_heads
 from manyheads.evaluation.task import Task
 from manyheads.heads import HeadId
@@ -39,17 +39,13 @@ class Ranker:
         if examples and not self.task.unscorable:
             examples = self.task.with_targets(examples, seed)
         self.batches = hooked.batches(sorted(examples, key=len))
-        self._outputs: HeadOutputs | None = None
-
-    def head_outputs(self) -> HeadOutputs:
-        """The first call runs the model."""
-        if self._outputs is None:
-            self._outputs = head_outputs(self.hooked, self.batches)
-        return self._outputs
+        self._means: dict[Layer, Tensor] | None = None
 
     def replacements(self) -> dict[Layer, Tensor] | None:
-        """What an ablated head's output becomes: its mean, or with None, zero."""
-        return None if self.to_zero else self.head_outputs().means
+        """What an ablated head's output becomes: its mean, or with None, zero. The first call runs the model."""
+        if self._means is None and not self.to_zero:
+            self._means = head_outputs(self.hooked, self.batches).means
+        return self._means
 
     def scores(self, name: str) -> dict[HeadId, float]:
         return resolve_name(f"{__package__}.{method_named(name).score}")(self)

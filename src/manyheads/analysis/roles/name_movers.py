@@ -15,10 +15,10 @@ from manyheads.analysis.roles.evidence import (
     judge,
     require_logits,
 )
-from manyheads.analysis.tracing.effects import direct_effects
+from manyheads.analysis.tracing.direct import attribute
+from manyheads.analysis.tracing.task import PromptBatch
 from manyheads.data.probes.templates import IOIProbe, ioi_probes
 from manyheads.data.prompts import TokenizedPrompt
-from manyheads.models.batch import Batch
 from manyheads.models.hooks.sites import add_hook
 from manyheads.models.kinds import Kind
 from manyheads.models.layers import Layer
@@ -43,8 +43,8 @@ def name_mover_roles(context: RoleContext) -> Findings:
             "the tokenizer splits the names, or the prompts do not fit the model's context"
         )
     rows = defaultdict(list)
-    for batch, asked in track(batched(hooked, probes, lambda probe: probe.encoded.example).items(), "Names"):
-        for layer, measures in _measure(hooked, batch, asked).items():
+    for asked in track(batched(hooked, probes, lambda probe: probe.encoded.example).values(), "Names"):
+        for layer, measures in _measure(hooked, asked).items():
             rows[layer].append(measures)
 
     findings: Findings = {"name_mover": {}, "negative_name_mover": {}}
@@ -64,7 +64,7 @@ def name_mover_roles(context: RoleContext) -> Findings:
     return findings
 
 
-def _measure(hooked: HookedModel, batch: Batch, probes: Sequence[IOIProbe]) -> dict[Layer, Tensor]:
+def _measure(hooked: HookedModel, probes: Sequence[IOIProbe]) -> dict[Layer, Tensor]:
     """As [batch, heads, 3]: the direct effect, and the attention to the right and the wrong name."""
     prompts = []
     for probe in probes:
@@ -79,5 +79,8 @@ def _measure(hooked: HookedModel, batch: Batch, probes: Sequence[IOIProbe]) -> d
         attention[layer] = [pattern[range(len(probes)), :, queries, keys] for keys in names]
 
     with add_hook(hooked.layers, "pattern", look):
-        _, effects = direct_effects(hooked, batch, prompts)
-    return {layer: torch.stack([effect, *attention[layer]], -1) for layer, effect in effects.items()}
+        _, effects = attribute(PromptBatch(hooked, prompts))
+    return {
+        layer: torch.stack([effects[layer][:, : len(layer.head_ids)], *attention[layer]], -1)
+        for layer in hooked.live_layers
+    }

@@ -42,6 +42,13 @@ ROLES = {
         "In a random run said twice, the second copy's attention to the token that came next in the first.",
         "repeats:repeated_token_roles",
     ),
+    "retrieval": Role(
+        "Retrieval",
+        "Asked for a value that a long text stated once, how often its largest weight is on the token to copy.",
+        "retrieval:retrieval_role",
+        needs_text=True,
+        subject="Retrieval and reach were",
+    ),
     "rare_token": Role(
         "Rare token",
         "How often the largest weight falls on one of the sentence's two rarest tokens.",

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from manyheads.analysis.inspection import Evidence, Findings
-from manyheads.analysis.reduction import Mean, PatternView, Term, mean_scores
+from manyheads.analysis.reduction import Keys, Mean, PatternView, Term, mean_scores
 from manyheads.analysis.roles.evidence import (
     RoleContext,
     label_heads,
@@ -59,11 +59,11 @@ def repeat_roles(hooked: HookedModel, probes: RepeatProbes) -> Findings:
     def reduce(view: PatternView) -> Iterator[tuple[str, Term]]:
         if view.layer.stack == "cross":
             return
+        positions = view.query_position[:, 0]
         for offset in offsets:
-            yield f"at {offset}", view.attention_to(view.offset == offset)
-            yield f"hits {offset}", view.hits_on(view.offset == offset)
-        same_token = _second_copy(view, probes) & (view.offset == -probes.length)
-        yield "duplicate_token", view.attention_to(same_token)
+            yield f"at {offset}", view.attention_at(positions + offset)
+            yield f"hits {offset}", view.hits_at(positions + offset)
+        yield "duplicate_token", view.attention_at(_from_second_copy(view, probes, -probes.length))
         yield "induction", induction_term(view, probes)
 
     means = mean_scores(hooked, hooked.batches(probes.examples), "Repeated tokens", reduce)
@@ -82,12 +82,14 @@ def repeat_roles(hooked: HookedModel, probes: RepeatProbes) -> Findings:
 
 
 def induction_term(view: PatternView, probes: RepeatProbes) -> Term:
-    return view.attention_to(_second_copy(view, probes) & (view.offset == 1 - probes.length))
+    return view.attention_at(_from_second_copy(view, probes, 1 - probes.length))
 
 
-def _second_copy(view: PatternView, probes: RepeatProbes) -> torch.Tensor:
-    second = view.start + probes.start + probes.length
-    return (view.query_position >= second) & (view.query_position < second + probes.length)
+def _from_second_copy(view: PatternView, probes: RepeatProbes, offset: int) -> Keys:
+    """The key at this offset from each query of the second copy."""
+    positions = view.query_position[:, 0]
+    start = view.start + probes.start + probes.length
+    return torch.where((positions >= start) & (positions < start + probes.length), positions + offset, -1)
 
 
 def _positional(offset: int, weight: Mean, hits: Mean) -> dict[HeadId, Evidence]:

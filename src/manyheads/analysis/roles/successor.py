@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from manyheads.analysis.inspection import Findings
+from manyheads.analysis.outputs import at_the_unembedding
 from manyheads.analysis.reduction import batched
 from manyheads.analysis.roles.evidence import (
     RoleContext,
@@ -23,8 +24,7 @@ from manyheads.models.kinds import Kind
 from manyheads.models.layers import Layer
 from manyheads.models.model import HookedModel
 from manyheads.models.weights.embeddings import unembedding
-from manyheads.models.weights.norms import Streams, output_norm
-from manyheads.models.weights.views import matrix_of
+from manyheads.models.weights.norms import Streams
 from manyheads.progress import track
 
 _PER_SERIES = 7
@@ -74,13 +74,10 @@ def _measure(hooked: HookedModel, batch: Batch, probes: Sequence[SuccessorProbe]
         hooked.run(batch)
 
     streams = Streams(hooked)
-    end = streams.end(False)
-    readings = [end.norm.folded(unembedding(hooked, probe.series)) for probe in probes]
+    readings = [unembedding(hooked, probe.series) for probe in probes]
     found = {}
     for layer, z in outputs.items():
-        W_O = matrix_of(layer.out).float().unflatten(0, z.shape[2:])
-        written = output_norm(layer).passed(torch.einsum("bhd,hdm->bhm", z[rows, last].float(), W_O))
-        arriving = streams.carried(written, streams.depth(layer), end).to(hooked.device)
+        arriving = at_the_unembedding(streams, layer, z[rows, last].float()).to(hooked.device)
         hits = [
             (row @ reading.T).argmax(-1) == probe.due
             for row, reading, probe in zip(arriving, readings, probes, strict=True)

@@ -32,11 +32,11 @@ _Label = tuple[str, str]  # an arc's relation and direction
 
 @dataclass
 class _Tally:
-    """One layer's sums for each label: [labels, heads], but for `even`, which no head changes."""
+    """One layer's sums for each label, as [labels, heads]."""
 
     hits: Tensor
     weights: Tensor
-    even: Tensor
+    even: Tensor  # the weight that even attention would give
 
 
 @dataclass
@@ -70,12 +70,13 @@ def syntactic_role(context: RoleContext) -> Findings:
     tallies = {}
     for layer in layers:
         zeros = torch.zeros(len(arcs[layer.causal].offsets), len(layer.head_ids), dtype=torch.float64)
-        tallies[layer] = _Tally(zeros, zeros.clone(), zeros[:, 0].clone())
+        tallies[layer] = _Tally(zeros, zeros.clone(), zeros.clone())
 
     def look(view: PatternView) -> None:
         if view.layer in tallies:
+            uniform = view.uniform()
             for row, words in enumerate(batches[view.batch]):
-                _count(tallies[view.layer], view, row, words, arcs[view.layer.causal].rows[words])
+                _count(tallies[view.layer], view, uniform, row, words, arcs[view.layer.causal].rows[words])
 
     observe(hooked, list(batches), "Syntax", look)
     evidence: dict[HeadId, Evidence] = {}
@@ -119,10 +120,10 @@ def _arcs(parsed: dict[Words, Sentence], causal: bool) -> _Arcs:
     return arcs
 
 
-def _count(tally: _Tally, view: PatternView, row: int, words: Words, arcs: Tensor) -> None:
+def _count(tally: _Tally, view: PatternView, uniform: Tensor, row: int, words: Words, arcs: Tensor) -> None:
     sources, partners, labels = arcs.T
     weights = between_words(view, row, words, view.pattern)[:, sources]
-    even = between_words(view, row, words, view.uniform[:, None])[:, sources]
+    even = between_words(view, row, words, uniform)[:, sources]
     largest, chosen = weights.max(-1)
     # The words of a multiword token may have all their pieces in common, and then either counts.
     hits = words.same[partners, chosen] & (largest > 0)
@@ -132,7 +133,7 @@ def _count(tally: _Tally, view: PatternView, row: int, words: Words, arcs: Tenso
 
     tally.hits.index_add_(0, labels, hits.T.double())
     tally.weights.index_add_(0, labels, at_partner(weights))
-    tally.even.index_add_(0, labels, at_partner(even)[:, 0])
+    tally.even.index_add_(0, labels, at_partner(even.expand_as(weights)))
 
 
 def _judge(

@@ -8,6 +8,7 @@ import manyheads
 from manyheads.cli import options
 from manyheads.cli.printing import print_json
 from manyheads.cli.summaries import print_summary
+from manyheads.heads import parse_heads
 from manyheads.report.summaries.circuits import circuits_summary
 
 
@@ -23,6 +24,7 @@ def command(
     **shared: Any,
 ) -> None:
     """Read each head's QK and OV circuits, and find which heads feed which."""
+    parse_heads(" ".join(head or ()))  # a bad id is refused before torch is imported
     found = manyheads.circuits(
         model, head=" ".join(head) if head else None, offset=offset, bos=not no_bos, **shared
     )

@@ -6,12 +6,13 @@ from typing import Annotated, Any
 from typer import Option
 
 import manyheads
-from manyheads.analysis.importance.registry import METHODS
+from manyheads.analysis.importance.registry import METHODS, method_named
 from manyheads.analysis.roles.registry import ROLES
 from manyheads.cli import options
 from manyheads.cli.printing import print_json
 from manyheads.cli.summaries import print_summary
 from manyheads.files.atomic import check_writable
+from manyheads.files.outputs import check_outputs
 from manyheads.report.summaries.census import census_summary
 
 
@@ -35,6 +36,9 @@ def command(
     **shared: Any,
 ) -> None:
     """Measure every head's roles, importance and circuits, and write a page to explore them."""
+    for method in rank or ():
+        method_named(method)
+    check_outputs([output, csv], [model, shared.get("data"), treebank, coref, prompts])
     for path in filter(None, (output, csv)):
         check_writable(path)
     census = manyheads.inspect(

@@ -20,7 +20,7 @@ def ranking_summary(ranking: Mapping[str, Any]) -> Summary:
         "zero" if ranking["ablation"] == "zero" else "the mean"
     )
     curve = _curve(ranking["curve"]) if ranking["curve"] else []
-    return [Table(["Head", "Rank", ranking["method"]], rows), meaning, *curve]
+    return [Table(["Head", "Rank", ranking["method"]], rows), meaning, *curve, *ranking["notes"]]
 
 
 def _curve(points: Sequence[Mapping[str, Any]]) -> Summary:

@@ -1,0 +1,157 @@
+"""A place in a text where a head matters: finding the strongest, and writing one out as a passage."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from heapq import nlargest
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from manyheads.analysis.inspection import Passage
+from manyheads.analysis.reduction import PatternView
+from manyheads.data.tokenizing import Tokenizing
+from manyheads.evaluation.task import Task
+from manyheads.models.batch import UNSCORED, Batch, Example
+from manyheads.models.kinds import LANGUAGE_MODELS
+from manyheads.models.layers import Layer
+
+_BEFORE = 8  # tokens shown before the query and its key
+_AFTER = 3
+_PROMOTED = 3
+_LEAST_GAIN = 0.02  # a promoted token gains at least this share of what the first one gains
+_GAP = " … "
+
+
+@dataclass(frozen=True)
+class Place:
+    effect: float
+    example: Example
+    row: int  # the example's, in its batch
+    query: int
+    key: int
+    attention: float
+    promotes: Sequence[int] = ()  # tokens or classes
+
+
+class Lookups:
+    """Where each query of one batch looks most, in each layer that is added."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self._keys: dict[Layer, Tensor] = {}
+        self._weights: dict[Layer, Tensor] = {}
+        # [batch, query]: the queries that are not padding, and have more than one key to choose from.
+        self.counted: dict[Layer, Tensor] = {}
+
+    def add(self, view: PatternView) -> None:
+        self._keys[view.layer] = view.looked_at.cpu()
+        self._weights[view.layer] = view.largest.cpu()
+        self.counted[view.layer] = (view.real & (view.visible.sum(-1) > 1)).cpu()
+
+    def strongest(
+        self, layer: Layer, index: int, effects: Float[Tensor, "batch query"], count: int
+    ) -> list[Place]:
+        """The places of the largest effects of the layer's head at `index`. NaN marks a query without one."""
+        counted = self.counted[layer] & ~effects.isnan()
+        values, order = effects[counted].topk(min(count, int(counted.sum())))
+        places = []
+        for effect, (row, query) in zip(values.tolist(), counted.nonzero()[order].tolist(), strict=True):
+            key = int(self._keys[layer][row, index, query])
+            weight = float(self._weights[layer][row, index, query])
+            places.append(Place(effect, self.batch.examples[row], row, query, key, weight))
+        return places
+
+
+def best_of(places: Iterable[Place], count: int) -> list[Place]:
+    return nlargest(count, places, key=lambda place: place.effect)
+
+
+def first_order_effects(z: Tensor, gradient: Tensor, mean: Tensor) -> Float[Tensor, "batch query heads"]:
+    """An estimate of how the loss rises when a head's output at one token is replaced by its mean."""
+    return (gradient * (mean.to(z) - z)).sum(-1).cpu()
+
+
+def predicts_at_queries(task: Task, layer: Layer) -> bool:
+    """Whether the model's predictions are made at the tokens that attend in this layer."""
+    return task.per_token and layer.in_decoder == task.hooked.has_decoder
+
+
+def predicted_positions(batch: Batch) -> Bool[Tensor, "batch position"]:
+    return (batch.mask if batch.targets is None else batch.targets != UNSCORED).cpu()
+
+
+def output_rows(batch: Batch) -> Int[Tensor, "batch position"]:
+    """For each predicted position, its row in the task's outputs."""
+    predicted = predicted_positions(batch)
+    return predicted.flatten().cumsum(0).view_as(predicted) - 1
+
+
+def most_gained(gains: Float[Tensor, " classes"]) -> Tensor:
+    values, indices = gains.topk(min(_PROMOTED, len(gains)))
+    return indices[values > _LEAST_GAIN * torch.abs(values[0])]
+
+
+class PassageWriter:
+    """It decodes each example once, however many heads have a place in it."""
+
+    def __init__(self, tokenizing: Tokenizing) -> None:
+        self._tokenizing = tokenizing
+        self._task = Task(tokenizing.hooked)
+        self._decoded: dict[tuple[int, ...], list[str]] = {}
+
+    def passage(self, layer: Layer, place: Place) -> Passage:
+        """The text from a little before the earlier of the query and its key to a little after the later."""
+        example = place.example
+        tokens = self._pieces(example.decoder_ids if layer.stack == "dec" else example.ids)
+        query = place.query
+        if layer.stack == "cross":
+            query += len(tokens) + 1
+            tokens = [*tokens, _GAP, *self._pieces(example.decoder_ids)]
+        # A token that is only the start of a character stands for the whole character.
+        query, key = (next((n for n in range(at, len(tokens)) if tokens[n]), at) for at in (query, place.key))
+        start = max(0, min(query, key) - _BEFORE)
+        while start and not tokens[start - 1]:
+            start -= 1
+
+        answer = None
+        if example.targets is not None and predicts_at_queries(self._task, layer):
+            answer = example.targets[place.query]
+        elif not self._task.per_token:
+            answer = example.label
+        return Passage(
+            tokens[start : max(query, key) + _AFTER + 1],
+            query - start,
+            key - start,
+            place.attention,
+            place.effect,
+            [self._name(output) for output in place.promotes],
+            None if answer in (None, UNSCORED) else self._name(answer or 0),
+        )
+
+    def _pieces(self, ids: Sequence[int] | None) -> list[str]:
+        key = tuple(ids or ())
+        if key not in self._decoded:
+            self._decoded[key] = self._tokenizing.pieces(list(key))
+        return self._decoded[key]
+
+    def _name(self, output: int) -> str:
+        hooked = self._task.hooked
+        if hooked.kind not in LANGUAGE_MODELS:
+            return hooked.labels.get(output, str(output))
+        # Behind another token, so that it keeps its leading space.
+        return self._tokenizing.pieces([*self._tokenizing.token_ids("a")[:1], output])[-1]
+
+
+def shortened(passage: Passage) -> Passage:
+    """The passage with an ellipsis for the middle of a long stretch between the query and its key."""
+    first, last = sorted((passage.query, passage.key))
+    start = first + _AFTER + 1
+    end = last - _BEFORE
+    if end - start < 2:
+        return passage
+    tokens = [*passage.tokens[:start], _GAP, *passage.tokens[end:]]
+    moved = last - (end - start - 1)
+    if passage.query == last:
+        return replace(passage, tokens=tokens, query=moved)
+    return replace(passage, tokens=tokens, key=moved)
