@@ -33,3 +33,11 @@ def test_an_encoder_has_no_abilities():
     model = tiny_model("bert")
     first, _ = manyheads.compare(model, model, tokenizer=tiny_tokenizer("bert"), tokens=128).models
     assert (first.needles, first.facts, first.samples) == (None, None, None)
+
+
+def test_a_comparison_gives_a_row_and_a_bar_for_each_model():
+    models = tiny_model("llama"), tiny_model("llama", num_key_value_heads=1)
+    comparison = manyheads.compare(*models, tokenizer=tiny_tokenizer("llama"), tokens=64)
+    assert comparison.to_frame()["kv_heads"].tolist() == [4, 2]
+    [axes] = comparison.plot("kv_heads").axes
+    assert [bar.get_width() for bar in axes.patches] == [4, 2]

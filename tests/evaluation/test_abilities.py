@@ -193,7 +193,7 @@ def test_samples_are_the_models_greedy_text_through_its_chat_template(exam):
 
 def test_a_windowed_models_profile_counts_the_cache_that_it_keeps(text):
     with tiny_hooked("llama") as windowed:
-        exam = prepare_exam(windowed, text, tokens=128, context=128, seed=0)
+        exam = prepare_exam(windowed, text, tokens=128, context=128, long_context=128, seed=0)
         scores = take_exam(windowed, exam)
         whole = profile(windowed, Quality(), scores)
         cache = read(windowed, torch.full((1, 128), 5)).carried[windowed.cache_argument]

@@ -1,10 +1,10 @@
 """`manyheads.compare`."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from manyheads.api.edited import Edited
-from manyheads.api.result import Result
+from manyheads.api.result import Result, require_plottable
 from manyheads.data.corpus import Corpus, DataOptions, read_corpus
 from manyheads.errors import ManyheadsError
 from manyheads.evaluation.abilities.exam import FULL_EXAM_TOKENS, Exam, prepare_exam
@@ -18,11 +18,24 @@ from manyheads.models.kinds import Kind
 from manyheads.models.loading import LoadOptions
 from manyheads.models.model import HookedModel
 from manyheads.models.opening import ModelSource, open_model
-from manyheads.report.profiles import profile_rows, sample_rows
+from manyheads.report.profiles import figure_titles, profile_rows, sample_rows
 from manyheads.report.tables import html_table
 from manyheads.units import parse_count
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _CONTEXT = 256
+_PLOTTED = (
+    "perplexity",
+    "accuracy",
+    "needles",
+    "facts",
+    "cache_bytes_per_token",
+    "parameters",
+    "prefill_tokens_per_second",
+)
+_MOST_PANELS = 4
 _OTHER_VOCABULARY = (
     "{other} has another vocabulary than {first}, so their perplexities count different tokens, and agreement and "
     "divergence cannot be measured."
@@ -52,6 +65,22 @@ class Comparison(Result):
         samples = sample_rows(profiles)
         return figures + html_table(["Prompt", *names], samples) if samples else figures
 
+    def plot(self, *what: str) -> "Figure":
+        """Bars for these JSON keys, a panel each. By default they show quality, size and speed."""
+        from manyheads.report.plots.comparison import comparison_plot  # matplotlib is slow to import
+
+        profiles = [vars(model) for model in self.models]
+        titles = figure_titles(profiles)
+        for key in what:
+            require_plottable(key, titles)
+        keys = what or [key for key in _PLOTTED if key in titles][:_MOST_PANELS]
+        return comparison_plot(profiles, {key: titles[key] for key in keys})
+
+    def _rows(self) -> list[dict[str, Any]]:
+        profiles = [vars(model) for model in self.models]
+        keys = ["model", *figure_titles(profiles)]
+        return [{key: figures[key] for key in keys} for figures in profiles]
+
     def _fields(self) -> dict[str, Any]:
         models = [vars(model) for model in self.models]
         return {"models": models, "tokens": self.tokens, "notes": self.notes, "warnings": self.warnings}
@@ -73,16 +102,20 @@ def compare(
     dtype: str = "auto",
     seed: int = 0,
     trust_remote_code: bool = False,
+    revision: str | None = None,
 ) -> Comparison:
-    """Put models side by side on the same text: quality, abilities, size, cache and measured speed."""
+    """Put models side by side on the same text: quality, abilities, size, cache and measured speed.
+
+    `revision` applies to the first model only.
+    """
     if not others:
         raise ManyheadsError("compare takes two models or more")
     columns = Columns(column, pair_column, target_column, label_column)
     data_options = DataOptions(data, columns, tokens, context, encoding)
-    load_options = LoadOptions(device, dtype, trust_remote_code)
     exam_tokens = 2 * FULL_EXAM_TOKENS if tokens is None else parse_count(tokens, "--tokens")
 
-    def open_source(source: ModelSource | Edited) -> Any:
+    def open_source(source: ModelSource | Edited, revision: str | None = None) -> Any:
+        load_options = LoadOptions(device, dtype, trust_remote_code, revision)
         if isinstance(source, Edited):
             return open_model(source.model, source.tokenizer or tokenizer, load_options)
         return open_model(source, tokenizer, load_options)
@@ -90,7 +123,7 @@ def compare(
     def exam_for(hooked: HookedModel, corpus: Corpus) -> Exam | None:
         return prepare_exam(hooked, corpus.examples, tokens=exam_tokens, context=corpus.context, seed=seed)
 
-    with open_source(model) as first:
+    with open_source(model, revision) as first:
         task = _scorable(first)
         corpus = read_corpus(first, data_options, tokens=2 * held_out_tokens(first), context=_CONTEXT)
         reference = record_passes(task, task.with_targets(corpus.examples, seed))
@@ -98,12 +131,13 @@ def compare(
         first_scores = take_exam(first, exam)
         first_profile = profile(first, measure_quality(None, reference), first_scores)
         models = [_timed(first, first_profile, corpus.context)]
-        notes = [*corpus.notes, *ability_notes(first_scores)]
+        notes = [*first.notes, *corpus.notes, *ability_notes(first_scores)]
         warnings = []
 
         for source in others:
             with open_source(source) as other:
                 _require_comparable(first, other, corpus.context)
+                notes += other.notes
                 if _same_vocabulary(first, other):
                     other_corpus = corpus
                     quality = measure_quality(Task(other), reference)

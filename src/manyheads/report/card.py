@@ -21,7 +21,9 @@ def model_card(record: Mapping[str, Any], auto_class: str, checkpoint_format: st
         "---\nlibrary_name: transformers\ntags:\n- manyheads\n---",
         f"# {_code(record['source'])} with edited attention",
         "Made with manyheads. The licence and the limits of the original model apply.",
-        f"```python\nfrom transformers import {auto_class}\n\nmodel = {auto_class}.from_pretrained(folder{trust})\n```",
+        f"```python\nfrom transformers import {auto_class}, AutoTokenizer\n\n"
+        f"model = {auto_class}.from_pretrained(folder{trust})\n"
+        f"tokenizer = AutoTokenizer.from_pretrained(folder{trust})\n```",
         _BUNDLED_NOTE if bundled else "It is a stock checkpoint, and needs no custom code.",
     ]
     for step, edit in enumerate(record["edits"], 1):

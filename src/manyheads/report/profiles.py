@@ -41,6 +41,23 @@ def profile_rows(profiles: Profiles) -> list[list[str]]:
     ]
 
 
+def figure_titles(profiles: Profiles) -> dict[str, str]:
+    """The key and the title of each figure that some model has."""
+    titles = {key: title for key, (title, _) in (_SIZE | _QUALITY).items()}
+    titles |= {
+        "cache_bytes_per_token": "Cache a token (bytes)",
+        "cache_bytes": "Cache after the long text (bytes)",
+    }
+    for ability in ABILITIES:
+        titles[ability.key] = f"{ability.title}, {ability.context} text" if ability.context else ability.title
+    titles |= {key: title for key, (title, _) in _SPEED.items()}
+    return {
+        key: title
+        for key, title in titles.items()
+        if any(profile.get(key) is not None for profile in profiles)
+    }
+
+
 def sample_rows(profiles: Profiles) -> list[list[str]]:
     """One row for each prompt: the prompt, then what each model wrote, as one line of printable text."""
     written = [

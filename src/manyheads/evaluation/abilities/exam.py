@@ -64,7 +64,9 @@ def prepare_exam(
         return None
     tokenizing = Tokenizing(hooked)
     long_tokens = round(_LONG_DOCUMENTS_SHARE * tokens)
-    long_context = min(hooked.context, long_context or max(context, min(LONG_CONTEXT, long_tokens)))
+    if long_context is None:
+        long_context = max(context, _SHORT_CONTEXT, min(LONG_CONTEXT, long_tokens))
+    long_context = min(long_context, hooked.context)
     short_context = min(context, _SHORT_CONTEXT)
     filler = _filler(tokenizing, text, long_context)
 

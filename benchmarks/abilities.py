@@ -1,0 +1,32 @@
+"""The time that an edit's default abilities take: `python -m benchmarks.abilities [MODEL]`."""
+
+import argparse
+import time
+
+from benchmarks.judging import CORPORA
+from manyheads.data.corpus import DataOptions, read_corpus
+from manyheads.evaluation.abilities.exam import FULL_EXAM_TOKENS, prepare_exam
+from manyheads.evaluation.abilities.scores import take_exam
+from manyheads.evaluation.profile import profile
+from manyheads.evaluation.quality import Quality
+from manyheads.models.loading import LoadOptions
+from manyheads.models.opening import open_model
+from manyheads.report.profiles import profile_rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    with open_model(parser.parse_args().model, None, LoadOptions()) as hooked:
+        text = read_corpus(hooked, DataOptions(CORPORA / "wikitext2/valid.txt"), tokens=2048, context=256)
+        start = time.perf_counter()
+        exam = prepare_exam(hooked, text.examples, tokens=FULL_EXAM_TOKENS, context=text.context, seed=0)
+        scores = take_exam(hooked, exam)
+        seconds = time.perf_counter() - start
+        for title, figure in profile_rows([vars(profile(hooked, Quality(), scores))]):
+            print(f"{title}: {figure}")
+    print(f"{seconds:.1f} s once, and {2 * seconds:.1f} s before and after an edit")
+
+
+if __name__ == "__main__":
+    main()
