@@ -1,0 +1,91 @@
+"""ONNX graphs of tiny models, in the real ONNX Runtime."""
+
+import runpy
+import shlex
+import sys
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+import manyheads
+from manyheads import ManyheadsError
+
+from support.tiny import prose, tiny_model, tiny_tokenizer
+
+
+def exported_session(model, tokenizer, folder):
+    exported = manyheads.export(model, folder / "out", to="onnx", tokenizer=tokenizer)
+    assert exported.checked < 1e-4
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return exported, onnxruntime.InferenceSession(exported.path / "model.onnx", options)
+
+
+def run_printed_line(exported, monkeypatch):
+    _, _, code, *arguments = shlex.split(exported.command)
+    script = exported.path.parent / "line.py"
+    script.write_text(code)
+    monkeypatch.setattr(sys, "argv", ["-c", *arguments])
+    runpy.run_path(str(script))
+
+
+def test_a_pruned_classifier_takes_padded_pairs_of_any_size(tmp_path, monkeypatch, capsys):
+    tokenizer = tiny_tokenizer("bert")
+    names = ["input_ids", "token_type_ids", "attention_mask"]
+    tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
+    intact = tiny_model("bert", "ForSequenceClassification")
+    model = manyheads.prune(intact, remove_heads="L0H0,L0H1,L0H2,L0H3,L1H2", fit="none").model
+    exported, session = exported_session(model, tokenizer, tmp_path)
+    assert [output.name for output in session.get_outputs()] == ["logits"]
+    for rows in (1, 5):
+        texts = [text[: 20 + 30 * row] for row, text in enumerate(prose()[:rows])]
+        batch = tokenizer(texts, ["Is it so?"] * rows, padding=True, return_tensors="pt")
+        [found] = session.run(None, {name: tensor.numpy() for name, tensor in batch.items()})
+        torch.testing.assert_close(torch.tensor(found), model(**batch).logits, atol=1e-4, rtol=0)
+    assert b"manyheads/models" not in (exported.path / "model.onnx").read_bytes()
+    run_printed_line(exported, monkeypatch)
+    assert capsys.readouterr().out.startswith("[[")
+
+
+def test_an_embedding_model_gives_its_last_hidden_state(tmp_path):
+    model, tokenizer = tiny_model("distilbert", "Base", num_hidden_layers=1), tiny_tokenizer("distilbert")
+    _, session = exported_session(model, tokenizer, tmp_path)
+    batch = tokenizer(["One text"], return_tensors="pt")
+    [found] = session.run(["last_hidden_state"], {name: tensor.numpy() for name, tensor in batch.items()})
+    torch.testing.assert_close(torch.tensor(found), model(**batch).last_hidden_state, atol=1e-4, rtol=0)
+
+
+def test_a_pruned_decoder_generates_through_its_cache_with_left_padding(tmp_path, monkeypatch, capsys):
+    model = manyheads.prune(tiny_model("mistral"), remove_heads="L0H0,L1H0,L1H1,L1H2,L1H3", fit="none").model
+    exported, session = exported_session(model, tiny_tokenizer("mistral"), tmp_path)
+    ids = np.array([[1, 1, 1, 7, 8], [9, 10, 11, 12, 13], [1, 20, 21, 22, 23]])
+    mask = (ids != 1).astype(np.int64)
+    expected = model.generate(
+        torch.tensor(ids), attention_mask=torch.tensor(mask), max_new_tokens=8, do_sample=False
+    )
+
+    past = session.get_inputs()[2:]
+    assert (past[0].name, past[0].shape) == ("past_key_values.0.key", ["batch", 2, "past", 8])
+    cache = [np.zeros((3, entry.shape[1], 0, entry.shape[3]), np.float32) for entry in past]
+    for column in expected.T[5:]:
+        feed = {entry.name: tensor for entry, tensor in zip(past, cache, strict=True)}
+        logits, *cache = session.run(None, feed | {"input_ids": ids, "attention_mask": mask})
+        ids = logits[:, -1:].argmax(-1)
+        mask = np.concatenate([mask, np.ones_like(ids)], 1)
+        assert ids[:, 0].tolist() == column.tolist()
+    run_printed_line(exported, monkeypatch)
+    assert capsys.readouterr().out.startswith("[[[")
+
+
+@pytest.mark.parametrize(
+    ("family", "auto", "named"),
+    [("t5", None, "encoder-decoder"), ("bert", "ForMultipleChoice", "multiple-choice")],
+)
+def test_what_one_graph_cannot_hold_is_refused_by_name(family, auto, named, tmp_path):
+    with pytest.raises(ManyheadsError, match=named):
+        manyheads.export(
+            tiny_model(family, auto), tmp_path / "out", to="onnx", tokenizer=tiny_tokenizer(family)
+        )
+    assert not list(tmp_path.iterdir())
