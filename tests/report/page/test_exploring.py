@@ -66,6 +66,16 @@ def test_a_score_past_the_threshold_without_a_label_says_why_in_plain_sight(visi
     assert "dependency relation" in tab.text("details[open]")
 
 
+def test_a_heads_reach_shows_in_tokens_and_colours_the_map_on_a_logarithmic_scale(visit):
+    inspection = made_up(even(1, 3))
+    reach = dict(zip(inspection.heads, [4.0, 64.0, 1024.0], strict=True))
+    tab = visit(with_measured(inspection, statistics={"reach": reach}), "#L0H2&colour=reach")
+    assert "Reach: 1,024 tokens" in tab.text(".panel-header")
+    assert tab.shows('.score[data-role="retrieval"]')
+    near, middling, far = (lightness(tab, cell(head)) for head in inspection.heads)
+    assert near - 150 > middling > far + 150
+
+
 def test_escape_undoes_one_thing_at_a_time(visit, known):
     tab = visit(known)
     before = tab.box(cell("L0H1"))

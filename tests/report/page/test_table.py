@@ -36,10 +36,11 @@ def test_a_header_reverses_the_order_and_heads_without_the_score_stay_last(visit
     assert table_rows(tab) == [str(head) for head in [second, first, third, *others]]
     assert tab.each("[aria-sort=ascending]", "node.dataset.column") == ["entropy"]
 
-    tab.click("#head-table a", "L2H3")
+    tab.press(Keys.ENTER, on='#head-table a[data-head="L2H3"]')
     assert selected(tab) == "L2H3"
     tab.back()
     assert table_rows(tab)[0] == str(second)
+    tab.wait("document.activeElement.textContent === 'L2H3'")
 
 
 def test_on_a_phone_it_filters_and_brings_the_sorted_column_into_sight(visit, known):

@@ -71,6 +71,7 @@ function headAddress(head) {
   return addressOf({ ...state, view: "heads", head, pinned: keepsTokens({ head }) ? state.pinned : null });
 }
 
+let followedLink;
 let written; // the choices that the address bar holds
 
 function showAddress(address, cameFrom = null) {
@@ -78,6 +79,8 @@ function showAddress(address, cameFrom = null) {
   written = addressOf(values);
   update({ ...values, cameFrom });
   showNotice(problems);
+  // Someone on the keyboard goes on from the link that they left by, once its view is drawn again.
+  requestAnimationFrame(() => followedLink?.focus({ preventScroll: true }));
 }
 
 function showNotice(problems) {

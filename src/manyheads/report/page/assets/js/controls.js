@@ -14,6 +14,7 @@ function openHead(head) {
 
 /** A link vanishes with the view that it is in, so the keyboard's focus goes on to the panel. */
 function followLink(head) {
+  followedLink = state.view === "heads" ? undefined : document.activeElement;
   openHead(head);
   byId("panel").focus({ preventScroll: true });
 }

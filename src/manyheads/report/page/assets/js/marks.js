@@ -16,6 +16,7 @@ const DRAWN_MARKS = {
   coreference: "M6 1.8 10.5 9.8h-9z",
   name_mover: "M6 1.8v8.4M1.8 6h8.4",
   negative_name_mover: "M2.7 2.7l6.6 6.6M9.3 2.7 2.7 9.3",
+  retrieval: "M10.5 6h-9M5 2.5 1.5 6 5 9.5",
   successor: "M1.5 10h3V6h3V2h3",
   idle: "M6 3.2a2.8 2.8 0 1 0 0 5.6 2.8 2.8 0 0 0 0-5.6z",
 };
