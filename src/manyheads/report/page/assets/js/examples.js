@@ -7,12 +7,13 @@ function examplePassage({ tokens, query, key, attention }) {
   return node;
 }
 
-function exampleCaption({ tokens, query, key, attention, effect, promotes }) {
+function exampleCaption({ tokens, query, key, attention, effect, promotes, answer }) {
+  const loss = answer === null ? "the loss" : ["the loss on ", quoted(answer)];
   return el(
     "p.note",
     [quoted(tokens[query]), " looks at ", quoted(tokens[key]), ` with ${percent(attention)}.`],
+    effect !== null && [" Without the head, ", loss, ` changes by an estimated ${signed(effect, 2)} nats.`],
     promotes.length > 0 && [" It promotes ", promotes.map((token) => [quoted(token), " "])],
-    effect !== null && el("span.effect", ` Estimated loss without it: ${signed(effect, 2)} nats`),
   );
 }
 
