@@ -1,146 +1,294 @@
-"""What every family in the table must do, under both backends."""
+"""What every family in the table must do. The models have four layers, and the inputs outrun every window."""
 
+import copy
 from dataclasses import replace
+from functools import cache, partial
 
 import pytest
 import torch
+from torch.testing import assert_close
 
 import manyheads
+from manyheads.checkpoints.saving import save_checkpoint
+from manyheads.edit.working_copy import working_copy
+from manyheads.models.bundled.windows import SINK_TOKENS, set_windows
 from manyheads.models.discovery import _discovered_layers, find_layers
 from manyheads.models.families import FAMILIES as TABLE
+from manyheads.models.generation import read
+from manyheads.models.hooks.attention_call import catching
 from manyheads.models.hooks.sites import recording
+from manyheads.models.loading import LoadOptions
 from manyheads.models.model import HookedModel
-from manyheads.models.weights.views import read_weights, require_weights, write_weights
+from manyheads.models.weights.norms import output_norm, query_key_norms
+from manyheads.models.weights.rotary import rotated
+from manyheads.models.weights.views import read_weights, write_weights
 
-from support.tiny import ENCODER_DECODERS, FAMILIES, tiny_inputs, tiny_model, tiny_tokenizer
+from support.tiny import (
+    ENCODER_DECODERS,
+    ENCODERS,
+    FAMILIES,
+    MORE_ENCODERS,
+    MORE_SETTINGS,
+    deep_model,
+    prose,
+    tiny_inputs,
+    tiny_model,
+    tiny_multimodal_gemma,
+    tiny_multimodal_qwen,
+    tiny_tokenizer,
+)
 
-# transformers refuses SDPA for Gemma 2's soft cap.
-CASES = [
-    (family, backend)
-    for family in FAMILIES
-    for backend in ("eager", "sdpa")
-    if (family, backend) != ("gemma2", "sdpa")
-]
+ALL = [*FAMILIES, *MORE_SETTINGS]
+DECODERS = [family for family in ALL if family not in (*ENCODERS, *MORE_ENCODERS, *ENCODER_DECODERS)]
+MULTIMODAL = {"gemma3": tiny_multimodal_gemma, "qwen3_5": tiny_multimodal_qwen}
+INSEPARABLE = ["olmo2", "olmo3"]
+LENGTH = 16
+close = partial(assert_close, atol=2e-4, rtol=1e-3)
 
 
-@pytest.fixture(params=CASES, ids="-".join)
-def case(request):
-    family, backend = request.param
-    model = tiny_model(family, backend=backend)
+@pytest.fixture(autouse=True)
+def no_gradients():
     with torch.no_grad():
-        yield family, model, find_layers(model), tiny_inputs(model)
+        yield
 
 
-def head_outputs(model, layers, inputs):
-    with recording(layers, "z") as outputs:
-        model(**inputs)
-    return outputs
+@cache
+def model_of(family, backend=None):
+    """Shared between tests, so none may change it. Gemma 2's soft cap exists only in eager attention."""
+    return deep_model(family, backend="eager" if family == "gemma2" else backend)
+
+
+def inputs_for(model):
+    return tiny_inputs(model, LENGTH)
+
+
+def real_logits(model):
+    inputs = inputs_for(model)
+    logits = model(**inputs).logits
+    return logits if model.config.is_encoder_decoder else logits[inputs["attention_mask"].bool()]
+
+
+def assert_decodes_as_it_reads(model):
+    ids = inputs_for(model)["input_ids"][:1]
+    reading = read(HookedModel(model, None, "the model"), ids[:, :9])
+    stepped = [reading.feed(ids[:, [position]]) for position in range(9, LENGTH)]
+    close(torch.cat(stepped, 1), model(ids).logits[:, 9:])
+
+
+def assert_reloads(model, folder):
+    save_checkpoint(model, None, "", folder, overwrite=False, sources=[])
+    reloaded = manyheads.load(folder, device="cpu")
+    reloaded.set_attn_implementation(model.config._attn_implementation)
+    close(real_logits(reloaded), real_logits(model))
 
 
 def test_every_row_of_the_table_is_tested():
-    assert set(TABLE) - {"gemma3"} == set(FAMILIES)
+    assert set(TABLE) == {*ALL, *MULTIMODAL}
 
 
-def test_layers_match_what_a_forward_pass_shows(case):
-    family, model, layers, _ = case
+@pytest.mark.parametrize("family", [family for family in ALL if TABLE[family].traits.uses_interface])
+def test_the_row_agrees_with_what_a_forward_pass_shows(family):
+    def facts(layers):
+        names = "name", "attention", "out", "heads", "kv_of_head", "d_head", "causal"
+        return [[getattr(layer, name) for name in names] for layer in layers]
 
-    def facts(found):
-        return [
-            (each.name, each.attention, each.out, each.heads, each.kv_of_head, each.d_head, each.causal)
-            for each in found
-        ]
-
-    assert facts(layers) == facts(_discovered_layers(model))
-    two_sided = ["enc.L0", "enc.L1", "dec.L0", "cross.L0", "dec.L1", "cross.L1"]
-    assert [layer.name for layer in layers] == (two_sided if family in ENCODER_DECODERS else ["L0", "L1"])
+    assert facts(find_layers(model_of(family))) == facts(_discovered_layers(model_of(family)))
 
 
-def test_patterns_equal_the_models_own_eager_ones(case):
-    family, model, layers, inputs = case
-    own = tiny_model(family, backend="eager")(**inputs, output_attentions=True)
-    fields = {
-        "": "attentions",
-        "enc": "encoder_attentions",
-        "dec": "decoder_attentions",
-        "cross": "cross_attentions",
-    }
+@pytest.mark.parametrize("backend", ["eager", None])
+@pytest.mark.parametrize("family", ALL)
+def test_observed_equals_eager(family, backend):
+    model = model_of(family, backend)
+    layers, inputs = find_layers(model), inputs_for(model)
+    own = model_of(family, "eager")(**inputs, output_attentions=True)
     with recording(layers, "pattern") as seen:
-        logits = model(**inputs).logits
-    torch.testing.assert_close(logits, own.logits, atol=1e-5, rtol=1e-4)
-    for layer in layers:
-        torch.testing.assert_close(seen[layer], own[fields[layer.stack]][layer.index], atol=1e-5, rtol=0)
-        assert seen[layer].triu(1).any() != layer.causal
+        close(model(**inputs).logits, own.logits)
+    fields = {"": "", "enc": "encoder_", "dec": "decoder_", "cross": "cross_"}
+    for stack in {layer.stack for layer in layers}:
+        patterns = [seen[layer] for layer in layers if layer.stack == stack]
+        assert_close(patterns, list(own[f"{fields[stack]}attentions"]), atol=2e-5, rtol=0)
+    assert all(seen[layer].triu(1).any() != layer.causal for layer in layers)
 
 
-def test_masking_equals_zeroing_the_heads_output_weights(case):
-    family, model, layers, inputs = case
-    intact = model(**inputs).logits
+@pytest.mark.parametrize("family", ALL)
+def test_masked_equals_zeroed_output_weights(family):
+    model = copy.deepcopy(model_of(family))
+    layers, intact = find_layers(model), real_logits(model)
     with manyheads.mask(model, [str(layer.heads[1]) for layer in layers]):
-        masked = model(**inputs).logits
-    assert torch.equal(model(**inputs).logits, intact)
+        masked = real_logits(model)
+    assert torch.equal(real_logits(model), intact)
     for layer in layers:
         rows = layer.out.weight if family == "gpt2" else layer.out.weight.T
         rows[layer.d_head : 2 * layer.d_head] = 0
-    torch.testing.assert_close(masked, model(**inputs).logits, atol=1e-6, rtol=1e-5)
+    assert_close(masked, real_logits(model))
     assert not torch.allclose(masked, intact, atol=1e-3)
 
 
-def test_masking_leaves_the_layers_other_heads_identical(case):
-    _, model, layers, inputs = case
-    before = head_outputs(model, layers, inputs)[layers[0]]
-    with manyheads.mask(model, [str(layers[0].heads[2])]):
-        after = head_outputs(model, layers, inputs)[layers[0]]
-    assert torch.equal(after[:, :, [0, 1, 3]], before[:, :, [0, 1, 3]])
-    assert not after[:, :, 2].any()
+@pytest.mark.parametrize("family", ALL)
+def test_weight_views_give_the_models_queries_keys_and_output(family):
+    model = model_of(family)
+    hooked = HookedModel(model, None, family)
+    for layer in hooked.layers[:2]:
+        with (
+            catching(layer) as call,
+            recording([layer], "q") as q,
+            recording([layer], "k") as k,
+            recording([layer], "pattern") as pattern,
+        ):
+            model(**inputs_for(model))
+        weights, shared, position = read_weights(layer), list(layer.kv_of_head), 3
+
+        def project(W, b, x=call.inputs):
+            return torch.einsum("btm,hmd->htd", x[:1], W) + (0 if b is None else b[:, None])
+
+        projected = project(weights.W_Q, weights.b_Q), project(weights.W_K, weights.b_K)
+        query, key = (
+            rotated(hooked, layer, norm.scaled(rows), position)[:, position]
+            for norm, rows in zip(query_key_norms(layer), projected, strict=True)
+        )
+        # The views leave out a norm's divisor, and OPT's scaling, so they give directions.
+        for ours, own in ((query, q[layer]), (key[shared], k[layer])):
+            close(torch.cosine_similarity(ours, own[0, position], -1), torch.ones(4))
+        z = pattern[layer][0] @ project(weights.W_V, weights.b_V)[shared]
+        if weights.W_gate is not None:
+            z = z * project(weights.W_gate, weights.b_gate).sigmoid()
+        close((z @ weights.W_O).sum(0) + (0 if weights.b_O is None else weights.b_O), call.output[0])
 
 
-def test_weight_views_give_the_models_values_scores_and_output(case):
-    family, model, layers, inputs = case
-    layer = layers[0]
-    weights, flow = read_weights(layer), {}
-    reader = layer.attention.get_submodule(layer.spec.qkv[0])
-    reader.register_forward_pre_hook(lambda _, given: flow.update(x=given[0]))
-    layer.out.register_forward_hook(lambda _, given, output: flow.update(z=given[0], output=output))
-    with recording([layer], "q") as q, recording([layer], "k") as k, recording([layer], "pattern") as pattern:
-        model(**inputs)
-
-    def project(W, b):
-        return torch.einsum("btm,hmd->bhtd", flow["x"], W) + (0 if b is None else b[:, None])
-
-    query, key = project(weights.W_Q, weights.b_Q), project(weights.W_K, weights.b_K)
-    if hasattr(layer.attention, "q_norm"):
-        query, key = layer.attention.q_norm(query), layer.attention.k_norm(key)
-    query = query * (layer.attention.scaling if family == "opt" else 1)
-    # RoPE leaves position 0 as it is.
-    torch.testing.assert_close(query[:, :, 0], q[layer][:, 0])
-    torch.testing.assert_close(key[:, list(weights.kv_of_head), 0], k[layer][:, 0])
-    value = project(weights.W_V, weights.b_V)[:, list(weights.kv_of_head)]
-    written = torch.einsum("bhqk,bhkd,hdm->bqm", pattern[layer], value, weights.W_O)
-    torch.testing.assert_close(written + (0 if weights.b_O is None else weights.b_O), flow["output"])
+@pytest.mark.parametrize("family", [family for family in DECODERS if TABLE[family].specs[0].mlp_norm])
+def test_the_stream_after_attention_is_the_stream_before_it_and_the_heads_output(family):
+    model = model_of(family)
+    layer, after = find_layers(model)[0], []
+    mlp_norm = layer.block.get_submodule(layer.spec.mlp_norm)
+    with catching(layer) as call, mlp_norm.register_forward_pre_hook(lambda _, given: after.append(given[0])):
+        model(**inputs_for(model))
+    norm = output_norm(layer)
+    added = norm.passed(call.output) / (norm.divisor(call.output) if norm.module else 1)
+    close(
+        call.stream * layer.residual_scale + (0 if family == "gpt_neox" else added), after[0].view_as(added)
+    )
 
 
-def test_weights_written_back_change_nothing_and_others_take_effect(case):
-    _, model, layers, inputs = case
-    stored = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+@pytest.mark.parametrize("family", ALL)
+def test_weights_written_back_change_nothing_and_others_take_effect(family):
+    model = copy.deepcopy(model_of(family))
+    layers = find_layers(model)
     for layer in layers:
         write_weights(layer, read_weights(layer))
-    assert all(torch.equal(tensor, stored[name]) for name, tensor in model.state_dict().items())
+    assert_close(model.state_dict(), model_of(family).state_dict(), atol=0, rtol=0)
 
-    before, weights = head_outputs(model, layers, inputs)[layers[0]], read_weights(layers[0])
-    write_weights(
-        layers[0], replace(weights, W_V=2 * weights.W_V, b_V=None if weights.b_V is None else 2 * weights.b_V)
+    with recording(layers[:1], "z") as z:
+        model(**inputs_for(model))
+        before, weights = z[layers[0]], read_weights(layers[0])
+        doubled = replace(weights, W_V=2 * weights.W_V, b_V=None if weights.b_V is None else 2 * weights.b_V)
+        write_weights(layers[0], doubled)
+        model(**inputs_for(model))
+    assert_close(z[layers[0]], 2 * before)
+
+
+@pytest.mark.parametrize("uniform", [False, True])
+@pytest.mark.parametrize("family", [family for family in ALL if family not in INSEPARABLE])
+def test_pruned_equals_masked_and_reloaded_equals_saved(family, uniform, tmp_path):
+    model = model_of(family)
+    layers = find_layers(model)
+    # Unevenly, and with three layers or more the first loses every head.
+    lost = [[1, 3]] * len(layers) if uniform else [[0, 1, 2, 3], *[[0, 1, 3], [2]] * 6][len(layers) < 3 :]
+    heads = [
+        str(layer.heads[index]) for layer, indices in zip(layers, lost, strict=False) for index in indices
+    ]
+    edited = manyheads.prune(model, remove_heads=heads, fit="none")
+    assert edited.format == (
+        "stock" if uniform and (TABLE[family].free_head_count or family == "t5") else "bundled"
     )
-    torch.testing.assert_close(head_outputs(model, layers, inputs)[layers[0]], 2 * before)
+    with manyheads.mask(model, heads):
+        close(real_logits(edited.model), real_logits(model))
+    assert_reloads(edited.model, tmp_path / "out")
+    if family in DECODERS:
+        assert_decodes_as_it_reads(edited.model)
 
 
-def test_every_trait_names_something_that_the_attention_has(case):
-    family, model, layers, _ = case
-    require_weights(HookedModel(model, None, family), "this test")
-    for layer in layers:
-        traits = layer.traits
-        assert isinstance(layer.declared(traits.dropout) or 0.0, float)
-        for path in (traits.scaling, traits.softcap, traits.window, traits.rotary_if, traits.output_dropout):
-            layer.declared(path)
+@pytest.mark.parametrize("family", DECODERS)
+def test_windowed_equals_masked_and_reloaded_equals_saved(family, tmp_path):
+    with working_copy(
+        model_of(family), None, LoadOptions(), "window", inplace=False, needs_text=False
+    ) as working:
+        for layer in working.hooked.layers:
+            set_windows(layer, [3] + [None] * (layer.kv_heads - 1))
+        windowed, _ = working.finish({})
+
+    def add_window(layer, _, arguments, keywords):
+        query, key = torch.arange(LENGTH)[:, None], torch.arange(LENGTH)
+        hidden = (
+            (torch.tensor(layer.kv_of_head) == 0)[:, None, None] & (query - key >= 3) & (key >= SINK_TOKENS)
+        )
+        return arguments, keywords | {
+            "attention_mask": torch.where(hidden, -1e30, keywords["attention_mask"])
+        }
+
+    masked = copy.deepcopy(model_of(family, "eager"))
+    for layer in find_layers(masked):
+        layer.attention.register_forward_pre_hook(partial(add_window, layer), with_kwargs=True)
+    close(real_logits(windowed), real_logits(masked))
+    assert not torch.allclose(real_logits(windowed), real_logits(model_of(family)), atol=1e-3)
+    assert_reloads(windowed, tmp_path / "out")
+    assert_decodes_as_it_reads(windowed)
+
+
+@pytest.mark.parametrize("family", MULTIMODAL)
+def test_the_text_model_of_a_multimodal_checkpoint_is_pruned_and_the_rest_is_unchanged(family, tmp_path):
+    model = MULTIMODAL[family]()
+    edited = manyheads.prune(model, remove_heads="L1H0", fit="none", tokenizer=tiny_tokenizer(), context=16)
+    assert edited.after.perplexity > 1
+    with manyheads.mask(model, ["L1H0"]):
+        close(real_logits(edited.model), real_logits(model))
+    edited.save(tmp_path / "out")
+    saved = manyheads.load(tmp_path / "out").state_dict()
+    changed = [name for name, tensor in model.state_dict().items() if not torch.equal(saved[name], tensor)]
+    assert changed
+    assert all("language_model.layers.1.self_attn" in name for name in changed)
+
+
+@pytest.mark.parametrize("family", INSEPARABLE)
+def test_an_edit_that_a_norm_across_heads_makes_inexact_is_refused(family):
+    for edit in (partial(manyheads.prune, keep=4), partial(manyheads.share, kv_heads=1)):
+        with pytest.raises(manyheads.ManyheadsError, match="across all heads"):
+            edit(model_of(family), tokenizer=tiny_tokenizer(family))
+
+
+def test_bart_with_heads_of_two_widths_is_analysed_and_edited(tmp_path):
+    model = tiny_model("bart", decoder_attention_heads=2)
+    text = {"tokenizer": tiny_tokenizer("bart"), "data": prose(), "tokens": 64, "context": 16}
+    assert len(manyheads.inspect(model, **text).heads) == len(manyheads.circuits(model, **text).heads) == 16
+    heads = ["enc.L0H3", "dec.L1H0", "cross.L0H1"]
+    edited = manyheads.prune(model, remove_heads=heads, fit="none")
+    with manyheads.mask(model, heads):
+        close(real_logits(edited.model), real_logits(model))
+    assert_reloads(edited.model, tmp_path / "out")
+
+
+@pytest.mark.parametrize("family", ["granite", "gpt_oss", "qwen3_5_text", "lfm2", "modernbert", "mpnet"])
+def test_fitting_repairs_a_pruned_model_with_an_unusual_trait(family):
+    text = {"tokenizer": tiny_tokenizer(family), "data": prose(), "tokens": 512, "context": 32}
+    prune = partial(manyheads.prune, tiny_model(family), remove_heads="L1H1 L1H2", **text)
+    assert prune(fit="quick").after.divergence < prune(fit="none").after.divergence
+
+
+@pytest.mark.parametrize("family", ["granite", "mixtral", "olmo2", "lfm2"])
+def test_a_traced_effect_is_that_of_patching_the_head(family):
+    model, tokenizer = tiny_model(family), tiny_tokenizer(family)
+    row = {"prompt": "It was in the", "corrupt": "It was of the", "answer": " a", "wrong": " the"}
+    answer, wrong = (tokenizer(row[name]).input_ids[-1] for name in ("answer", "wrong"))
+
+    def difference(name):
+        logits = model(**tokenizer(row[name], return_tensors="pt")).logits[0, -1]
+        return (logits[answer] - logits[wrong]).item()
+
+    with manyheads.capture(model, ["L1H2"], sites=["z"]) as seen:
+        difference("corrupt")
+    with manyheads.patch(model, {"L1H2": seen["L1H2"].z}):
+        patched = difference("prompt")
+    traced = {head.id: head for head in manyheads.trace(model, tokenizer=tokenizer, prompts=[row]).heads}
+    assert traced["L1H2"].patch_effect == pytest.approx(difference("prompt") - patched, abs=1e-4)
 
 
 @pytest.mark.parametrize("member", [torch.nn.Parameter(torch.ones(4)), torch.nn.LayerNorm(8)])

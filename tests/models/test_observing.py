@@ -19,9 +19,8 @@ from support.tiny import (
 )
 
 OUTSIDE = {
-    "olmo2": {},
+    "stablelm": {"num_key_value_heads": 2},
     "albert": {"auto": "ForMaskedLM", "embedding_size": 16},
-    "gpt_oss": {"num_key_value_heads": 2, "head_dim": 8, "num_local_experts": 4, "sliding_window": 4},
 }
 
 
@@ -51,7 +50,7 @@ def test_a_family_outside_the_table_is_observed(family):
 
 
 def test_rows_under_learned_sinks_are_not_renormalised():
-    model = tiny_model("gpt_oss", **OUTSIDE["gpt_oss"])
+    model = tiny_model("gpt_oss", num_hidden_layers=1)
     assert (patterns(model, **tiny_inputs(model))[0].sum(-1) < 0.999).all()
 
 
@@ -100,7 +99,7 @@ def test_fourteen_heads_read_two_kv_heads_in_runs_of_seven():
     assert find_layers(model)[0].kv_of_head == (0,) * 7 + (1,) * 7
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "lfm2", "qwen3_5_text", "mpnet"])
 def test_a_replay_from_any_depth_gives_the_same_outputs(family):
     with tiny_hooked(family) as hooked:
         task = Task(hooked)
@@ -114,3 +113,35 @@ def test_a_replay_from_any_depth_gives_the_same_outputs(family):
                 parameter.fill_(torch.nan)
             with replay.resumed():
                 assert torch.equal(task.outputs(batch), expected)
+
+
+def test_gemma_4_whose_layers_share_keys_and_values_is_observed_and_ranked():
+    settings = {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 5,
+        "num_kv_shared_layers": 2,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "global_head_dim": 16,
+        "vocab_size_per_layer_input": 512,
+        "hidden_size_per_layer_input": 8,
+    }
+    model = tiny_model("gemma4_text", backend="eager", **settings)
+    inputs, text = tiny_inputs(model, 16), {"tokenizer": tiny_tokenizer("llama"), "tokens": 64}
+    own = model(**inputs, output_attentions=True).attentions
+    torch.testing.assert_close(patterns(model, **inputs), list(own), atol=1e-5, rtol=0)
+    assert [(layer.kv_heads, layer.d_head) for layer in find_layers(model)] == [(2, 8), (2, 16)] * 2
+    for result in (manyheads.inspect(model, **text), manyheads.rank(model, method="ablation", **text)):
+        assert len(result.heads) == 16
+        assert all(head.importance != 0 for head in result.heads)
+    with pytest.raises(ManyheadsError, match="gemma4_text is not in the family table"):
+        manyheads.prune(model, keep=8, **text)
+
+
+def test_mpnet_is_given_back_as_it_was_after_it_is_observed():
+    model = tiny_model("mpnet")
+    attention = find_layers(model)[0].attention
+    before = type(attention), set(vars(attention))
+    assert len(patterns(model, **tiny_inputs(model))) == 2
+    assert (type(attention), set(vars(attention))) == before

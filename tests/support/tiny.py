@@ -54,8 +54,42 @@ SETTINGS = {
         for name, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 48))
     },
 }
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_LOCAL_THEN_GLOBAL = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+_QWEN3_5 = _GROUPED | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "attention_bias": True,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5},
+    **{f"linear_{side}_head_dim": 8 for side in ("key", "value")},
+    **{f"linear_num_{side}_heads": 2 for side in ("key", "value")},
+}
+# Only the family contract runs over these, so that the slower tests stay as they are.
+MORE_SETTINGS = {
+    "smollm3": _GROUPED | {"no_rope_layer_interval": 2},
+    "granite": _GROUPED
+    | {
+        "attention_multiplier": 0.5,
+        "residual_multiplier": 0.3,
+        "embedding_multiplier": 2.0,
+        "logits_scaling": 3.0,
+    },
+    "gemma": _GROUPED,
+    "mixtral": _GROUPED | _EXPERTS | {"sliding_window": 5},
+    "qwen3_moe": _GROUPED | _EXPERTS | {"moe_intermediate_size": 16, "mlp_only_layers": [0]},
+    "olmo2": _WIDE | {"num_key_value_heads": 2},
+    "olmo3": _WIDE | _LOCAL_THEN_GLOBAL,
+    "gpt_oss": _GROUPED | _EXPERTS | {"sliding_window": 5},
+    "qwen3_5_text": _QWEN3_5,
+    "lfm2": _WIDE
+    | {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
+    "modernbert": _WIDE
+    | {"local_attention": 6, "global_attn_every_n_layers": 2, "cls_token_id": BOS, "sep_token_id": EOS},
+    "mpnet": _WIDE,
+}
 FAMILIES = list(SETTINGS)
 ENCODERS = ["bert", "roberta", "xlm-roberta", "distilbert"]
+MORE_ENCODERS = ["modernbert", "mpnet"]
 ENCODER_DECODERS = ["t5", "bart"]
 DECODERS = [family for family in FAMILIES if family not in ENCODERS + ENCODER_DECODERS]
 
@@ -64,12 +98,14 @@ def tiny_model(family, auto=None, backend=None, seed=0, **overrides):
     """A model whose patterns are far from uniform and whose biases and norms are far from their defaults."""
     auto = auto or (
         "ForMaskedLM"
-        if family in ENCODERS
+        if family in (*ENCODERS, *MORE_ENCODERS)
         else "ForSeq2SeqLM"
         if family in ENCODER_DECODERS
         else "ForCausalLM"
     )
-    config = transformers.AutoConfig.for_model(family, **(_IDS | SETTINGS.get(family, _WIDE) | overrides))
+    config = transformers.AutoConfig.for_model(
+        family, **(_IDS | (SETTINGS | MORE_SETTINGS).get(family, _WIDE) | overrides)
+    )
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(seed)
         auto_class = getattr(transformers, "AutoModel" + auto.removeprefix("Base"))
@@ -80,6 +116,22 @@ def tiny_model(family, auto=None, backend=None, seed=0, **overrides):
             else:
                 parameter.normal_(0, 0.15)
     return model.eval()
+
+
+def deep_model(family, **overrides):
+    """With four layers, so that each kind of layer comes twice."""
+    settings = (SETTINGS | MORE_SETTINGS)[family]
+    deeper = {name: 4 for name in settings if name.endswith("_layers") and settings[name] == 2}
+    deeper.pop("global_attn_every_n_layers", None)
+    if "layer_types" in settings:
+        deeper["layer_types"] = 2 * settings["layer_types"]
+    return tiny_model(family, **deeper | overrides)
+
+
+def tiny_multimodal_qwen():
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    config = transformers.Qwen3_5Config(text_config=_QWEN3_5 | _IDS, vision_config=vision)
+    return transformers.Qwen3_5ForConditionalGeneration(config).eval()
 
 
 def tiny_multimodal_gemma():
@@ -105,6 +157,8 @@ def _trained_pieces():
 
 def tiny_tokenizer(family="gpt2"):
     """Byte-level, with the family's habit of adding special tokens. A decoder's has no pad token."""
+    if family in MORE_SETTINGS:
+        family = "bert" if family in MORE_ENCODERS else "llama"
     tokenizer = Tokenizer.from_str(_trained_pieces())
     default_specials = (
         "$A"

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
+import transformers
 from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from manyheads.models.bundled.windows import is_windowed, layer_windows
 from manyheads.models.families import Family
 from manyheads.models.kinds import AUTO_CLASSES, twin_class
 from manyheads.models.layers import Layer, blocks_path, even_groups, family_of
-from manyheads.models.rebuilding import stock_class_of
+from manyheads.models.rebuilding import config_fields, stock_class_of
 from manyheads.models.weights.views import bias_columns, spec_of
 from manyheads.record import read_record
 
@@ -49,7 +50,9 @@ def choose_format(model: Any, layers: Sequence[Layer], source: str) -> Checkpoin
     """The first format that can state these layers. `model.config` still describes the model before the edit."""
     stock = stock_class_of(model)
     earlier = read_record(model.config) or {"source": source, "edits": []}
-    history = {name: copy.deepcopy(earlier[name]) for name in ("source", "edits")}
+    history = {
+        name: copy.deepcopy(earlier[name]) for name in ("source", "revision", "edits") if name in earlier
+    }
     fields = _fields(model) | {"manyheads": history | _layout(model, layers)}
     for model_class, changes, replacements in _stock_candidates(model, layers, stock):
         changed = copy.deepcopy(fields)
@@ -91,7 +94,7 @@ def _family(model: Any) -> Family:
 
 def _fields(model: Any) -> dict[str, Any]:
     dropped = ("model_type", "auto_map", "architectures")
-    return {name: value for name, value in model.config.to_dict().items() if name not in dropped}
+    return {name: value for name, value in config_fields(model.config).items() if name not in dropped}
 
 
 def _build(
@@ -175,6 +178,12 @@ def _auto_map(stock: Any) -> dict[str, str]:
     """Every task head of the family, so that an edited encoder can be fine-tuned for any of them."""
     model_type = stock.config_class.model_type
     classes = {auto: names[model_type] for auto, (_, names) in AUTO_CLASSES.items() if model_type in names}
+    # A multimodal config may also open as its text model alone, whose class reads another config.
+    classes = {
+        auto: name
+        for auto, name in classes.items()
+        if getattr(transformers, name).config_class is stock.config_class
+    }
     classes["AutoConfig"] = stock.config_class.__name__
     module = bundled.__name__.rpartition(".")[2]
     return {auto: f"{module}.{bundled.PREFIX}{name}" for auto, name in classes.items()}

@@ -16,7 +16,7 @@ from manyheads.models.loading import LoadOptions
 from manyheads.models.model import HookedModel
 from manyheads.models.opening import ModelSource, parameter_dtypes, reserved_model
 from manyheads.models.rebuilding import rebuilt, replace_in_place, stock_class_of
-from manyheads.models.weights.views import require_weights
+from manyheads.models.weights.views import require_separable_heads, require_weights
 from manyheads.runtime.devices import choose_device, choose_dtype, is_spread
 from manyheads.runtime.distributed import process_group
 from manyheads.runtime.precision import fuse_activations
@@ -95,6 +95,8 @@ def working_copy(
     with process_group(), reserved_model(source, tokenizer, load_options, needs_text=needs_text) as hooked:
         model = hooked.model
         require_weights(hooked, job)
+        if job in ("prune", "share"):
+            require_separable_heads(hooked, job)
         stock_class_of(model)
         stored = parameter_dtypes(model, hooked.stored_dtype) if named else {}
         states = {
@@ -122,6 +124,7 @@ def working_copy(
 def scratch_copy(hooked: HookedModel) -> HookedModel:
     """A model whose attention can be edited freely, and which shares all other weights with this one."""
     require_weights(hooked, "prune")
+    require_separable_heads(hooked, "prune")
     chosen = current_format(hooked.model)
     model = rebuilt(hooked.model, hooked.layers, chosen.model_class, chosen.config, lambda _, tensor: tensor)
     fuse_activations(model)

@@ -59,7 +59,7 @@ def _discovered_layers(model: Any) -> list[Layer]:
                 head_ids=tuple(range(heads)),
                 kv_of_head=even_groups(heads, _distinct_heads(call.seen["k"])),
                 d_head=call.seen["v"].shape[-1],
-                causal=not call.seen["visible"][0, 0, -1].item(),
+                causal=not call.seen["visible"][0, 0, 1].item(),
                 turn=(turns[call.module], totals[call.module]),
             )
         )

@@ -14,7 +14,7 @@ class AttentionSpec:
     attention: str
     qkv: tuple[str, ...]  # from the attention module; a single name is a fused projection
     out: str
-    norm: str  # before the attention in a pre-norm family, after the residual sum in a post-norm one
+    norm: str  # before the attention in a pre-norm family ("" if none is), after the residual sum in a post-norm one
     final_norm: str | None = None  # from the blocks' parent
     out_norm: str | None = None  # between the attention's output and the residual stream
     embedding_norm: str | None = None  # from the base model: the first norm of a post-norm stream
@@ -47,6 +47,9 @@ class Traits:
     output_dropout: str | None = None  # a module after the output projection
     position_bias: Literal["own", "given"] | None = None  # made by the first layer, or passed in by the stack
     mask_argument: str = "attention_mask"
+    uses_interface: bool = (
+        True  # it calls transformers' attention function, and has a config to choose one by
+    )
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,12 @@ class Family:
     grouped: bool = False  # the attention module says how many heads read each KV head
     free_head_count: bool = False  # the config has fields for heads, KV heads and d_head
     only_if: str | None = None  # a config field without which the weights are laid out otherwise
+    no_attention_in: str | None = (
+        None  # in a hybrid, the entry of `layer_types` for a block without attention
+    )
+    mixture_of_experts: bool = False
+    residual_scale: str | None = None  # the config field: a factor on all that a block adds to the stream
+    logit_divisor: str | None = None  # the config field
     parallel_if: str | None = None  # a config field that makes the attention and the MLP read the same stream
     logit_softcap: str | None = None  # the config field
     gated_mlp_if: str | None = None  # a config field without which the MLP is not gated
@@ -174,6 +183,46 @@ def _t5_spec(stack: str, side: str, sublayer: int, name: str) -> AttentionSpec:
     return spec if stack == "dec" else replace(spec, mlp=(mlp,), gated_mlp_out=f"{mlp}.wo")
 
 
+# A router takes whole batches, and may return its scores too, so such an MLP cannot be run as a plain step.
+_EXPERTS = replace(_LLAMA, mlp=())
+_OLMO = replace(
+    _LLAMA,
+    norm="",
+    out_norm="post_attention_layernorm",
+    mlp_norm=None,
+    mlp_out_norm="post_feedforward_layernorm",
+)
+_LFM2 = AttentionSpec(
+    ("layers",),
+    "self_attn",
+    _QKV,
+    "self_attn.out_proj",
+    "operator_norm",
+    "embedding_norm",
+    mlp=("feed_forward",),
+    mlp_norm="ffn_norm",
+)
+_MODERNBERT = AttentionSpec(
+    ("layers",),
+    "attn",
+    ("Wqkv",),
+    "attn.Wo",
+    "attn_norm",
+    "final_norm",
+    mlp=("mlp",),
+    mlp_norm="mlp_norm",
+    gated_mlp_out="mlp.Wo",
+)
+_MPNET = replace(
+    _BERT, attention="attention.attn", qkv=("q", "k", "v"), out="attention.attn.o", norm="attention.LayerNorm"
+)
+
+_QWEN3_5_FAMILY = _llama_like(
+    replace(_QK_NORM, window=None, output_gate=True),
+    replace(_LLAMA, blocks=_GEMMA2.blocks),
+    zero_centred_norms=True,
+    no_attention_in="linear_attention",
+)
 _GEMMA3_FAMILY = _llama_like(_QK_NORM, _GEMMA2, zero_centred_norms=True, rotary_by_layer_type=True)
 _BERT_FAMILY = Family((_BERT,), _BERT_TRAITS, pre_norm=False)
 
@@ -212,6 +261,34 @@ FAMILIES = {
     "gemma3_text": replace(_GEMMA3_FAMILY, logit_softcap="final_logit_softcapping"),
     "gemma3": _GEMMA3_FAMILY,
     "phi3": _llama_like(_MODEL_WINDOW, replace(_LLAMA, qkv=("qkv_proj",))),
+    "smollm3": _llama_like(replace(_LAYER_WINDOW, rotary_if="use_rope")),
+    "granite": _llama_like(_ROPE, residual_scale="residual_multiplier", logit_divisor="logits_scaling"),
+    "gemma": _llama_like(_ROPE, zero_centred_norms=True),
+    "mixtral": _llama_like(_MODEL_WINDOW, _EXPERTS, mixture_of_experts=True),
+    "qwen3_moe": _llama_like(_QK_NORM, _EXPERTS, mixture_of_experts=True),
+    "olmo2": _llama_like(replace(_QK_NORM, norm_across_heads=True, window=None), _OLMO),
+    "olmo3": _llama_like(replace(_QK_NORM, norm_across_heads=True), _OLMO, rotary_by_layer_type=True),
+    "gpt_oss": _llama_like(
+        replace(_LAYER_WINDOW, rotary="half", sinks="sinks"), _EXPERTS, mixture_of_experts=True
+    ),
+    "qwen3_5": _QWEN3_5_FAMILY,
+    "qwen3_5_text": _QWEN3_5_FAMILY,
+    "lfm2": _llama_like(
+        replace(_ROPE, qk_norms=("q_layernorm", "k_layernorm"), dropout=None),
+        _LFM2,
+        rms_epsilon="norm_eps",
+        no_attention_in="conv",
+    ),
+    "modernbert": Family(
+        (_MODERNBERT,),
+        replace(_LAYER_WINDOW, scaling=None, output_dropout="out_drop"),
+        rotary_by_layer_type=True,
+    ),
+    "mpnet": Family(
+        (_MPNET,),
+        replace(_BERT_TRAITS, scaling=None, position_bias="given", uses_interface=False),
+        pre_norm=False,
+    ),
     "bert": _BERT_FAMILY,
     "roberta": _BERT_FAMILY,
     "xlm-roberta": _BERT_FAMILY,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicLayer
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
 from manyheads.models.batch import Example
 from manyheads.models.model import HookedModel, require_finite
@@ -147,7 +147,11 @@ def sampled_text(
     for row, opening in enumerate(openings):
         written[row, : len(opening)] = torch.tensor(opening[:length])
         given[row, : len(opening)] = True
-    cache = Cache(layers=[_ReservedLayer(length) for _ in hooked.layers])
+    family = hooked.layers[0].family
+    if family and not family.no_attention_in:
+        cache = Cache(layers=[_ReservedLayer(length) for _ in hooked.layers])
+    else:  # other kinds of block keep other kinds of state
+        cache = DynamicCache(config=hooked.model.config)
     carried = {hooked.cache_argument: cache}
     for index in track(range(1, length), "Sampling text"):
         step = written[:, index - 1 : index].to(hooked.device)

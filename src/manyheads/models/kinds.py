@@ -26,6 +26,8 @@ LANGUAGE_MODELS = (Kind.CAUSAL, Kind.MASKED, Kind.SEQ2SEQ)
 AUTO_CLASSES = {
     "AutoModelForSeq2SeqLM": (Kind.SEQ2SEQ, modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
     "AutoModelForCausalLM": (Kind.CAUSAL, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    # On text alone, a vision-language model is the language model inside it.
+    "AutoModelForImageTextToText": (Kind.CAUSAL, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
     "AutoModelForMaskedLM": (Kind.MASKED, modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
     "AutoModelForSequenceClassification": (
         Kind.CLASSIFIER,
@@ -59,6 +61,8 @@ def kind_of_class(name: str) -> Kind | None:
 def kind_of(model: Any) -> Kind:
     known = (kind_of_class(ancestor.__name__) for ancestor in type(model).__mro__)
     kind = next(filter(None, known), Kind.FEATURES)
+    if kind == Kind.CAUSAL and model.config.is_encoder_decoder:
+        return Kind.SEQ2SEQ
     if kind == Kind.CLASSIFIER and model.config.problem_type == "multi_label_classification":
         return Kind.MULTI_LABEL
     if kind == Kind.CLASSIFIER and (

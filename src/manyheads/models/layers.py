@@ -1,7 +1,8 @@
 """A model's attention layers, found through the family table."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from itertools import count
 from operator import attrgetter
 from typing import Any
@@ -36,6 +37,7 @@ class Layer:
     pre_norm: bool = True
     turn: tuple[int, int] = (0, 1)  # layers that share one module: this is call i of every n
     original_count: int = 0  # of heads, before any edit
+    blocks_before: tuple[nn.Module, ...] = ()  # in a hybrid, those without attention since the last layer
 
     @property
     def name(self) -> str:
@@ -82,6 +84,31 @@ class Layer:
         """The sliding window that the stock model gives the whole layer, if any."""
         return self.declared(self.family.traits.window) if self.family else None
 
+    @property
+    def residual_scale(self) -> float:
+        """The factor on what its block adds to the residual stream."""
+        name = self.family and self.family.residual_scale
+        return getattr(text_config(self.model), name) if name else 1.0
+
+    @contextmanager
+    def through_interface(self) -> Iterator[None]:
+        """Within this, a module that never calls transformers' attention function, as MPNet's, does."""
+        if self.spec is None or self.traits.uses_interface or self.reshaped:
+            yield
+            return
+        attention = self.attention
+        stock_class, attributes = type(attention), set(vars(attention))
+        paths = self.spec.attention, self.spec.qkv, self.spec.out
+        bundled.take_over(
+            self.block, *paths, self.kv_of_head, self.head_ids, asdict(self.traits), self.model.config
+        )
+        try:
+            yield
+        finally:
+            attention.__class__ = stock_class
+            for name in vars(attention).keys() - attributes:
+                delattr(attention, name)
+
     def declared(self, path: str | None) -> Any:
         """What one of the traits names in this layer's attention module, or None."""
         return None if path is None else attrgetter(path)(self.attention)
@@ -127,8 +154,14 @@ def listed_layers(model: Any, family: Family) -> list[Layer]:
     for spec in specs:
         # A decoder or an encoder opened alone has one kind of head, which needs no prefix.
         stack = spec.stack if len(specs) > 1 else ""
+        passed: list[nn.Module] = []
         for index, block in enumerate(model.base_model.get_submodule(blocks_path(model, spec))):
+            if family.no_attention_in and text_config(model).layer_types[index] == family.no_attention_in:
+                passed.append(block)
+                continue
             layers.append(_listed_layer(model, family, spec, stack, index, block))
+            layers[-1].blocks_before = tuple(passed)
+            passed.clear()
     return sorted(layers, key=lambda layer: (layer.in_decoder, layer.index, layer.stack == "cross"))
 
 
@@ -143,6 +176,8 @@ def _listed_layer(
         heads = in_features(block.get_submodule(spec.out)) // d_head
         kv_heads = heads // attention.num_key_value_groups if family.grouped else heads
         entry = {"heads": range(heads), "kv_of_head": even_groups(heads, kv_heads), "original_heads": heads}
+    # Any decoder attends in both directions once its config says so.
+    made_bidirectional = getattr(text_config(model), "is_causal", True) is False
     return Layer(
         stack,
         index,
@@ -153,8 +188,7 @@ def _listed_layer(
         head_ids=tuple(entry["heads"]),
         kv_of_head=tuple(entry["kv_of_head"]),
         d_head=d_head,
-        # Any decoder attends in both directions once its config says so.
-        causal=attention.is_causal and getattr(text_config(model), "is_causal", True) is not False,
+        causal=family.traits.uses_interface and attention.is_causal and not made_bidirectional,
         spec=spec,
         family=family,
         pre_norm=getattr(model.config, family.pre_norm)

@@ -154,7 +154,8 @@ def _load_config(source: Source, load_options: LoadOptions) -> Any:
             config = bundled.reshaped_class(stock).from_pretrained(source.location, **source.arguments)
             config.name_or_path = source.location
             if record := read_record(config):
-                record.setdefault("traits", asdict(family.traits))  # the first release's records hold none
+                # The table knows them, whatever the record says. The first release's records hold none.
+                record["traits"] = asdict(family.traits)
         elif model_type in transformers.CONFIG_MAPPING or load_options.trust_remote_code:
             config = transformers.AutoConfig.from_pretrained(
                 source.location, trust_remote_code=load_options.trust_remote_code, **source.arguments

@@ -6,11 +6,11 @@ the config. The record's `traits` say what the family's attention computes.
 """
 
 import inspect
-import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from operator import attrgetter
 from typing import Any
 
@@ -71,7 +71,11 @@ class ReshapedAttention:
         makes_bias = passes_bias_on and position_bias is None and self.has_relative_attention_bias
         seen_tokens = int(past.get_seq_length(self.layer_idx)) if past is not None and makes_bias else 0
 
-        query, key, value = self._project(hidden, source, rotation, None if self.windows else past)
+        if rotation is not None:
+            has_rope = not self.traits["rotary_if"] or self._trait("rotary_if")
+            rotation = whole_rotation(rotation, self.traits["rotary"]) if has_rope else None
+        query, gate = self._project_query(hidden)
+        query, key, value = self._project(query, hidden, source, rotation, None if self.windows else past)
         if makes_bias:
             position_bias = self.compute_bias(
                 hidden.shape[1], key.shape[2], device=hidden.device, past_seen_tokens=seen_tokens
@@ -83,7 +87,7 @@ class ReshapedAttention:
                 z, pattern = self._attend_in_windows(query, key, value, mask, past, given)
             else:
                 z, pattern = self._attend(query, key, value, mask, given)
-            z = z.flatten(2)
+            z = (z if gate is None else z * gate.sigmoid()).flatten(2)
         else:
             z, pattern = hidden[..., :0], None
 
@@ -97,8 +101,21 @@ class ReshapedAttention:
         path = self.traits[name]
         return None if path is None else attrgetter(path)(self)
 
+    def _project_query(self, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The first projection's output, less any gate on the heads' outputs; and that gate, by head."""
+        projected = getattr(self, self.qkv_names[0])(hidden)
+        if not self.traits["output_gate"]:
+            return projected, None
+        query, gate = projected.unflatten(-1, (len(self.kv_of_head), 2, self.d_head)).unbind(-2)
+        return query.flatten(-2), gate
+
     def _project(
-        self, hidden: Tensor, source: Tensor | None, rotation: tuple[Tensor, Tensor] | None, past: Any
+        self,
+        query: Tensor,
+        hidden: Tensor,
+        source: Tensor | None,
+        rotation: tuple[Tensor, Tensor] | None,
+        past: Any,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, and all keys and values so far, as [batch, heads, position, d_head]."""
         filled = None
@@ -112,7 +129,7 @@ class ReshapedAttention:
                 key, value = past.update(key, value, self.layer_idx)
             return hidden, key, value
         projections = [getattr(self, name) for name in self.qkv_names]
-        query = self._by_head(projections[0](hidden))
+        query = self._by_head(query)
         if source is not None and filled is not None and filled.get(self.layer_idx):
             kept = past.layers[self.layer_idx]
             return query, kept.keys, kept.values
@@ -125,7 +142,7 @@ class ReshapedAttention:
             value = self._by_head(projections[2](hidden if source is None else source))
         if self.traits["qk_norms"]:
             query_norm, key_norm = attrgetter(*self.traits["qk_norms"])(self)
-            query, key = query_norm(query), key_norm(key)
+            query, key = self._normed(query_norm, query), self._normed(key_norm, key)
         if rotation is not None:
             query, key = rotate(query, *rotation), rotate(key, *rotation)
         if past is not None:
@@ -133,6 +150,11 @@ class ReshapedAttention:
             if source is not None and filled is not None:
                 filled[self.layer_idx] = True
         return query, key, value
+
+    def _normed(self, norm: nn.Module, heads: Tensor) -> Tensor:
+        if self.traits["norm_across_heads"]:
+            return self._by_head(norm(heads.transpose(1, 2).flatten(2)))
+        return norm(heads)
 
     def _by_head(self, projected: Tensor) -> Tensor:
         return projected.unflatten(-1, (-1, self.d_head)).transpose(1, 2)
@@ -153,24 +175,38 @@ class ReshapedAttention:
             options["softcap"] = self._trait("softcap")
         if self.traits["window"]:
             options["sliding_window"] = self._trait("window")
-        dropout = self._trait("dropout") if self.training else 0.0
-        eager = sys.modules[self.stock_class.__module__].eager_attention_forward
+        if self.traits["sinks"]:
+            options["s_aux"] = self._trait("sinks")
+        # T5's function is the plainest that takes a position bias.
+        home = (
+            self.stock_class.__module__
+            if self.traits["uses_interface"]
+            else "transformers.models.t5.modeling_t5"
+        )
+        eager = import_module(home).eager_attention_forward
         backend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager)
         return backend(
-            self, query, key, value, mask, dropout=dropout, scaling=self._trait("scaling"), **options
+            self, query, key, value, mask, dropout=self._dropout(), scaling=self._scaling(), **options
         )
 
+    def _scaling(self) -> float:
+        return self._trait("scaling") if self.traits["scaling"] else self.d_head**-0.5
+
+    def _dropout(self) -> float:
+        return self._trait("dropout") if self.training and self.traits["dropout"] else 0.0
+
     def _uses_plain_sdpa(self, options: dict[str, Any]) -> bool:
-        return self.config._attn_implementation == "sdpa" and "position_bias" not in options
+        return (
+            self.config._attn_implementation == "sdpa"
+            and "position_bias" not in options
+            and not self.traits["sinks"]
+        )
 
     def _grouped_sdpa(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, kv_of_head: Sequence[int]
     ) -> Tensor:
         """Attention for groups of any sizes, as [batch, heads, query, d_head]. No mask means a causal one."""
-        options = {
-            "scale": self._trait("scaling"),
-            "dropout_p": self._trait("dropout") if self.training else 0.0,
-        }
+        options: dict[str, Any] = {"scale": self._scaling(), "dropout_p": self._dropout()}
         if query.shape[2] > 1:
             key, value = key[:, list(kv_of_head)], value[:, list(kv_of_head)]
             return scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, **options)
@@ -434,42 +470,62 @@ def _take(tensor: Tensor, heads: list[int]) -> Tensor:
     return tensor[:, heads]
 
 
+def whole_rotation(rotation: tuple[Tensor, Tensor], kind: str | None) -> tuple[Tensor, Tensor]:
+    """RoPE's cos and sin with a column for each rotating dimension, where a family gives one for each pair."""
+    cos, sin = rotation
+    return (torch.cat([cos, cos], -1), torch.cat([sin, sin], -1)) if kind == "half" else (cos, sin)
+
+
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """RoPE on as many leading dimensions as `cos` covers."""
     rotary, plain = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
     first, second = rotary.chunk(2, -1)
-    rotated = rotary * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
+    rotated = (rotary * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]).to(x.dtype)
     return torch.cat([rotated, plain], -1) if plain.shape[-1] else rotated
 
 
-def reshape(
+def take_over(
     root: nn.Module,
     attention_path: str,
     qkv_names: Sequence[str],
     out_path: str,
-    d_head: int,
     kv_of_head: Sequence[int],
     columns: Sequence[int],
     traits: dict[str, Any],
-) -> None:
-    """Resize one attention layer under `root`. Its new weights are still to be filled."""
+    config: Any,
+) -> Any:
+    """Give one attention module under `root` this file's forward pass, and return it."""
     attention: Any = root.get_submodule(attention_path)
     if not isinstance(attention, ReshapedAttention):
         attention.__class__ = reshaped_class(attention.__class__)
     parent_path, _, out_name = out_path.rpartition(".")
     attention.out_name = out_name if parent_path == attention_path else None
     attention.qkv_names = tuple(qkv_names)
-    attention.d_head = d_head
+    attention.d_head = attrgetter(traits["d_head"])(attention)
     attention.kv_of_head = tuple(kv_of_head)
     attention.bias_columns = list(columns)
     attention.traits = traits
+    if not traits["uses_interface"]:
+        attention.config = config
+        attention.is_causal = False
+    return attention
 
-    width = len(kv_of_head) * d_head
-    kv_width = len(set(kv_of_head)) * d_head
-    widths = [width + 2 * kv_width] if len(qkv_names) == 1 else [width, kv_width, kv_width]
-    for name, outputs in zip(qkv_names, widths, strict=True):
+
+def resize(root: nn.Module, attention: Any, out_path: str) -> None:
+    """Fit the parameters of a module that was taken over to its heads. They are still to be filled."""
+    heads, traits = len(attention.kv_of_head), attention.traits
+    width = heads * attention.d_head
+    query_width = 2 * width if traits["output_gate"] else width
+    kv_width = len(set(attention.kv_of_head)) * attention.d_head
+    widths = [query_width, kv_width, kv_width]
+    if len(attention.qkv_names) == 1:
+        widths = [sum(widths)]
+    for name, outputs in zip(attention.qkv_names, widths, strict=True):
         setattr(attention, name, _resized(getattr(attention, name), outputs=outputs))
     root.set_submodule(out_path, _resized(root.get_submodule(out_path), inputs=width))
+    if traits["sinks"]:
+        sinks = getattr(attention, traits["sinks"])
+        setattr(attention, traits["sinks"], nn.Parameter(sinks.new_zeros(heads), sinks.requires_grad))
 
 
 def _resized(old: Any, inputs: int | None = None, outputs: int | None = None) -> nn.Module:
@@ -493,11 +549,11 @@ def _reshape_model(model: Any) -> None:
     present = dict(model.base_model.named_modules())
     for layer in record["layers"].values():
         if layer["attention"] in present:
-            shape = record["d_head"], layer["kv_of_head"], layer["bias_columns"]
-            reshape(
-                model.base_model, layer["attention"], layer["qkv"], layer["out"], *shape, record["traits"]
-            )
-            present[layer["attention"]].windows = tuple(layer.get("windows", ()))
+            paths = layer["attention"], layer["qkv"], layer["out"]
+            heads = layer["kv_of_head"], layer["bias_columns"]
+            attention = take_over(model.base_model, *paths, *heads, record["traits"], model.config)
+            resize(model.base_model, attention, layer["out"])
+            attention.windows = tuple(layer.get("windows", ()))
 
 
 def _refuse_continuous_batching(*_: Any, **__: Any) -> None:
@@ -533,6 +589,9 @@ def reshaped_class(stock: Any) -> Any:
     members["generate_batch"] = _refuse_continuous_batching
     # transformers decides these by reading the source of a class's module.
     members["_can_set_attn_implementation"] = classmethod(lambda cls: True)
+    members["_can_set_experts_implementation"] = classmethod(
+        lambda cls: stock._can_set_experts_implementation()
+    )
     return type(name, (stock,), members)
 
 

@@ -20,7 +20,7 @@ class AttentionCall:
     layer: Layer
     arguments: tuple[Any, ...] = ()
     keywords: dict[str, Any] = field(default_factory=dict)
-    stream: Tensor = field(default_factory=torch.Tensor)  # the residual stream before the layer
+    stream: Tensor = field(default_factory=torch.Tensor)  # before the layer, at the scale of `output`
     z: Tensor = field(default_factory=torch.Tensor)
     output: Tensor = field(default_factory=torch.Tensor)
 
@@ -50,9 +50,12 @@ def catching(layer: Layer) -> Iterator[AttentionCall]:
     def note_arguments(_: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         call.arguments, call.keywords = arguments, keywords
 
+    def note_stream(_: Layer, stream: Tensor) -> None:
+        call.stream = stream if layer.residual_scale == 1 else stream / layer.residual_scale
+
     with (
         layer.attention.register_forward_pre_hook(note_arguments, with_kwargs=True),
-        watching_residual([layer], lambda _, stream: setattr(call, "stream", stream)),
+        watching_residual([layer], note_stream),
         _noting_projection(call),
     ):
         yield call

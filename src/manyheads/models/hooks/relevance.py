@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2CLS
 
+from manyheads.errors import ManyheadsError
 from manyheads.models.hooks.sites import add_hook
 from manyheads.models.model import HookedModel
 from manyheads.models.weights.norms import Norm, all_norms
@@ -22,6 +23,12 @@ _ACTIVATIONS = tuple(entry[0] if isinstance(entry, tuple) else entry for entry i
 @contextmanager
 def propagating_relevance(hooked: HookedModel) -> Iterator[None]:
     """Within this the model's outputs are as before, and its gradients follow the rules."""
+    family = row_of(hooked.layers[0])
+    if family.mixture_of_experts or family.no_attention_in:
+        parts = "routing among experts" if family.mixture_of_experts else "blocks without attention"
+        raise ManyheadsError(
+            f"lrp has no rule for the {parts} of {hooked.name}; use the method fisher or ablation"
+        )
     with ExitStack() as hooks:
         hooks.enter_context(add_hook(hooked.layers, "pattern", lambda _, pattern: pattern.detach()))
         for norm in all_norms(hooked):
@@ -29,7 +36,6 @@ def propagating_relevance(hooked: HookedModel) -> Iterator[None]:
         for module in hooked.model.modules():
             if isinstance(module, _ACTIVATIONS):
                 hooks.enter_context(module.register_forward_hook(_identity_rule))
-        family = row_of(hooked.layers[0])
         if family.gated_mlp_if is None or getattr(hooked.model.config, family.gated_mlp_if):
             for layer in hooked.layers:
                 if path := spec_of(layer).gated_mlp_out:

@@ -13,7 +13,7 @@ from manyheads.models.model import HookedModel
 
 
 def blocks_of(hooked: HookedModel) -> list[nn.Module]:
-    """The blocks in the order in which they run. Outside the family table the whole model is one block."""
+    """The blocks that attend, in the order in which they run. Outside the family table the whole model is one block."""
     return list(dict.fromkeys(layer.block for layer in hooked.layers))
 
 
@@ -34,8 +34,10 @@ class Replay:
     def resumed(self) -> Iterator[None]:
         """Within this, running the model on the batch skips the finished blocks."""
         with ExitStack() as stack:
+            passed = {layer.block: layer.blocks_before for layer in self.hooked.layers}
             for block, in_decoder in self._blocks()[: self.depth]:
-                stack.enter_context(_returning(block, self.finished[in_decoder]))
+                for skipped in (*passed[block], block):
+                    stack.enter_context(_returning(skipped, self.finished[in_decoder]))
             yield
 
     def run(self, until: nn.Module | None = None) -> None:

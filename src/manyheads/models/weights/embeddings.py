@@ -37,8 +37,10 @@ def unembedding(hooked: HookedModel, tokens: Tokens) -> Float[Tensor, "tokens d_
 
 def final_logits(hooked: HookedModel, raw: Tensor) -> Tensor:
     """What the model makes of its unembedding's output."""
-    name = row_of(hooked.layers[0]).logit_softcap
-    cap = getattr(text_config(hooked.model), name) if name else None
+    family, config = row_of(hooked.layers[0]), text_config(hooked.model)
+    if family.logit_divisor:
+        raw = raw / getattr(config, family.logit_divisor)
+    cap = getattr(config, family.logit_softcap) if family.logit_softcap else None
     return raw if cap is None else (raw / cap).tanh() * cap
 
 

@@ -15,11 +15,12 @@ Rows = Float[Tensor, "... _width"]
 
 @dataclass(frozen=True)
 class Norm:
-    """LayerNorm or RMSNorm, less its bias. Without a module it is the identity."""
+    """LayerNorm or RMSNorm, less its bias. Without a module it is a constant factor."""
 
     module: Any = None
     epsilon: float = 0.0
     zero_centred: bool = False  # its weight is the scale's distance from one
+    factor: float = 1.0
 
     @property
     def centres(self) -> bool:
@@ -27,8 +28,10 @@ class Norm:
 
     def scaled(self, rows: Rows) -> Rows:
         if self.module is None or self.module.weight is None:
-            return rows
+            return rows if self.factor == 1 else rows * self.factor
         scale = self.module.weight.detach().float().to(rows.device)
+        if len(scale) != rows.shape[-1]:  # a norm across heads, on [heads, d_model, d_head]
+            scale = scale.view(-1, 1, rows.shape[-1])
         return rows * (1 + scale if self.zero_centred else scale)
 
     def centred(self, rows: Rows) -> Rows:
@@ -114,13 +117,13 @@ def norm_of(layer: Layer, module: nn.Module | None) -> Norm:
 def output_norm(layer: Layer) -> Norm:
     """The norm between the attention's output and the stream."""
     path = spec_of(layer).out_norm
-    return norm_of(layer, layer.block.get_submodule(path) if path else None)
+    return norm_of(layer, layer.block.get_submodule(path)) if path else Norm(factor=layer.residual_scale)
 
 
 def mlp_output_norm(layer: Layer) -> Norm:
     """The norm between the output of the MLP that follows and the stream."""
     path = spec_of(layer).mlp_out_norm
-    return norm_of(layer, layer.block.get_submodule(path) if path else None)
+    return norm_of(layer, layer.block.get_submodule(path)) if path else Norm(factor=layer.residual_scale)
 
 
 def query_key_norms(layer: Layer) -> tuple[Norm, Norm]:
@@ -143,7 +146,8 @@ def stack_of(hooked: HookedModel, layer: Layer) -> nn.Module:
 
 
 def _own_norm(layer: Layer) -> Norm:
-    return norm_of(layer, layer.block.get_submodule(spec_of(layer).norm))
+    path = spec_of(layer).norm
+    return norm_of(layer, layer.block.get_submodule(path) if path else None)
 
 
 def _stream_norms(hooked: HookedModel, in_decoder: bool) -> list[Norm]:

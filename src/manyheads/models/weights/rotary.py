@@ -20,11 +20,11 @@ def rotated(
     hooked: HookedModel, layer: Layer, weights: Float[Tensor, "heads d_model d_head"], position: int
 ) -> Float[Tensor, "heads d_model d_head"]:
     """Query or key weights that give what the layer would compute for a token at `position`."""
-    if not has_rope(hooked):
+    if not has_rope(hooked) or (layer.traits.rotary_if and not layer.declared(layer.traits.rotary_if)):
         return weights
     rotary = stack_of(hooked, layer).get_submodule("rotary_emb")
     arguments = [weights, torch.tensor([[position]], device=weights.device)]
     if row_of(layer).rotary_by_layer_type:
         arguments.append(text_config(hooked.model).layer_types[layer.index])
-    cos, sin = rotary(*arguments)
+    cos, sin = bundled.whole_rotation(rotary(*arguments), layer.traits.rotary)
     return bundled.rotate(weights[None], cos.to(weights.device), sin.to(weights.device))[0]

@@ -1,7 +1,7 @@
 """Weight views: a layer's projections as per-head matrices, whatever the family's layout."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import torch
 from accelerate.hooks import remove_hook_from_module
@@ -33,14 +33,18 @@ class HeadWeights:
     b_K: Float[Tensor, "kv_heads d_head"] | None
     b_V: Float[Tensor, "kv_heads d_head"] | None
     b_O: Float[Tensor, " d_model"] | None
+    sinks: Float[Tensor, " heads"] | None = None
+    # Where a family gates each head's output, `sigmoid(x W_gate + b_gate)` multiplies it before `W_O`.
+    W_gate: Float[Tensor, "heads d_model d_head"] | None = None
+    b_gate: Float[Tensor, "heads d_head"] | None = None
 
     def keeping(self, indices: Sequence[int]) -> "HeadWeights":
         """Only the heads at these indices, and the KV heads that they read."""
         heads = list(indices)
         kv_heads = list(dict.fromkeys(self.kv_of_head[index] for index in heads))
 
-        def rows(bias: Tensor | None, chosen: list[int]) -> Tensor | None:
-            return None if bias is None else bias[chosen]
+        def rows(tensor: Tensor | None, chosen: list[int]) -> Tensor | None:
+            return None if tensor is None else tensor[chosen]
 
         return HeadWeights(
             tuple(self.head_ids[index] for index in heads),
@@ -54,6 +58,9 @@ class HeadWeights:
             rows(self.b_K, kv_heads),
             rows(self.b_V, kv_heads),
             self.b_O,
+            rows(self.sinks, heads),
+            rows(self.W_gate, heads),
+            rows(self.b_gate, heads),
         )
 
 
@@ -82,6 +89,15 @@ def require_weights(hooked: HookedModel, job: str) -> None:
                     f"{type(projection).__name__}; merge any adapter, and load the model whole and unquantised"
                 )
             require_finite(matrix_of(projection), f"weights in {layer.name}")
+
+
+def require_separable_heads(hooked: HookedModel, job: str) -> None:
+    """Refuse a model in which taking one head away, or merging two, changes what the others compute."""
+    if hooked.layers[0].traits.norm_across_heads:
+        raise ManyheadsError(
+            f"{job} changes which heads there are, and {hooked.name} normalises its queries and keys across all "
+            "heads at once, so the other heads would change too; window makes its cache smaller"
+        )
 
 
 def _undeclared_members(layer: Layer) -> list[str]:
@@ -131,9 +147,10 @@ def bias_columns(layer: Layer) -> tuple[int, ...]:
 
 
 def attention_parameters(layer: Layer) -> list[nn.Parameter]:
-    """The weights and biases of Q, K, V and O."""
+    """The weights and biases of Q, K, V and O, and any learned sinks."""
     projections = (*qkv_projections(layer), layer.out)
-    return [parameter for projection in projections for parameter in projection.parameters()]
+    parameters = [parameter for projection in projections for parameter in projection.parameters()]
+    return [*parameters, layer.declared(layer.traits.sinks)] if layer.traits.sinks else parameters
 
 
 def all_attention_parameters(hooked: HookedModel) -> list[nn.Parameter]:
@@ -149,18 +166,27 @@ def read_weights(layer: Layer) -> HeadWeights:
     W_O = matrix_of(layer.out).to(torch.float32, copy=True).unflatten(0, (len(layer.head_ids), layer.d_head))
     b_O = bias_of(layer.out)
     b_O = None if b_O is None else b_O.to(torch.float32, copy=True)
-    return HeadWeights(
+    weights = HeadWeights(
         layer.head_ids, layer.kv_of_head, bias_columns(layer), W_Q, W_K, W_V, W_O, b_Q, b_K, b_V, b_O
     )
+    if layer.traits.sinks:
+        weights = replace(weights, sinks=layer.declared(layer.traits.sinks).detach().float().clone())
+    if layer.traits.output_gate:
+        W_gate = _query_and_gate(layer, matrix_of(projections[0]))[1].movedim(1, 0).float().clone()
+        b_gate = _query_and_gate(layer, biases[0])[1].float().clone() if biases else None
+        weights = replace(weights, W_gate=W_gate, b_gate=b_gate)
+    return weights
 
 
 def reshape_layer(layer: Layer, weights: HeadWeights) -> None:
     """Give the layer the bundled file's attention, in the shape of these weights, which are still to be written."""
     spec = spec_of(layer)
-    shape = layer.d_head, weights.kv_of_head, weights.bias_columns
     # Accelerate's hook, and the method that it leaves behind, would go on calling the stock forward pass.
     vars(remove_hook_from_module(layer.attention)).pop("forward", None)
-    bundled.reshape(layer.block, spec.attention, spec.qkv, spec.out, *shape, asdict(row_of(layer).traits))
+    paths = spec.attention, spec.qkv, spec.out
+    heads = weights.kv_of_head, weights.bias_columns
+    attention = bundled.take_over(layer.block, *paths, *heads, asdict(layer.traits), layer.model.config)
+    bundled.resize(layer.block, attention, spec.out)
     layer.head_ids, layer.kv_of_head = weights.head_ids, weights.kv_of_head
 
 
@@ -169,8 +195,13 @@ def write_weights(layer: Layer, weights: HeadWeights) -> None:
     if (weights.head_ids, weights.kv_of_head) != (layer.head_ids, layer.kv_of_head):
         reshape_layer(layer, weights)
     projections = qkv_projections(layer)
-    matrices = _join(layer, [part.movedim(0, 1) for part in (weights.W_Q, weights.W_K, weights.W_V)])
-    biases = [bias for bias in (weights.b_Q, weights.b_K, weights.b_V) if bias is not None]
+    W_Q, b_Q = weights.W_Q, weights.b_Q
+    if weights.W_gate is not None:
+        W_Q = torch.cat([W_Q, weights.W_gate], -1)
+    if b_Q is not None and weights.b_gate is not None:
+        b_Q = torch.cat([b_Q, weights.b_gate], -1)
+    matrices = _join(layer, [part.movedim(0, 1) for part in (W_Q, weights.W_K, weights.W_V)])
+    biases = [bias for bias in (b_Q, weights.b_K, weights.b_V) if bias is not None]
     for projection, matrix in zip(projections, matrices, strict=True):
         matrix_of(projection).copy_(matrix)
     if biases:
@@ -179,6 +210,13 @@ def write_weights(layer: Layer, weights: HeadWeights) -> None:
     matrix_of(layer.out).copy_(weights.W_O.flatten(0, 1))
     if weights.b_O is not None:
         layer.out.get_parameter("bias").detach().copy_(weights.b_O)
+    if weights.sinks is not None:
+        layer.declared(layer.traits.sinks).detach().copy_(weights.sinks)
+
+
+def _query_and_gate(layer: Layer, stored: Tensor) -> tuple[Tensor, ...]:
+    """A gated query projection holds each head's query and then its gate. Both end in [heads, d_head]."""
+    return stored.unflatten(-1, (len(layer.head_ids), 2, layer.d_head)).unbind(-2)
 
 
 def _interleaved(layer: Layer) -> bool:
@@ -188,6 +226,8 @@ def _interleaved(layer: Layer) -> bool:
 
 def split_outputs(layer: Layer, stored: list[Tensor]) -> list[Tensor]:
     """From the stored tensors, whose last axis is the output, to Q, K and V ending in [heads, d_head]."""
+    if layer.traits.output_gate:
+        stored = [_query_and_gate(layer, stored[0])[0].flatten(-2), *stored[1:]]
     joined = torch.cat(stored, -1).float()
     if _interleaved(layer):
         joined = rearrange(joined, "... (heads part d) -> ... (part heads d)", part=3, d=layer.d_head)
