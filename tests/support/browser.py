@@ -40,6 +40,7 @@ _FIREFOX_PREFERENCES = {
     "fission.autostart": False,
 }
 _PATIENCE_SECONDS = 30
+_running = []
 
 # The pages' content security policy forbids every request, so an attempt at one shows up as a violation.
 _FAULT_RECORDER = """<script>{
@@ -73,8 +74,16 @@ def start(name):
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         give_up(f"{names[0]} and {driver_name} must both be on PATH")
     driver = _chromium(binary, driver_path) if name == "chromium" else _firefox(binary, driver_path)
-    atexit.register(driver.quit)
+    _running.append(driver)
     return driver
+
+
+@atexit.register
+def stop_browsers():
+    """A test session calls this too, since a forked worker ends without running `atexit`."""
+    start.cache_clear()
+    while _running:
+        _running.pop().quit()
 
 
 def _chromium(binary, driver_path):

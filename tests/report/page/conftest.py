@@ -3,9 +3,15 @@ import pytest
 import manyheads
 from manyheads.report.page.data import page_html
 
-from support.browser import BROWSERS, Tab
+from support.browser import BROWSERS, Tab, stop_browsers
 from support.hand_built import hand_built
 from support.tiny import tiny_tokenizer
+
+
+@pytest.fixture(scope="session", autouse=True)
+def stopped_at_the_end():
+    yield
+    stop_browsers()
 
 
 @pytest.fixture(params=BROWSERS)
