@@ -6,7 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from manyheads.edit.fit.optimizer import RelativeAdam
 from manyheads.edit.fit.ridge import Regression, correction
+from manyheads.edit.fit.whitening import Whitener, _inverse_root
 from manyheads.edit.pruning.surgeon import Surgeon
 from manyheads.runtime import precision
 from manyheads.runtime.precision import BFloat16Matmul
@@ -87,3 +89,26 @@ def test_a_backward_pass_does_not_hold_a_rounded_copy_of_every_matrix(monkeypatc
         assert outputs.requires_grad
         assert rounded_copies() - before == 1
     assert not saved
+
+
+@pytest.mark.parametrize("inputs_first", [False, True])
+def test_whitened_steps_solve_what_a_few_large_directions_keep_plain_adam_from(inputs_first):
+    torch.manual_seed(0)
+    scales = torch.tensor([100.0, 30.0, *[1.0] * 14])
+    inputs = (torch.randn(512, 16) * scales) @ torch.linalg.qr(torch.randn(16, 16)).Q
+    start, goal = torch.randn(2, 16, 5)
+
+    def error_left(rate, whitened):
+        weight = torch.nn.Parameter((start if inputs_first else start.T).contiguous().clone())
+        whiteners = {weight: Whitener(_inverse_root(inputs.T @ inputs), inputs_first)} if whitened else None
+        optimizer = RelativeAdam([weight], rate, 100, momentum=0.6, whiteners=whiteners)
+        for _ in range(100):
+            loss = (inputs @ ((weight if inputs_first else weight.T) - goal)).square().mean()
+            loss.backward()
+            optimizer.advance()
+        return loss.item()
+
+    plain, whitened = (
+        min(error_left(rate, whitened) for rate in (0.1, 0.3, 1.0)) for whitened in (False, True)
+    )
+    assert whitened < 0.2 * plain

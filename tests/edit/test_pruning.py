@@ -1,29 +1,17 @@
-import json
-import math
-from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import manyheads
 from manyheads import ManyheadsError
-from manyheads.data.corpus import DataOptions, read_corpus
-from manyheads.data.tokenizing import Tokenizing
-from manyheads.edit.calibration.batches import calibrate
-from manyheads.edit.calibration.own_text import own_text
-from manyheads.edit.calibration.splices import spliced
 from manyheads.edit.fit.optimizer import RelativeAdam
-from manyheads.edit.journal import Journal
-from manyheads.evaluation.task import Task
-from manyheads.models.batch import Example
 from manyheads.models.discovery import find_layers
 from manyheads.models.weights.views import read_weights, write_weights
 
-from support.fit import SMALL_FIT, slow_clock
+from support.fit import SMALL_FIT
 from support.hand_built import hand_built
-from support.tiny import BOS, EOS, FAMILIES, prose, tiny_folder, tiny_hooked, tiny_model, tiny_tokenizer
+from support.tiny import FAMILIES, prose, tiny_folder, tiny_model, tiny_tokenizer
 
 SMALL = {"tokens": 768, "context": 32, "fit": SMALL_FIT}
 
@@ -97,15 +85,6 @@ def test_calibration_protects_copying_and_losing_it_is_reported():
     assert "copying" in lost.warnings[0]
 
 
-def test_half_of_the_sampled_text_goes_on_from_the_users():
-    with tiny_hooked("llama") as hooked:
-        texts = read_corpus(hooked, DataOptions(), tokens=512, context=64).examples
-        written = own_text(Tokenizing(hooked), texts, 512, 64, 0, SMALL_FIT)
-        openings = {tuple(example.ids[:9]) for example in texts}
-        assert [tuple(row[:9]) in openings for row in written] == [True] * 4 + [False] * 4
-        assert not {tuple(row) for row in written} & {tuple(example.ids) for example in texts}
-
-
 def test_a_causal_model_calibrates_on_its_own_text():
     quick, none = (pruned("gpt2", remove_heads="L0H0 L1H1", data=None, fit=fit) for fit in ("quick", "none"))
     assert quick.after.divergence < none.after.divergence
@@ -130,6 +109,12 @@ def test_a_budget_counts_perplexity_in_a_language_model_and_accuracy_given_label
     rows = [{"text": line[start:], "label": start % 2} for line in prose() for start in range(3)]
     edited = pruned("bert", "ForSequenceClassification", max_drop="5%", fit="quick", data=rows)
     assert edited.after.accuracy >= edited.before.accuracy - 0.05
+
+
+def test_a_budget_that_perplexity_allows_stops_before_an_ability_collapses():
+    edited = pruned("gpt2", model=hand_built(), max_drop="99%", fit="quick", context=128)
+    assert edited.groups == [[["L0H0"]], [["L1H0"]]]
+    assert any("collapse in: quoting" in note for note in edited.notes)
 
 
 def test_a_budget_that_nothing_fits_leaves_a_stock_model():
@@ -174,7 +159,7 @@ def test_uniform_gives_every_layer_one_shape(family, overrides, keywords, heads,
         ("llama", ["--remove", "25%", "--fit", "hard"], "--fit"),
         ("bert", ["--remove", "25%"], "--data"),
         ("t5", ["--remove-heads", "enc.L0H0"], "--data"),
-        ("olmo2", ["--remove", "25%"], "family table"),
+        ("cohere", ["--remove", "25%"], "family table"),
     ],
 )
 def test_an_impossible_request_is_refused_with_nothing_written(cli, tmp_path, family, arguments, cause):
@@ -195,52 +180,6 @@ def test_the_users_model_survives_an_interruption_even_in_place(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         pruned("gpt2", model=model, remove=0.5, inplace=True)
     torch.testing.assert_close(model.state_dict(), stored, atol=0, rtol=0)
-
-
-@pytest.mark.parametrize("writes", [1, 2, 3, 6])
-def test_an_interrupted_run_resumes_to_the_same_checkpoint(cli, tmp_path, monkeypatch, writes):
-    command = [
-        "prune",
-        tiny_folder(tmp_path / "model", "llama"),
-        "--remove",
-        "50%",
-        "--tokens",
-        "1k",
-        "--context",
-        32,
-    ]
-    slow_clock(monkeypatch)
-    write, written, limit = Journal.write, [], math.inf
-
-    def write_until_interrupted(journal, stage, tensors):
-        write(journal, stage, tensors)
-        written.append(stage)
-        if len(written) == limit:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(Journal, "write", write_until_interrupted)
-    assert cli(*command, "-o", "whole").status == 0
-    uninterrupted, limit = list(written), writes
-    written.clear()
-    assert cli(*command, "-o", "out").status == 130
-    assert not (tmp_path / "out").exists()
-    assert "Resumed" in cli(*command, "-o", "out").out
-    assert written == uninterrupted
-    weights = (load_file(tmp_path / name / "model.safetensors") for name in ("whole", "out"))
-    torch.testing.assert_close(*weights, atol=0, rtol=0)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "out", "whole"]
-
-
-def test_unfinished_work_of_another_command_is_not_resumed(tmp_path):
-    pruned("gpt2", remove=0.5, fit="quick", resume=tmp_path / "work")
-    assert json.loads((tmp_path / "work/manyheads-resume.json").read_text())["format_version"] == 1
-    other = pruned("gpt2", remove=0.5, fit="quick", seed=1, resume=tmp_path / "work")
-    assert not other.notes
-    assert other.after == pruned("gpt2", remove=0.5, fit="quick", seed=1).after
-    (tmp_path / "mine").mkdir()
-    (tmp_path / "mine/notes.txt").write_text("keep")
-    with pytest.raises(ManyheadsError, match="something other"):
-        pruned("gpt2", remove=0.5, resume=tmp_path / "mine")
 
 
 def test_learned_gates_keep_exactly_the_heads_that_do_something():
@@ -273,39 +212,8 @@ def test_a_family_that_cannot_be_pruned_gets_the_masked_curve_alone(cli, tmp_pat
     assert "On held-out text, masked" in cli("rank", "model", "--curve", "--tokens", 256).out
 
 
-@pytest.mark.parametrize(("family", "last_position"), [("gpt2", 63), ("roberta", 57), ("llama", 159)])
-def test_a_fit_sees_positions_past_its_short_windows_and_jumps_only_under_rope(family, last_position):
-    with tiny_hooked(family) as hooked:
-        corpus = read_corpus(hooked, DataOptions(), tokens=4096, context=16)
-        batches = calibrate(Task(hooked), corpus, 0, 0, SMALL_FIT, Journal(), nullcontext).fitting
-        examples = [example for batch in batches for example in batch.examples]
-        seen = {place for example in examples for place in example.positions or range(len(example))}
-        assert seen == set(range(last_position + 1))
-        assert any(example.positions for example in examples) == (family == "llama")
-
-
-@pytest.mark.parametrize(("family", "has_bos"), [("gpt2", False), ("llama", True)])
-def test_without_a_bos_a_fit_sees_many_first_tokens_but_takes_no_statistics_on_them(family, has_bos):
-    with tiny_hooked(family) as hooked:
-        corpus = read_corpus(hooked, DataOptions(), tokens=4096, context=128)
-        calibration = calibrate(Task(hooked), corpus, 0, 0, SMALL_FIT, Journal(), nullcontext)
-        firsts = {example.ids[0] for batch in calibration.fitting for example in batch.examples}
-        marks = [token for token in firsts if not hooked.tokenizer.decode([token]).strip().isalnum()]
-        assert len(firsts) == 1 if has_bos else len(marks) > len(corpus.examples)
-        sample = calibration.sample(hooked, 10**6, 512, long=False)
-        assert min(len(example) for batch in sample for example in batch.examples) > 3
-
-
 def test_a_fit_that_cannot_be_held_in_memory_is_refused():
     with pytest.raises(
         ManyheadsError, match=r"fitting on 1,000,000,000,000 tokens needs about .* of the --tokens"
     ):
         pruned("gpt2", remove=0.5, data=None, tokens=10**12)
-
-
-def test_a_splice_keeps_one_frame_and_takes_from_the_texts():
-    texts = [Example([BOS, *[token] * 6, EOS]) for token in range(10, 30)]
-    splices = spliced([*texts, Example([BOS, 5, EOS, 6, EOS], [0, 0, 0, 1, 1])], 16, 0)
-    assert [splice.ids[:2] for splice in splices] == [text.ids[:2] for text in texts]
-    assert all(splice.ids[-1] == EOS and min(splice.ids[1:-1]) >= 10 for splice in splices)
-    assert any(len(set(splice.ids)) == 4 for splice in splices)

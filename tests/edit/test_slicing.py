@@ -176,7 +176,7 @@ def test_a_new_model_shares_no_memory_with_the_original():
     assert not pointers & {parameter.data_ptr() for parameter in sliced(model, UNEVEN).model.parameters()}
 
 
-@pytest.mark.parametrize("family", ["albert", "olmo2"])
+@pytest.mark.parametrize("family", ["albert", "cohere"])
 def test_shared_weights_and_norms_across_heads_are_refused(family):
     with pytest.raises(ManyheadsError, match=f"{family} is not in the family table"):
         sliced(tiny_model(family, "Base"), ["L0H0"])

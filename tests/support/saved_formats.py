@@ -81,8 +81,8 @@ def checkpoints(scratch):
     return {name: _describe(edited, scratch / name) for name, edited in edits.items()}
 
 
-def journals(source, scratch):
-    """For each verb, the manifest and the stages that it leaves when it works on the frozen checkpoint `source`."""
+def run_verbs(source, scratch):
+    """Each verb's result on the frozen checkpoint `source`. Its unfinished work lies in a folder of its name."""
     words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(512)}, "w3"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     keywords = {
@@ -94,13 +94,19 @@ def journals(source, scratch):
     }
     with chdir(scratch):
         rebuild(source, Path("source"))
-        manyheads.prune("source", keep=4, uniform=True, resume="prune", **keywords)
-        manyheads.share("source", kv_heads=1, resume="share", **keywords)
-        manyheads.heal("source", teacher="source", steps=2, resume="heal", **keywords)
-    return {
-        verb: {
-            "manifest": json.loads((scratch / verb / "manyheads-resume.json").read_text()),
-            "stages": {path.stem: _shapes(path) for path in (scratch / verb).glob("*.safetensors")},
+        return {
+            "prune": manyheads.prune("source", keep=4, uniform=True, resume="prune", **keywords),
+            "share": manyheads.share("source", kv_heads=1, resume="share", **keywords),
+            "heal": manyheads.heal("source", teacher="source", steps=2, resume="heal", **keywords),
         }
-        for verb in ("prune", "share", "heal")
-    }
+
+
+def journals(source, scratch):
+    """For each verb, the manifest and the stages that it leaves."""
+    found = {}
+    for verb in run_verbs(source, scratch):
+        manifest = json.loads((scratch / verb / "manyheads-resume.json").read_text())
+        manifest["inputs"]["config"] = "depends on the version of transformers"
+        stages = {path.stem: _shapes(path) for path in (scratch / verb).glob("*.safetensors")}
+        found[verb] = {"manifest": manifest, "stages": stages}
+    return found

@@ -6,6 +6,7 @@ from typing import Any
 from manyheads.api.edited import Edited
 from manyheads.data.corpus import DataOptions
 from manyheads.edit.healing import distil_from, require_match
+from manyheads.edit.lock import claimed
 from manyheads.edit.session import EditSession
 from manyheads.edit.settings import FitSettings
 from manyheads.edit.working_copy import working_copy
@@ -32,6 +33,7 @@ def heal(
     pair_column: str | None = None,
     target_column: str | None = None,
     label_column: str | None = None,
+    encoding: str | None = None,
     tokens: int | str | None = None,
     context: int | str | None = None,
     inplace: bool = False,
@@ -40,6 +42,7 @@ def heal(
     dtype: str = "auto",
     seed: int = 0,
     trust_remote_code: bool = False,
+    revision: str | None = None,
 ) -> Edited:
     """Distil an edited model from its original: its attention weights, or with `weights="all"` every one.
 
@@ -50,13 +53,15 @@ def heal(
         raise ManyheadsError(f"--weights is attention or all, not {weights!r}")
     all_weights = weights == "all"
     columns = Columns(column, pair_column, target_column, label_column)
-    data_options = DataOptions(data, columns, tokens or count * _TOKENS_A_STEP, context)
-    load_options = LoadOptions(device, dtype, trust_remote_code)
+    data_options = DataOptions(data, columns, tokens or count * _TOKENS_A_STEP, context, encoding)
+    load_options = LoadOptions(device, dtype, trust_remote_code, revision)
+    student_options, teacher_options = load_options.among([model, teacher])
     with (
+        claimed(resume),
         working_copy(
-            model, tokenizer, load_options, "heal", inplace=inplace, needs_text=True, edits_all=all_weights
+            model, tokenizer, student_options, "heal", inplace=inplace, needs_text=True, edits_all=all_weights
         ) as working,
-        open_model(teacher, tokenizer, load_options) as original,
+        open_model(teacher, tokenizer, teacher_options) as original,
     ):
         require_match(working.hooked, original)
         request = {"steps": count, "weights": weights, "seed": seed, "teacher": original.name}

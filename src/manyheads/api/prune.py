@@ -6,16 +6,20 @@ from typing import Any
 
 from manyheads.analysis.census import probe_roles
 from manyheads.api.edited import Edited
-from manyheads.checkpoints.formats import has_stock_uniform_shape
+from manyheads.checkpoints.runtimes import ShapeRules, require_runtime, shape_rules
 from manyheads.data.corpus import DataOptions
 from manyheads.data.tokenizing import Tokenizing
+from manyheads.edit.budget import Budget
 from manyheads.edit.fit.layerwise import apply_plan
+from manyheads.edit.lock import claimed
+from manyheads.edit.notices import bundled_notice, require_unwindowed
 from manyheads.edit.pruning.amount import Amount
 from manyheads.edit.pruning.choosing import Chooser
 from manyheads.edit.pruning.learned_gates import gated_order
-from manyheads.edit.pruning.removal import drop_measure, prune_within, without
+from manyheads.edit.pruning.removal import prune_within, require_loadable_without, without
 from manyheads.edit.session import EditSession
 from manyheads.edit.settings import Effort, FitSettings
+from manyheads.edit.shapes import uniform_shapes
 from manyheads.edit.working_copy import working_copy
 from manyheads.errors import ManyheadsError
 from manyheads.files.records import Columns
@@ -36,11 +40,13 @@ def prune(
     uniform: bool = False,
     method: str = "surgeon",
     fit: str | FitSettings = "full",
+    for_runtime: str | None = None,
     data: Any = None,
     column: str | None = None,
     pair_column: str | None = None,
     target_column: str | None = None,
     label_column: str | None = None,
+    encoding: str | None = None,
     tokens: int | str | None = None,
     context: int | str | None = None,
     inplace: bool = False,
@@ -49,39 +55,51 @@ def prune(
     dtype: str = "auto",
     seed: int = 0,
     trust_remote_code: bool = False,
+    revision: str | None = None,
 ) -> Edited:
     """Physically remove heads: a share, all but `keep`, those named, or as many as `max_drop` allows.
 
     `fit` is "none" to slice only, "quick" to repair in closed form, or "full" to add gradient steps. `resume`
     names a folder that holds finished stages until the result is saved, so that an interrupted call can go on.
+    `for_runtime` is "llama.cpp" or "vllm", to choose among the shapes that this runtime loads.
     """
     amount = Amount.parse(remove, keep, remove_heads, max_drop, uniform)
     settings = FitSettings.of(fit)
     if method not in ("surgeon", "gates"):
         raise ManyheadsError(f"--method is surgeon or gates, not {method!r}")
-    if method == "gates" and (uniform or amount.heads or amount.max_drop):
+    if method == "gates" and (uniform or for_runtime or amount.heads or amount.max_drop):
         raise ManyheadsError(
-            "--method gates learns toward a count, so it takes --remove or --keep, and no --uniform"
+            "--method gates learns toward a count, so it takes --remove or --keep, and no --uniform or --for"
         )
     request = amount.request() | {"method": method, "fit": settings.effort, "seed": seed}
+    if for_runtime is not None:
+        require_runtime(for_runtime)
+        request["for_runtime"] = for_runtime
     columns = Columns(column, pair_column, target_column, label_column)
-    data_options = DataOptions(data, columns, tokens, context)
-    load_options = LoadOptions(device, dtype, trust_remote_code)
+    data_options = DataOptions(data, columns, tokens, context, encoding)
+    load_options = LoadOptions(device, dtype, trust_remote_code, revision)
     calibrates = amount.heads is None or settings.effort != Effort.NONE
     needs_text = calibrates or data is not None
 
-    with working_copy(
-        model, tokenizer, load_options, "prune", inplace=inplace, needs_text=needs_text
-    ) as working:
+    with (
+        claimed(resume),
+        working_copy(
+            model, tokenizer, load_options, "prune", inplace=inplace, needs_text=needs_text
+        ) as working,
+    ):
         hooked = working.hooked
+        require_unwindowed(hooked, "prune")
+        rules = shape_rules(for_runtime, hooked.config_fields()) if for_runtime else None
         heads = hooked.heads
         named, gone = amount.named(hooked.layers)
-        counts = [] if amount.heads else amount.counts(hooked.layers)
+        counts = [] if amount.heads else amount.counts(hooked.layers, rules)
+        if rules and amount.heads:
+            require_loadable_without(named, hooked.layers, rules)
         session = EditSession(working, "prune", request, data_options, seed, resume)
-        session.notes += _notes_on_request(hooked, amount, gone, counts)
         session.read_text(required=calibrates)
+        _note_request(session, amount, rules, gone, counts)
         before = session.measure_before()
-        drop = drop_measure(session, before) if amount.max_drop else None
+        budget = Budget(session, before, amount.max_drop) if amount.max_drop else None
         specialists = _specialists(hooked, seed)
 
         # Calibrate, choose the heads, remove them, and fit what remains.
@@ -93,9 +111,12 @@ def prune(
         elif method == "gates":
             fitter.fit(without(gated_order(fitter, counts[0])[: counts[0]]), settings.effort)
         else:
-            chooser = Chooser(fitter, repaired=settings.effort != Effort.NONE, uniform=uniform)
-            if drop and amount.max_drop:
-                prune_within(amount.max_drop, drop, counts, chooser, fitter)
+            chooser = Chooser(
+                fitter, repaired=settings.effort != Effort.NONE, uniform=amount.is_uniform(rules), rules=rules
+            )
+            if budget:
+                prune_within(budget, counts, chooser, fitter)
+                session.notes += budget.notes()
             else:
                 fitter.fit(without(chooser.heads(counts[0])), settings.effort)
 
@@ -107,19 +128,20 @@ def prune(
         return Edited.of(session, before, session.measure_after(), removed=removed, specialists=lost)
 
 
-def _notes_on_request(
-    hooked: HookedModel, amount: Amount, gone: list[HeadId], counts: list[int]
-) -> list[str]:
-    notes = []
+def _note_request(
+    session: EditSession, amount: Amount, rules: ShapeRules | None, gone: list[HeadId], counts: list[int]
+) -> None:
+    hooked = session.working.hooked
+    total = len(hooked.heads)
     if gone:
-        notes.append(f"Already gone, and skipped: {' '.join(map(str, gone))}.")
-    if amount.share and counts != [round(amount.share * len(hooked.heads))]:
-        notes.append(f"The nearest uniform shape removes {counts[0] / len(hooked.heads):.0%} of the heads.")
-    if amount.uniform and not has_stock_uniform_shape(hooked.model):
-        notes.append(
-            "This family's config cannot state fewer heads, so even a uniform shape needs the bundled file."
-        )
-    return notes
+        session.notes.append(f"Already gone, and skipped: {' '.join(map(str, gone))}.")
+    if amount.share and counts != [round(amount.share * total)]:
+        shape = "shape that the runtime loads" if rules else "uniform shape"
+        session.announce(f"The nearest {shape} removes {counts[0] / total:.0%} of the heads.")
+    if amount.is_uniform(rules) and counts:
+        kv_heads, group = uniform_shapes(hooked.layers, rules)[(total - counts[0]) // len(hooked.layers)]
+        if notice := bundled_notice(hooked, dict.fromkeys(hooked.layers, (kv_heads * group, kv_heads))):
+            session.announce(notice)
 
 
 def _specialists(hooked: HookedModel, seed: int) -> dict[str, list[str]]:

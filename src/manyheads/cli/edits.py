@@ -1,33 +1,45 @@
 """What the commands that write a checkpoint have in common."""
 
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
 from manyheads.cli.printing import print_json, print_table, print_text
+from manyheads.edit.lock import claimed
 from manyheads.files.atomic import check_output_folder
-from manyheads.report.profiles import profile_rows
+from manyheads.files.outputs import check_outputs
+from manyheads.report.profiles import profile_rows, sample_rows
 
 if TYPE_CHECKING:
     from manyheads.api.edited import Edited
 
 Output = Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder for the new checkpoint.")]
+Runtime = Annotated[
+    Literal["llama.cpp", "vllm"] | None, Option("--for", help="Keep to shapes that this runtime can load.")
+]
 
 
 def run_edit(
-    edit: Callable[..., "Edited"], sources: list[str], output: Path, *, overwrite: bool, json: bool
+    edit: "partial[Edited]", sources: list[str], output: Path, *, overwrite: bool, json: bool
 ) -> None:
     """Check the output, call `edit` with the folder for its unfinished work, save, and report."""
     check_output_folder(output, overwrite=overwrite, sources=[Path(source) for source in sources])
+    check_outputs([output], [edit.keywords.get("data")])
     target = output.resolve()
-    edited = edit(resume=target.with_name(f"{target.name}.unfinished"))
-    edited.save(output, overwrite=overwrite)
+    unfinished = target.with_name(f"{target.name}.unfinished")
+    with claimed(unfinished):
+        edited = edit(resume=unfinished)
+        edited.save(output, overwrite=overwrite)
     if json:
         print_json(edited.to_dict())
         return
-    print_table(("", "Before", "After"), profile_rows([vars(edited.before), vars(edited.after)]))
+    profiles = [vars(edited.before), vars(edited.after)]
+    print_table(("", "Before", "After"), profile_rows(profiles))
+    if samples := sample_rows(profiles):
+        print_text("")
+        print_table(("Prompt", "Before", "After"), samples, left=3)
     if edited.removed:
         print_text(f"\nRemoved: {' '.join(edited.removed)}")
     for role, heads in edited.removed_specialists.items():

@@ -1,36 +1,41 @@
 """Finished stages of a long edit, kept on disk so that an interrupted run can go on from them."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load, save
-from torch import Tensor, nn
+from torch import Tensor
 
 from manyheads.errors import ManyheadsError
 from manyheads.files.atomic import write_file
 from manyheads.files.config import read_config
 from manyheads.runtime.distributed import on_main
 
-JOURNAL_VERSION = 1
+JOURNAL_VERSION = 2
 _MANIFEST = "manyheads-resume.json"
-_SAMPLED_WEIGHTS = 1024  # of each tensor
 
 Tensors = dict[str, Tensor]
 
 
 class Journal:
-    """Without a folder it remembers nothing. What a run with other `inputs` left there is discarded."""
+    """Without a folder it remembers nothing. What a run with other inputs left there is discarded.
 
-    def __init__(self, folder: Path | None = None, inputs: Any = None) -> None:
+    `inputs` are digests by name, and `version_1_inputs` computes the one digest that version 1 would have held.
+    """
+
+    def __init__(
+        self,
+        folder: Path | None = None,
+        inputs: dict[str, str] | None = None,
+        version_1_inputs: Callable[[], str] = str,
+    ) -> None:
         self._folder = folder
-        digest = hashlib.sha256(json.dumps(inputs, sort_keys=True, default=str).encode()).hexdigest()
-        self._manifest = {"format_version": JOURNAL_VERSION, "inputs": digest}
-        self.resumed = folder is not None and on_main(lambda: self._open(folder))
+        self._inputs = inputs or {}
+        # What became of the unfinished work that was found, if there was any.
+        self.note = None if folder is None else on_main(lambda: self._open(folder, version_1_inputs))
 
     def read(self, stage: str) -> Tensors | None:
         folder = self._folder
@@ -47,40 +52,53 @@ class Journal:
             self.write(stage, tensors)
         return tensors
 
-    def _open(self, folder: Path) -> bool:
-        if (folder / _MANIFEST).exists():
-            manifest = read_config(folder / _MANIFEST)
-            if manifest == self._manifest:
-                return True
-            if manifest.get("format_version") != JOURNAL_VERSION:
+    def _open(self, folder: Path, version_1_inputs: Callable[[], str]) -> str | None:
+        if not (folder / _MANIFEST).exists():
+            if folder.exists() and (not folder.is_dir() or any(folder.glob("[!.]*"))):
                 raise ManyheadsError(
-                    f"{folder} holds unfinished work of format_version {manifest.get('format_version')!r}, and this "
-                    f"release reads {JOURNAL_VERSION}; upgrade manyheads, or delete the folder"
+                    f"{folder} holds something other than an unfinished edit; choose another folder"
                 )
-            discard_journal(folder)
-        elif folder.exists() and (
-            not folder.is_dir() or any(not each.name.startswith(".") for each in folder.iterdir())
-        ):
+            return None
+        manifest = read_config(folder / _MANIFEST)
+        version, inputs = manifest.get("format_version"), manifest.get("inputs")
+        if version not in (1, JOURNAL_VERSION):
             raise ManyheadsError(
-                f"{folder} holds something other than an unfinished edit; choose another folder"
+                f"{folder} holds unfinished work of format_version {version!r}, and this release reads up to "
+                f"{JOURNAL_VERSION}; upgrade manyheads, or delete the folder"
             )
-        return False
+        if inputs == self._inputs:
+            return "Resumed an interrupted run."
+        if version == 1 and inputs == version_1_inputs():
+            self._migrate(folder)
+            return (
+                "Resumed an interrupted run of an earlier release, which did not record the model's config, dtype "
+                "or tokenizer. If you have changed one of them since, run the command again."
+            )
+        discard_journal(folder)
+        changed = ["its inputs"]
+        if isinstance(inputs, dict):
+            changed = [name for name, digest in self._inputs.items() if inputs.get(name) != digest]
+        return f"The unfinished work of an earlier run was discarded, because of a change in: {', '.join(changed)}."
+
+    def _migrate(self, folder: Path) -> None:
+        """Every stage of version 1 still serves. Only Adam's moments go, since they were not preconditioned."""
+        for path in folder.glob("*.safetensors"):
+            tensors = _read(path) or {}
+            kept = {name: tensor for name, tensor in tensors.items() if not name.startswith("adam.")}
+            if len(kept) < len(tensors):
+                write_file(path, save(kept))
+        self._write_manifest(folder)
 
     def _write(self, folder: Path, stage: str, tensors: Tensors) -> None:
         if not (folder / _MANIFEST).exists():
-            write_file(folder / _MANIFEST, json.dumps(self._manifest))
+            self._write_manifest(folder)
         packed = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
         write_file(folder / f"{stage}.safetensors", save(packed))
 
-
-def fingerprint(model: nn.Module) -> str:
-    """Tells one checkpoint from another of the same name. It copies values and sums none, so it is the same on
-    any device and number of threads."""
-    digest = hashlib.sha256()
-    for _, parameter in sorted(model.named_parameters()):
-        sample = parameter.detach().flatten()[:: parameter.numel() // _SAMPLED_WEIGHTS + 1]
-        digest.update(sample.float().cpu().numpy().tobytes())
-    return digest.hexdigest()
+    def _write_manifest(self, folder: Path) -> None:
+        write_file(
+            folder / _MANIFEST, json.dumps({"format_version": JOURNAL_VERSION, "inputs": self._inputs})
+        )
 
 
 def _read(path: Path) -> Tensors | None:

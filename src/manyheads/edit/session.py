@@ -1,25 +1,33 @@
 """What every edit does around its own work: read the text, keep a journal, measure before and after."""
 
+import json
+import sys
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from manyheads.data.corpus import Corpus, DataOptions, read_corpus, window_length
+from manyheads.data.probes.recall import Purpose
 from manyheads.edit.calibration.batches import calibrate
+from manyheads.edit.digest import input_digests, version_1_digest
 from manyheads.edit.fit.fitter import Fitter, choose_precision, ends_by_distilling, require_room
-from manyheads.edit.journal import Journal, fingerprint
+from manyheads.edit.journal import Journal
 from manyheads.edit.settings import Effort, FitSettings
 from manyheads.edit.working_copy import WorkingCopy
 from manyheads.errors import ManyheadsError
-from manyheads.evaluation.profile import Profile, profile
+from manyheads.evaluation.abilities.exam import FULL_EXAM_TOKENS, Exam, prepare_exam
+from manyheads.evaluation.abilities.scores import Scores, ability_notes, ability_warnings, take_exam
+from manyheads.evaluation.profile import Profile, collapse_warnings, profile
 from manyheads.evaluation.quality import Quality, held_out_tokens, measure_quality, record_passes
 from manyheads.evaluation.task import Task
+from manyheads.files.outputs import check_outputs
+from manyheads.launch import is_main_process
 from manyheads.models.hooks.replay import Replay
 from manyheads.models.kinds import LANGUAGE_MODELS, Kind
 from manyheads.models.model import HookedModel
-from manyheads.runtime.distributed import world_size
 from manyheads.units import parse_count
 
 DEFAULT_TOKENS = 16384
@@ -40,7 +48,33 @@ class EditSession:
     notes: list[str] = field(default_factory=list)
     corpus: Corpus = field(default_factory=lambda: Corpus([], [], 0))
     reference: list[Replay] = field(default_factory=list)  # the intact model on the held-out text
+    long_context: int | None = None  # that abilities are examined at, if the verb sets one
     _recorded: dict[str, Any] = field(default_factory=dict)
+    _exam: Exam | None = None
+    _scores_before: Scores | None = None
+    _scores_after: Scores | None = None
+
+    def __post_init__(self) -> None:
+        for hooked in self._models():
+            self.notes += hooked.notes
+        check_outputs([self.resume], self.input_paths())
+
+    def input_paths(self) -> list[Path]:
+        """The models' folders and the data's files, which no output may replace."""
+        data = self.data_options.data
+        files = [
+            Path(item)
+            for item in (data if isinstance(data, list | tuple) else [data])
+            if isinstance(item, PathLike)
+        ]
+        folders = [Path(hooked.name) for hooked in self._models() if Path(hooked.name).is_dir()]
+        return [path.resolve() for path in folders + files]
+
+    def announce(self, note: str) -> None:
+        """A note that the user should also see now, before the long work."""
+        self.notes.append(note)
+        if is_main_process() and sys.stderr is not None:
+            print(f"note: {note}", file=sys.stderr)
 
     def read_text(
         self, *, required: bool, tokens: int = DEFAULT_TOKENS, context: int = DEFAULT_CONTEXT
@@ -61,6 +95,7 @@ class EditSession:
             self.corpus = read_corpus(
                 hooked, self.data_options, tokens=tokens, context=context, held_out=held_out
             )
+            self.notes += self.corpus.notes
             if not self.corpus.held_out:
                 self.notes.append(
                     "The data is too short to keep any out of the fitting, so quality was not measured."
@@ -71,36 +106,56 @@ class EditSession:
             self.corpus = Corpus([], prose.examples, prose.context)
         return self.corpus
 
-    def measure_before(self) -> Profile:
+    def measure_before(self, long_context: int | None = None) -> Profile:
         """Record the intact model on the held-out text, and measure the model as it starts."""
-        intact = Task(self.teacher or self.working.hooked)
+        hooked = self.working.hooked
+        intact = Task(self.teacher or hooked)
         if self.corpus.held_out:
             self.reference = record_passes(intact, intact.with_targets(self.corpus.held_out, self.seed))
-        return self._profile(Task(self.working.hooked) if self.teacher else None)
+        self.long_context = long_context
+        self._exam = self.prepare_exam("scoring")
+        self._scores_before = take_exam(hooked, self._exam)
+        if not self.teacher:
+            self.notes += ability_notes(self._scores_before)
+        return profile(hooked, self._quality(Task(hooked) if self.teacher else None), self._scores_before)
+
+    def prepare_exam(self, purpose: Purpose) -> Exam | None:
+        """Items that test a causal model's abilities, in the held-out text. A smaller `--tokens` gives fewer."""
+        if not self.corpus.held_out:
+            return None
+        return prepare_exam(
+            self.working.hooked,
+            self.corpus.held_out,
+            tokens=min(self._tokens(), FULL_EXAM_TOKENS if self.teacher else sys.maxsize),
+            context=self.corpus.context,
+            seed=self.seed,
+            long_context=self.long_context,
+            purpose=purpose,
+        )
 
     def open_journal(self, settings: Any, sampled_tokens: int = 0) -> Journal:
         """`settings` is a dataclass with the method's own settings, which are also recorded with the edit."""
-        self._recorded = {"fit_settings": asdict(settings)}
-        # A later release must come to the same list, or it would discard this one's unfinished work.
-        inputs = [
-            self.command,
-            self.request,
-            world_size(),
-            self.corpus.context,
-            sampled_tokens,
-            [fingerprint(hooked.model) for hooked in (self.working.hooked, self.teacher) if hooked],
-            [[example.ids, example.type_ids, example.decoder_ids] for example in self.corpus.examples],
-        ]
-        journal = Journal(None if self.resume is None else Path(self.resume), inputs)
-        if journal.resumed:
-            self.notes.append("Resumed an interrupted run.")
+        self._recorded = {"fit_settings": json.loads(json.dumps(asdict(settings)))}
+        if self.resume is None:
+            return Journal()
+        # A later release must come to the same digests, or it would discard this one's unfinished work.
+        every_setting = [self.command, self.request, self._recorded, sampled_tokens]
+        journal = Journal(
+            Path(self.resume),
+            input_digests(every_setting, self._models(), self.corpus),
+            partial(
+                version_1_digest, self.command, self.request, self._models(), self.corpus, sampled_tokens
+            ),
+        )
+        if journal.note:
+            self.notes.append(journal.note)
         return journal
 
     def calibrate(self, settings: FitSettings) -> Fitter:
         """Open the journal, and make the batches that a fit runs on."""
         hooked, corpus = self.working.hooked, self.corpus
         if not corpus.examples:
-            sampled_tokens = parse_count(self.data_options.tokens or DEFAULT_TOKENS, "--tokens")
+            sampled_tokens = self._tokens()
         else:
             # Gradient steps on the user's text alone would forget every other kind.
             sampled_tokens = corpus.tokens if settings.effort == Effort.FULL else 0
@@ -116,17 +171,28 @@ class EditSession:
         return Fitter(Task(hooked), calibration, self.seed, settings, journal, fast)
 
     def measure_after(self) -> Profile:
+        hooked = self.working.hooked
         self.working.round_to_stored()
-        return self._profile(Task(self.working.hooked))
+        self._scores_after = take_exam(hooked, self._exam)
+        return profile(hooked, self._quality(Task(hooked)), self._scores_after, self._scores_before)
+
+    def warnings(self, before: Profile, after: Profile) -> list[str]:
+        return collapse_warnings(before, after) + ability_warnings(self._scores_before, self._scores_after)
 
     def finish(self, outcome: dict[str, Any]) -> tuple[Any, str]:
         """The edited model, with this edit and its `outcome` in its record, and the name of its format."""
         request = dict(self.request)
         if self.corpus.examples:
-            request |= {"tokens": self.corpus.tokens, "context": self.corpus.context}
+            request["tokens"] = self.corpus.tokens
+            request.setdefault("context", self.corpus.context)
         entry = {"command": self.command, "manyheads": version("manyheads"), "settings": request}
         return self.working.finish(entry | self._recorded | outcome)
 
-    def _profile(self, task: Task | None) -> Profile:
-        quality = measure_quality(task, self.reference) if self.reference else Quality()
-        return profile(self.working.hooked, quality)
+    def _quality(self, task: Task | None) -> Quality:
+        return measure_quality(task, self.reference) if self.reference else Quality()
+
+    def _models(self) -> list[HookedModel]:
+        return [hooked for hooked in (self.working.hooked, self.teacher) if hooked]
+
+    def _tokens(self) -> int:
+        return parse_count(self.data_options.tokens or DEFAULT_TOKENS, "--tokens")

@@ -19,17 +19,23 @@ class FitSettings:
     effort: Effort = Effort.FULL
     tolerable_noise: float = 0.005  # the divergence that multiplying in bfloat16 may cause
     statistics_tokens: int = 6144  # that heads are chosen or grouped on
+    most_confidence: float = 0.8  # the statistics treat a causal model as never surer than this
     classifier_factor: int = 3  # more of those, and more layer steps, with one prediction an example
 
     # The calibration text.
     check_share: float = 0.1  # is never fitted on, and decides whether a stage is kept
     most_check_tokens: int = 2048
-    repeat_share: float = 0.2  # repeats random runs, since ordinary text hardly uses induction heads
-    grouped_repeat_share: float = 1 / 3  # the same under GQA, which has fewer keys to spare for copying
-    continued_share: float = 0.5  # of the model's own text goes on from the user's
-    wrapped_share: float = 0.45  # of the rest is hard-wrapped
-    start_share: float = 0.08  # is in very short windows with varied first tokens
+    # The next three are what a causal model's calibration gains, as shares of its prose.
+    fact_share: float = 0.45  # short texts of its own that recall facts
+    recall_share: float = 0.4  # long documents with needles and passages to quote
+    repeat_share: float = 0.12  # random runs said twice, since prose hardly uses induction heads
+    tokens_a_needle: int = 64
+    own_share: float = 0.75  # the model's own prose, as a share of the user's
+    continued_share: float = 0.25  # of the model's own prose goes on from the user's
+    wrapped_share: float = 0.3  # of the rest is hard-wrapped
+    start_share: float = 0.04  # is in very short windows with varied first tokens
     long_share: float = 0.3  # of the windows are joined into long ones
+    causal_long_share: float = 0.15  # the same where the recall documents are long already
     most_joined_windows: int = 4
     most_joined_tokens: int = 1024
     jump_reach: int = 4  # how far a jump in the positions takes a joined window, in its own lengths
@@ -38,13 +44,16 @@ class FitSettings:
     layer_steps: int = 45
     layer_rates: tuple[float, ...] = (0.003,)
     merge_step_factor: int = 4  # merged heads must find new patterns, which takes more steps
-    rope_step_factor: int = 2  # and more still where the closed form cannot mix a key's frequencies
+    whitened_merge_step_factor: float = 1.5  # the same for a causal model, whose steps are whitened
+    layer_whitened_gain: float = 8.0  # how much larger a whitened step may be
     merge_rates: tuple[float, ...] = (0.008, 0.002)
     layer_momentum: float = 0.6  # the usual 0.9 overshoots in so few steps
     most_layer_passes: int = 4  # over the text; more would learn it by heart
 
     # Distilling the whole model.
     distil_passes: int = 2  # over the text
+    distil_whitened_gain: float = 4.0
+    needle_weight: float = 3.0  # of a needle's answer, against any other token
     attention_rate: float = 0.002
     all_weights_rate: float = 0.0005
     large_divergence: float = 0.2  # below this the steps shrink, or their noise would outweigh their gain

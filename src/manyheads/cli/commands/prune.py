@@ -7,7 +7,7 @@ from typer import Option
 
 import manyheads
 from manyheads.cli import options
-from manyheads.cli.edits import Output, run_edit
+from manyheads.cli.edits import Output, Runtime, run_edit
 
 _AMOUNT = "How much (give one)"
 
@@ -44,6 +44,7 @@ def command(
         Literal["none", "quick", "full"],
         Option(help="Slice only, repair in closed form, or add gradient steps."),
     ] = "full",
+    for_runtime: Runtime = None,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
     **shared: Any,
@@ -53,6 +54,8 @@ def command(
     An interrupted run resumes when the same command is given again.
     """
     named = None if remove_heads is None else ",".join(remove_heads)
-    edit = partial(manyheads.prune, model, uniform=uniform, method=method, fit=fit, **shared)
+    edit = partial(
+        manyheads.prune, model, uniform=uniform, method=method, fit=fit, for_runtime=for_runtime, **shared
+    )
     edit = partial(edit, remove=remove, keep=keep, remove_heads=named, max_drop=max_drop)
     run_edit(edit, [model], output, overwrite=overwrite, json=json)

@@ -7,7 +7,7 @@ from typer import Option
 
 import manyheads
 from manyheads.cli import options
-from manyheads.cli.edits import Output, run_edit
+from manyheads.cli.edits import Output, Runtime, run_edit
 
 
 @options.with_shared_flags()
@@ -26,6 +26,7 @@ def command(
     fit: Annotated[
         Literal["none", "quick", "full"] | None, Option(help="As in prune; full, or none after mean.")
     ] = None,
+    for_runtime: Runtime = None,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
     **shared: Any,
@@ -34,5 +35,14 @@ def command(
 
     An interrupted run resumes when the same command is given again.
     """
-    edit = partial(manyheads.share, model, kv_heads=kv_heads, cache=cache, method=method, fit=fit, **shared)
+    edit = partial(
+        manyheads.share,
+        model,
+        kv_heads=kv_heads,
+        cache=cache,
+        method=method,
+        fit=fit,
+        for_runtime=for_runtime,
+        **shared,
+    )
     run_edit(edit, [model], output, overwrite=overwrite, json=json)

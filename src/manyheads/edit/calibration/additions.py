@@ -1,9 +1,12 @@
 """Examples made from the text, to show a fit what ordinary windows leave out."""
 
+import math
 import random
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import chain
 
+from manyheads.data.probes.recall import recall_documents
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.edit.settings import FitSettings
 from manyheads.models.batch import Example
@@ -12,6 +15,11 @@ from manyheads.models.weights.rotary import has_rope
 
 _START_LENGTH = 3
 _START_CANDIDATES = 50_000
+
+
+@dataclass(frozen=True)
+class RecallExample(Example):
+    answers: Sequence[int] = ()  # the positions that predict a needle's value
 
 
 def joined_length(hooked: HookedModel, context: int, settings: FitSettings) -> int:
@@ -32,20 +40,56 @@ def lengthened(
     length = joined_length(hooked, context, settings)
     before, after = map(len, tokenizing.default_specials)
     shuffled = rng.sample(examples, len(examples))
-    count = round(settings.long_share * len(examples))
-    runs: list[list[int]] = []
+    count = round((settings.causal_long_share if hooked.causal else settings.long_share) * len(examples))
+    runs: list[list[Sequence[int]]] = []
     for example in shuffled[:count]:
         ids = example.ids[before : len(example) - after]
-        if not runs or before + len(runs[-1]) + len(ids) + after > length:
+        if not runs or before + sum(map(len, runs[-1])) + len(ids) + after > length:
             runs.append([])
-        runs[-1] += ids
-    long = [Example(tokenizing.with_default_specials(run)) for run in runs]
+        runs[-1].append(ids)
+    if hooked.causal:
+        # All first halves come before all second halves, so that what a text refers back to lies far away.
+        runs = [[ids[: len(ids) // 2] for ids in run] + [ids[len(ids) // 2 :] for ids in run] for run in runs]
+    long = [Example(tokenizing.with_default_specials(list(chain(*run)))) for run in runs]
+    return shuffled[count:] + _with_jumps(hooked, long, settings.jump_reach * length, rng)
+
+
+def recall_examples(
+    tokenizing: Tokenizing,
+    filler: Sequence[Example],
+    tokens: int,
+    context: int,
+    settings: FitSettings,
+    seed: int,
+) -> list[Example]:
+    """Long documents that ask at their end for needles and passages from all depths."""
+    length = joined_length(tokenizing.hooked, context, settings)
+    documents = recall_documents(
+        tokenizing,
+        filler,
+        math.ceil(tokens / length),
+        length,
+        purpose="fitting",
+        seed=seed,
+        needles=max(1, length // settings.tokens_a_needle),
+        least_filler=length // 4,
+    )
+    examples = [
+        RecallExample(
+            document.ids, answers=[at - 1 for needle in document.needles for at in needle.positions]
+        )
+        for document in documents
+    ]
+    return _with_jumps(tokenizing.hooked, examples, settings.jump_reach * length, random.Random(seed))
+
+
+def _with_jumps(
+    hooked: HookedModel, examples: Sequence[Example], reach: int, rng: random.Random
+) -> list[Example]:
     # To a model with learned positions, a jump is nonsense that it has never seen.
-    if has_rope(hooked):
-        long = [
-            _with_jump(example, min(hooked.context, settings.jump_reach * length), rng) for example in long
-        ]
-    return shuffled[count:] + long
+    if not has_rope(hooked):
+        return list(examples)
+    return [_with_jump(example, min(hooked.context, reach), rng) for example in examples]
 
 
 def _with_jump(example: Example, reach: int, rng: random.Random) -> Example:

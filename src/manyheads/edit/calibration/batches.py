@@ -3,9 +3,10 @@
 import math
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -14,11 +15,11 @@ from manyheads.data.corpus import Corpus, DataOptions, read_corpus
 from manyheads.data.probes.repeats import repeating_windows
 from manyheads.data.sampling import spread_evenly
 from manyheads.data.tokenizing import Tokenizing
-from manyheads.edit.calibration.additions import lengthened, varied_starts
-from manyheads.edit.calibration.own_text import own_text
+from manyheads.edit.calibration.additions import lengthened, recall_examples, varied_starts
+from manyheads.edit.calibration.own_text import own_lists, own_remarks, own_text
 from manyheads.edit.calibration.splices import spliced
-from manyheads.edit.journal import Journal, Tensors
-from manyheads.edit.settings import FitSettings
+from manyheads.edit.journal import Journal
+from manyheads.edit.settings import Effort, FitSettings
 from manyheads.evaluation.task import Task
 from manyheads.models.batch import Batch, Example
 from manyheads.models.kinds import Kind
@@ -94,41 +95,29 @@ def calibrate(
     hooked = task.hooked
     generator = torch.Generator().manual_seed(seed)
     tokenizing = Tokenizing(hooked)
-    kinds = [list(texts)]
+    rng = random.Random(seed)
+    # Each kind of example gives its share to the checking batches. Only prose is joined into long windows.
+    prose, others = [list(texts)], []
     if hooked.kind == Kind.CAUSAL:
-        if sampled_tokens:
-
-            def write() -> Tensors:
-                with fast():
-                    return {
-                        "ids": torch.tensor(
-                            own_text(tokenizing, texts, sampled_tokens, context, seed, settings)
-                        )
-                    }
-
-            kinds.append([Example(row) for row in journal.remember("samples", write)["ids"].tolist()])
-        prose = [example for examples in kinds for example in examples]
-        grouped = any(layer.kv_heads < len(layer.head_ids) for layer in hooked.layers)
-        probes = settings.grouped_repeat_share if grouped else settings.repeat_share
-        count = math.ceil(sum(map(len, prose)) / context * probes / (1 - probes))
-        kinds.append(repeating_windows(tokenizing, prose, count, context, generator))
+        with fast():
+            prose, others = _causal_kinds(tokenizing, corpus, sampled_tokens, seed, settings, journal)
     elif hooked.kind in (Kind.CLASSIFIER, Kind.MULTI_LABEL) and not hooked.has_decoder:
         # The built-in prose brings the words and punctuation that a small sample happens to lack.
-        prose = read_corpus(hooked, DataOptions(), tokens=sum(map(len, texts)), context=context).examples
-        kinds.append(spliced(texts, context, seed))
-        kinds.append([example for example in prose if example not in corpus.held_out])
+        built_in = read_corpus(hooked, DataOptions(), tokens=corpus.tokens, context=context).examples
+        others = [
+            spliced(texts, context, seed),
+            [example for example in built_in if example not in corpus.held_out],
+        ]
 
-    tokens = sum(len(example) for examples in kinds for example in examples)
+    tokens = sum(len(example) for examples in prose + others for example in examples)
     share = min(settings.check_share, settings.most_check_tokens / tokens)
     fitting, checking = [], []
-    rng = random.Random(seed)
-    for examples in kinds:
-        sizes = [len(example) for example in examples]
-        aside = set(spread_evenly(sizes, round(share * sum(sizes)))) if len(examples) > 1 else set()
-        checking += [examples[index] for index in sorted(aside)]
-        rest = [example for index, example in enumerate(examples) if index not in aside]
-        windowed = hooked.kind in (Kind.CAUSAL, Kind.MASKED)
-        fitting += lengthened(tokenizing, rest, context, settings, rng) if windowed else rest
+    for index, examples in enumerate(prose + others):
+        rest, aside = _set_aside(examples, share)
+        if index < len(prose) and hooked.kind in (Kind.CAUSAL, Kind.MASKED):
+            rest = lengthened(tokenizing, rest, context, settings, rng)
+        fitting += rest
+        checking += aside
 
     step_tokens = max(BATCH_TOKENS, world_size() * context)  # a window for each process
 
@@ -144,3 +133,55 @@ def calibrate(
     return Calibration(
         shuffled(batched(fitting) + starts), shuffled(batched(checking or fitting)), context, starts
     )
+
+
+def _causal_kinds(
+    tokenizing: Tokenizing,
+    corpus: Corpus,
+    sampled_tokens: int,
+    seed: int,
+    settings: FitSettings,
+    journal: Journal,
+) -> tuple[list[list[Example]], list[list[Example]]]:
+    """The kinds of prose that a causal model is fitted on, and the kinds that exercise one ability each."""
+    context = corpus.context
+
+    def written(stage: str, write: Callable[[], list[list[int]]]) -> list[Example]:
+        rows = journal.remember(stage, lambda: {"ids": torch.tensor(write())})["ids"]
+        return [Example(row) for row in rows.tolist()]
+
+    prose, others = [list(corpus.examples)], []
+    if sampled_tokens:
+        if corpus.examples:
+            sampled_tokens = round(settings.own_share * sampled_tokens)
+        write = partial(own_text, tokenizing, corpus.examples, sampled_tokens, context, seed, settings)
+        prose.append(written("samples", write))
+    tokens = sum(len(example) for examples in prose for example in examples)
+    if settings.effort == Effort.FULL:
+        for stage, own in (("lists", own_lists), ("remarks", own_remarks)):
+            fact_tokens = round(settings.fact_share * tokens / 2)
+            others.append(written(stage, partial(own, tokenizing, fact_tokens, context, seed)))
+
+    # The filler leaves the prose, since reading it twice would take time and teach little.
+    filler = []
+    for index, examples in enumerate(prose):
+        prose[index], aside = _set_aside(examples, settings.recall_share / 2)
+        filler += aside
+    texts = [example for examples in prose for example in examples]
+    random.Random(seed).shuffle(filler)
+    others.append(
+        recall_examples(
+            tokenizing, filler or texts, round(settings.recall_share * tokens), context, settings, seed
+        )
+    )
+    repeats = math.ceil(settings.repeat_share * tokens / context)
+    others.append(repeating_windows(tokenizing, texts, repeats, context, torch.Generator().manual_seed(seed)))
+    return prose, others
+
+
+def _set_aside(examples: Sequence[Example], share: float) -> tuple[list[Example], list[Example]]:
+    """The examples that remain, and an evenly spread share of them. The only one remains."""
+    sizes = [len(example) for example in examples]
+    aside = set(spread_evenly(sizes, round(share * sum(sizes)))) if len(examples) > 1 else set()
+    rest = [example for index, example in enumerate(examples) if index not in aside]
+    return rest, [examples[index] for index in sorted(aside)]

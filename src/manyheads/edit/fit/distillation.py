@@ -6,14 +6,17 @@ from time import monotonic
 import torch
 from torch import nn
 
+from manyheads.edit.calibration.additions import RecallExample
 from manyheads.edit.calibration.batches import Split
 from manyheads.edit.fit.optimizer import RelativeAdam, restore, snapshot
+from manyheads.edit.fit.whitening import WHITENING_BATCHES, model_whiteners
 from manyheads.edit.journal import Journal
 from manyheads.edit.settings import FitSettings
 from manyheads.evaluation.quality import recorded_outputs
 from manyheads.evaluation.task import Task
+from manyheads.models.batch import Batch
 from manyheads.models.hooks.replay import Replay
-from manyheads.models.kinds import LANGUAGE_MODELS
+from manyheads.models.kinds import LANGUAGE_MODELS, Kind
 from manyheads.progress import track
 from manyheads.runtime.distributed import all_gather, all_sum
 
@@ -45,20 +48,52 @@ def distil(
             expected = recorded_outputs(replay)
             with torch.enable_grad():
                 outputs = task.outputs(replay.batch)
-            outputs.backward(task.distribution.divergence_gradient(expected, outputs.detach()))
+            rows, answers = _needle_answers(replay.batch)
+            if rows:
+                # The right answer gets half of the probability, since a small teacher misses many itself.
+                expected[rows, answers] = expected[rows, answers].logaddexp(expected[rows].logsumexp(-1))
+            gradient = task.distribution.divergence_gradient(expected, outputs.detach())
+            gradient[rows] *= settings.needle_weight
+            outputs.backward(gradient)
 
     before = max(0.0, check())
     start = snapshot(parameters)
+    whiteners = {}
+    if task.hooked.kind == Kind.CAUSAL:
+        batches = [replay.batch for replay in teacher.fitting[:WHITENING_BATCHES] if replay]
+        whiteners = model_whiteners(task.hooked, batches)
     growth = 1.0
     if task.hooked.kind in LANGUAGE_MODELS:
         growth = min(2, max(1, before / settings.huge_divergence))
         rate *= growth * min(1, before / settings.large_divergence) ** 1.5
-    steps = steps or round(growth * settings.distil_passes * len(teacher.fitting))
-    learn(RelativeAdam(parameters, rate, steps, clipped=True), backward, "Distilling", journal, stage)
+    # Whitened steps go further, so their number need not grow.
+    passes = settings.distil_passes * (1 if whiteners else growth)
+    steps = steps or round(passes * len(teacher.fitting))
+    optimizer = RelativeAdam(
+        parameters,
+        rate,
+        steps,
+        clipped=True,
+        whiteners=whiteners,
+        whitened_gain=settings.distil_whitened_gain,
+    )
+    learn(optimizer, backward, "Distilling", journal, stage)
     helped = check() < before
     if not helped:
         restore(parameters, start)
     return helped
+
+
+def _needle_answers(batch: Batch) -> tuple[list[int], list[int]]:
+    """The rows of the batch's outputs that answer a needle, and the right token for each."""
+    rows, answers = [], []
+    first_row = 0
+    for example in batch.examples:
+        if isinstance(example, RecallExample):
+            rows += [first_row + position for position in example.answers]
+            answers += [example.ids[position + 1] for position in example.answers]
+        first_row += len(example) - 1  # a causal model predicts at every position but the last
+    return rows, answers
 
 
 def learn(

@@ -12,6 +12,7 @@ from manyheads.edit.journal import Journal
 from manyheads.edit.settings import Effort, FitSettings
 from manyheads.evaluation.task import Task
 from manyheads.models.batch import Batch, Example
+from manyheads.models.kinds import Kind
 from manyheads.models.model import BATCH_TOKENS, HookedModel
 from manyheads.models.weights.rotary import has_rope
 from manyheads.models.weights.views import all_attention_parameters
@@ -56,15 +57,21 @@ class Fitter:
                 distil(self.task, parameters, teacher, None, rate, settings, self.journal, f"{stage}-whole")
 
     def _schedule(self, merging: bool) -> Schedule:
-        settings = self.settings
+        hooked, settings = self.task.hooked, self.settings
         steps = settings.layer_steps * (1 if self.task.per_token else settings.classifier_factor)
-        if merging:
-            steps *= settings.merge_step_factor * (
-                settings.rope_step_factor if has_rope(self.task.hooked) else 1
-            )
+        rates = settings.layer_rates
+        gain = None
+        if merging and hooked.kind == Kind.CAUSAL:
+            steps = round(steps * settings.whitened_merge_step_factor)
+            rates = settings.merge_rates
+            gain = settings.layer_whitened_gain
+        elif merging:
+            steps *= settings.merge_step_factor
+            rates = settings.merge_rates
+        elif hooked.kind == Kind.CAUSAL and ends_by_distilling(hooked, settings):
+            rates = ()  # after pruning, the closed form and the distillation do the work
         steps = min(steps, settings.most_layer_passes * len(self.calibration.fitting))
-        rates = settings.merge_rates if merging else settings.layer_rates
-        return Schedule(steps, rates, settings.layer_momentum, self.seed)
+        return Schedule(steps, rates, settings.layer_momentum, gain, self.seed)
 
 
 def choose_precision(

@@ -15,6 +15,7 @@ from torch import Tensor
 from manyheads.edit.calibration.batches import Calibration, Split
 from manyheads.edit.fit.optimizer import RelativeAdam, restore, snapshot
 from manyheads.edit.fit.ridge import Regression, correction
+from manyheads.edit.fit.whitening import WHITENING_BATCHES, layer_whiteners
 from manyheads.edit.journal import Journal, Tensors
 from manyheads.models.hooks.attention_call import AttentionCall, catching
 from manyheads.models.hooks.replay import Replay, blocks_of
@@ -38,6 +39,7 @@ class Schedule:
     steps: int
     rates: tuple[float, ...]  # each is tried in turn, until one helps
     momentum: float
+    whitened_gain: float | None  # None takes plain steps
     seed: int
 
 
@@ -101,8 +103,20 @@ def descend(layer: Layer, samples: Samples, schedule: Schedule) -> None:
     start = snapshot(parameters)
     generator = torch.Generator().manual_seed(schedule.seed + layer.index)
     order = torch.randperm(len(samples.fitting), generator=generator).tolist()
+    whiteners = {}
+    if schedule.whitened_gain:
+        whiteners = layer_whiteners(
+            layer, (sample[0] for sample in samples.fitting[:WHITENING_BATCHES] if sample)
+        )
     for rate in schedule.rates:
-        optimizer = RelativeAdam(parameters, rate, schedule.steps, momentum=schedule.momentum)
+        optimizer = RelativeAdam(
+            parameters,
+            rate,
+            schedule.steps,
+            momentum=schedule.momentum,
+            whiteners=whiteners,
+            whitened_gain=schedule.whitened_gain or 1,
+        )
         with optimizer.learning(), torch.enable_grad():
             for step in range(schedule.steps):
                 if sample := samples.fitting[order[step % len(order)]]:
@@ -111,8 +125,6 @@ def descend(layer: Layer, samples: Samples, schedule: Schedule) -> None:
         if check() < before:
             break
         restore(parameters, start)
-    for call, _ in (*samples.held(), *samples.checking):
-        call.repeat()
 
 
 # A layer's weights after the edit and before any fitting; None leaves its shape as it is.
@@ -142,7 +154,10 @@ def fit_layerwise(
         refit_output(layer, samples)
         if schedule and edited and layer.head_ids:
             descend(layer, samples, schedule)
-            refit_output(layer, samples)
+            if not schedule.whitened_gain:  # whitened steps leave a second refit little to gain
+                for call, _ in (*samples.held(), *samples.checking):
+                    call.repeat()
+                refit_output(layer, samples)
         return snapshot(attention_parameters(layer))
 
     for block in track(blocks_of(hooked), "Fitting layers"):

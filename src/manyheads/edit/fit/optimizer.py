@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from manyheads.edit.fit.whitening import Whiteners
 from manyheads.edit.journal import Tensors
 from manyheads.runtime.distributed import sum_gradients
 
@@ -23,15 +24,25 @@ class RelativeAdam:
         *,
         momentum: float = 0.9,
         clipped: bool = False,
+        whiteners: Whiteners | None = None,
+        whitened_gain: float = 1.0,
     ) -> None:
+        """A weight that has a whitener takes its steps in whitened inputs, at `whitened_gain` times the rate."""
         self.parameters = [parameter for parameter in parameters if parameter.numel()]
         self.steps = steps
         self.step = 0
         self._clipped = clipped
+        self._whiteners = [(whiteners or {}).get(parameter) for parameter in self.parameters]
         # Half precision would round most steps away, so they add up in a float32 copy.
         self._exact = [each if each.itemsize > 2 else each.detach().float() for each in self.parameters]
-        self._rates = [rate * max(each.square().mean().sqrt().item(), _SMALLEST_SIZE) for each in self._exact]
-        groups = [{"params": [exact]} for exact in self._exact]
+        # What Adam moves: the weight itself, or one whitened step from zero.
+        self._moved = []
+        self._rates = []
+        for exact, whitener in zip(self._exact, self._whiteners, strict=True):
+            size = max(exact.square().mean().sqrt().item(), _SMALLEST_SIZE)
+            self._moved.append(exact.new_zeros(exact.shape) if whitener else exact)
+            self._rates.append(rate * size * (whitened_gain if whitener else 1))
+        groups = [{"params": [moved]} for moved in self._moved]
         self._adam = torch.optim.Adam(groups, betas=(momentum, 0.95), eps=1e-12, fused=True)
 
     @contextmanager
@@ -51,14 +62,22 @@ class RelativeAdam:
             if parameter.grad is not None:
                 exact.grad = parameter.grad.float().nan_to_num_(0, 0, 0)
                 parameter.grad = None
+        for exact, moved, whitener in zip(self._exact, self._moved, self._whiteners, strict=True):
+            if whitener and exact.grad is not None:
+                moved.grad = whitener(exact.grad)
+                exact.grad = None
         if self._clipped:
-            nn.utils.clip_grad_norm_(self._exact, 1.0)
+            nn.utils.clip_grad_norm_(self._moved, 1.0)
         progress = (self.step + 0.5) / self.steps
         schedule = min(1, progress / _WARM_UP, (1 - progress) / _COOL_DOWN)
         for group, rate in zip(self._adam.param_groups, self._rates, strict=True):
             group["lr"] = rate * schedule
         self._adam.step()
         self._adam.zero_grad()
+        for exact, moved, whitener in zip(self._exact, self._moved, self._whiteners, strict=True):
+            if whitener:
+                exact.detach().add_(whitener(moved))
+                moved.zero_()
         self._round()
         self.step += 1
 

@@ -1,5 +1,6 @@
 """Second moments of what each layer's heads give, and of how much the model minds a change there."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -11,13 +12,16 @@ from manyheads.analysis.gradients import head_gradients
 from manyheads.evaluation.task import Task
 from manyheads.models.batch import Batch
 from manyheads.models.hooks.keys_values import keeping_projections, keys_and_values
+from manyheads.models.kinds import Kind
 from manyheads.models.layers import Layer
 from manyheads.models.model import require_finite
 from manyheads.runtime.distributed import all_sum, sharded_batches
 from manyheads.runtime.memory import return_freed_memory
 
 
-def output_moments(task: Task, batches: Sequence[Batch], seed: int) -> dict[str, Tensor]:
+def output_moments(
+    task: Task, batches: Sequence[Batch], seed: int, most_confidence: float
+) -> dict[str, Tensor]:
     """A Kronecker-factored curvature for each layer `L`. Adding `z D` to what its heads pass to `W_O` costs about
     `trace(Dᵀ L.outputs D L.gradients) / 2` nats a prediction.
 
@@ -29,7 +33,9 @@ def output_moments(task: Task, batches: Sequence[Batch], seed: int) -> dict[str,
     gradients = dict(outputs)
     predictions = 0
     for batch, generator in sharded_batches(batches, seed, "Measuring heads"):
-        found, count = head_gradients(task, batch, partial(_sampled_gradient, task, generator))
+        found, count = head_gradients(
+            task, batch, partial(_sampled_gradient, task, generator, most_confidence)
+        )
         predictions += count
         for layer, (z, gradient) in found.items():
             real = batch.queries(layer)[1]
@@ -46,7 +52,7 @@ def output_moments(task: Task, batches: Sequence[Batch], seed: int) -> dict[str,
 
 
 def key_value_moments(
-    task: Task, layers: Sequence[Layer], batches: Sequence[Batch], seed: int
+    task: Task, layers: Sequence[Layer], batches: Sequence[Batch], seed: int, most_confidence: float
 ) -> dict[str, Tensor]:
     """For each layer `L`: `L.keys` and `L.values` as `L.outputs` above, and `L.keys.gradients` and
     `L.values.gradients` as [kv_heads, d_head, d_head]."""
@@ -58,7 +64,7 @@ def key_value_moments(
         with torch.enable_grad(), keeping_projections(layers) as kept:
             outputs = task.outputs(batch)
         predictions += len(outputs)
-        seeded = _sampled_gradient(task, generator, outputs.detach())
+        seeded = _sampled_gradient(task, generator, most_confidence, outputs.detach())
         gradients = iter(
             torch.autograd.grad(outputs, [each for layer in layers for each in kept[layer]], seeded)
         )
@@ -80,8 +86,16 @@ def key_value_moments(
     }
 
 
-def _sampled_gradient(task: Task, generator: torch.Generator, outputs: Tensor) -> Tensor:
-    return task.distribution.sampled_gradient(outputs / task.distribution.temperature, generator)
+def _sampled_gradient(
+    task: Task, generator: torch.Generator, most_confidence: float, outputs: Tensor
+) -> Tensor:
+    outputs = outputs / task.distribution.temperature
+    if task.hooked.kind == Kind.CAUSAL:
+        # A sure prediction has no gradient, so the heads that quote or recall a fact would look free to remove.
+        top, tokens = outputs.max(-1, keepdim=True)
+        rest = outputs.scatter_(1, tokens, -torch.inf).logsumexp(-1, keepdim=True)
+        outputs.scatter_(1, tokens, top.minimum(rest + math.log(most_confidence / (1 - most_confidence))))
+    return task.distribution.sampled_gradient(outputs, generator)
 
 
 def _weighted_moments(rows: Float[Tensor, "tokens width"], grads: Float[Tensor, "tokens width"]) -> Tensor:

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
+from manyheads.checkpoints.runtimes import ShapeRules
+from manyheads.edit.shapes import cheapest_picks, equal_shapes, uniform_shapes
 from manyheads.errors import ManyheadsError
 from manyheads.heads import HeadId, parse_heads, require_known
 from manyheads.models.layers import Layer
@@ -64,12 +65,29 @@ class Amount:
             raise ManyheadsError("--remove-heads names every head of the model; keep at least one")
         return there, [head for head in self.heads or [] if head not in present]
 
-    def counts(self, layers: Sequence[Layer]) -> list[int]:
+    def is_uniform(self, rules: ShapeRules | None) -> bool:
+        return self.uniform or (rules is not None and rules.same_in_every_layer)
+
+    def counts(self, layers: Sequence[Layer], rules: ShapeRules | None) -> list[int]:
         """The numbers of heads that could go, in rising order: one, or for a budget all that are possible."""
         total = sum(len(layer.head_ids) for layer in layers)
         possible = list(range(1, total))
-        if self.uniform:
-            possible = sorted({total - heads * len(layers) for heads in uniform_shapes(layers)} - {0})
+        condition = ""
+        if self.is_uniform(rules):
+            possible = sorted({total - heads * len(layers) for heads in uniform_shapes(layers, rules)} - {0})
+            condition = " with --uniform"
+        elif rules:
+            counts = [
+                {kv_heads * group: (0.0, None) for kv_heads, group in equal_shapes(layer, rules)}
+                for layer in layers
+            ]
+            possible = sorted({total - kept for kept in cheapest_picks(counts)} - {0, total})
+        if rules:
+            condition = " in a shape that the runtime loads"
+        if not possible and rules:
+            raise ManyheadsError(
+                "the runtime loads this model with no fewer heads; leave out --for, or try share"
+            )
         if not possible:
             reason = (
                 "no smaller shape gives every layer the same heads" if self.uniform else "one head is left"
@@ -80,7 +98,6 @@ class Amount:
         if self.keep is not None:
             if total - self.keep not in possible:
                 nearest = sorted(possible, key=lambda count: abs(total - count - (self.keep or 0)))[:2]
-                condition = " with --uniform" if self.uniform else ""
                 raise ManyheadsError(
                     f"cannot keep {self.keep} of {total} heads{condition}; the nearest counts that work are "
                     + " and ".join(str(total - count) for count in sorted(nearest, reverse=True))
@@ -92,20 +109,3 @@ class Amount:
                 f"--remove {self.share:.4%} of {total} heads rounds to {wanted}; between 1 and {total - 1} can go"
             )
         return [min(possible, key=lambda count: abs(count - wanted))]
-
-
-def uniform_shapes(layers: Sequence[Layer]) -> dict[int, tuple[int, int]]:
-    """For each count of heads that every layer can be cut to in equal groups: the KV heads and a group's size."""
-    sizes = [sorted(map(len, groups_of(layer.kv_of_head)), reverse=True) for layer in layers]
-    # Later entries win, so each count keeps as many KV heads as it can.
-    return {
-        kv_heads * group: (kv_heads, group)
-        for kv_heads in range(1, min(map(len, sizes)) + 1)
-        for group in range(1, min(each[kv_heads - 1] for each in sizes) + 1)
-    }
-
-
-def groups_of(kv_of_head: Sequence[int]) -> list[list[int]]:
-    """The indices of the heads that read each KV head."""
-    indices = sorted(range(len(kv_of_head)), key=kv_of_head.__getitem__)
-    return [list(members) for _, members in groupby(indices, kv_of_head.__getitem__)]

@@ -1,13 +1,15 @@
 """Which heads to remove."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from functools import partial
 
 from manyheads.checkpoints.formats import shares_position_bias
+from manyheads.checkpoints.runtimes import ShapeRules
 from manyheads.edit.fit.fitter import Fitter
 from manyheads.edit.fit.statistics import output_moments
-from manyheads.edit.pruning.amount import groups_of, uniform_shapes
 from manyheads.edit.pruning.surgeon import Surgeon
+from manyheads.edit.shapes import cheapest_picks, equal_shapes, groups_of, uniform_shapes
 from manyheads.heads import HeadId
 from manyheads.models.layers import Layer
 from manyheads.models.weights.views import bias_of
@@ -16,20 +18,38 @@ from manyheads.models.weights.views import bias_of
 class Chooser:
     """Measures the intact model once, and then says which heads go for any count."""
 
-    def __init__(self, fitter: Fitter, *, repaired: bool, uniform: bool) -> None:
+    def __init__(
+        self, fitter: Fitter, *, repaired: bool, uniform: bool, rules: ShapeRules | None = None
+    ) -> None:
         self._hooked = fitter.task.hooked
         self._repaired = repaired
         with fitter.fast():
-            measure = partial(output_moments, fitter.task, fitter.statistics_batches(), fitter.seed)
+            measure = partial(
+                output_moments,
+                fitter.task,
+                fitter.statistics_batches(),
+                fitter.seed,
+                fitter.settings.most_confidence,
+            )
             self._moments = fitter.journal.remember("moments", measure)
-        self._order = None if uniform else removal_order(self._surgeons())
+        self._rules = rules
+        self._order = None if uniform or rules else removal_order(self._surgeons())
+        self._picks = None
+        if rules and not uniform:
+            surgeons = self._surgeons()
+            options = [equal_removals(layer, surgeons.get(layer), rules) for layer in self._hooked.layers]
+            self._picks = cheapest_picks(options)
 
     def heads(self, count: int) -> list[HeadId]:
         """Ask while the model is intact."""
         if self._order is not None:
             return self._order[:count]
+        if self._picks is not None:
+            return [head for heads in self._picks[count] for head in heads]
         layers = self._hooked.layers
-        kv_heads, group = uniform_shapes(layers)[(len(self._hooked.heads) - count) // len(layers)]
+        kv_heads, group = uniform_shapes(layers, self._rules)[
+            (len(self._hooked.heads) - count) // len(layers)
+        ]
         return uniform_removal(
             self._surgeons(), kv_heads, group, in_step=shares_position_bias(self._hooked.model)
         )
@@ -62,6 +82,30 @@ def removal_order(surgeons: Mapping[Layer, Surgeon]) -> list[HeadId]:
     return order
 
 
+def equal_removals(
+    layer: Layer, surgeon: Surgeon | None, rules: ShapeRules
+) -> dict[int, tuple[float, list[HeadId]]]:
+    """For each number of heads that can go and leave a shape that `rules` allow: the least cost, and those heads."""
+    if surgeon is None:  # the layer is empty already
+        return {0: (0.0, [])}
+    allowed = set(equal_shapes(layer, rules))
+    found: dict[int, tuple[float, list[HeadId]]] = {}
+    groups = groups_of(layer.kv_of_head)
+    while True:
+        # With this many KV heads, thin all groups to each size in turn.
+        thinner, thinned = deepcopy(surgeon), groups
+        for size in range(min(map(len, groups)), 0, -1) if groups else [0]:
+            thinned = _thinned([thinner], thinned, size)
+            count = len(thinner.removed)
+            if (len(groups), size) in allowed and (count not in found or thinner.spent < found[count][0]):
+                found[count] = thinner.spent, [layer.heads[index] for index in thinner.removed]
+        if not groups:
+            return found
+        smallest = [members for members in groups if len(members) == min(map(len, groups))]
+        gone = _remove_cheapest([surgeon], smallest)
+        groups = [members for members in groups if members != gone]
+
+
 def uniform_removal(
     surgeons: Mapping[Layer, Surgeon], kv_heads: int, group: int, *, in_step: bool
 ) -> list[HeadId]:
@@ -74,25 +118,26 @@ def uniform_removal(
         tied.setdefault(layer.stack if in_step and layer.stack != "cross" else layer.name, []).append(layer)
     removed = []
     for layers in tied.values():
-        indices = _thin([surgeons[layer] for layer in layers], layers[0].kv_of_head, kv_heads, group)
-        removed += [layer.heads[index] for layer in layers for index in indices]
+        tied_surgeons = [surgeons[layer] for layer in layers]
+        groups = groups_of(layers[0].kv_of_head)
+        while len(groups) > kv_heads:
+            too_small = [members for members in groups if len(members) < group]
+            groups.remove(_remove_cheapest(tied_surgeons, too_small or groups))
+        _thinned(tied_surgeons, groups, group)
+        removed += [layer.heads[index] for layer in layers for index in surgeons[layer].removed]
     return removed
 
 
-def _thin(surgeons: Sequence[Surgeon], kv_of_head: Sequence[int], kv_heads: int, group: int) -> list[int]:
-    removed: list[int] = []
-
-    def remove_cheapest(candidates: list[list[int]]) -> list[int]:
-        indices = min(candidates, key=lambda indices: sum(surgeon.cost(indices) for surgeon in surgeons))
-        for surgeon in surgeons:
-            surgeon.remove(indices)
-        removed.extend(indices)
-        return indices
-
-    groups = groups_of(kv_of_head)
-    while len(groups) > kv_heads:
-        groups.remove(remove_cheapest([members for members in groups if len(members) < group] or groups))
-    while spare := [[index] for members in groups if len(members) > group for index in members]:
-        gone = remove_cheapest(spare)
+def _thinned(surgeons: Sequence[Surgeon], groups: list[list[int]], size: int) -> list[list[int]]:
+    """Remove the cheapest heads until no group is larger than `size`."""
+    while spare := [[index] for members in groups if len(members) > size for index in members]:
+        gone = _remove_cheapest(surgeons, spare)
         groups = [[index for index in members if index not in gone] for members in groups]
-    return removed
+    return groups
+
+
+def _remove_cheapest(surgeons: Sequence[Surgeon], candidates: list[list[int]]) -> list[int]:
+    indices = min(candidates, key=lambda indices: sum(surgeon.cost(indices) for surgeon in surgeons))
+    for surgeon in surgeons:
+        surgeon.remove(indices)
+    return indices

@@ -1,22 +1,22 @@
 """Remove a number of heads, or as many as a budget allows."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
+from manyheads.checkpoints.runtimes import ShapeRules
+from manyheads.edit.budget import Budget
 from manyheads.edit.fit.fitter import Fitter
 from manyheads.edit.fit.layerwise import Plan
 from manyheads.edit.pruning.choosing import Chooser
-from manyheads.edit.session import EditSession
 from manyheads.edit.settings import Effort
+from manyheads.edit.shapes import groups_of, is_loadable
 from manyheads.errors import ManyheadsError
-from manyheads.evaluation.profile import Profile
-from manyheads.evaluation.quality import measure_quality
-from manyheads.evaluation.task import Task
 from manyheads.heads import HeadId
 from manyheads.models.layers import Layer
 from manyheads.models.weights.views import HeadWeights, read_weights, write_weights
 
 _FULL_TRIALS = 2
+_HOPELESS = 4  # a full fit does not mend a quick fit's drop of this many times the limit
 
 
 def without(heads: Collection[HeadId]) -> Plan:
@@ -27,34 +27,22 @@ def without(heads: Collection[HeadId]) -> Plan:
     return plan
 
 
-def drop_measure(session: EditSession, before: Profile) -> Callable[[], float]:
-    """How much worse the model now is: a rise in perplexity, or points of accuracy or agreement."""
-    if not session.reference:
+def require_loadable_without(heads: Collection[HeadId], layers: Sequence[Layer], rules: ShapeRules) -> None:
+    sizes = {}
+    for layer in layers:
+        kept = [
+            kv_head for head, kv_head in zip(layer.heads, layer.kv_of_head, strict=True) if head not in heads
+        ]
+        sizes[layer] = [len(members) for members in groups_of(kept)]
+    if not is_loadable(sizes, rules):
         raise ManyheadsError(
-            "--max-drop needs text to keep out of the fitting, and the data is too short; give more"
-        )
-    if before.agreement is None:
-        raise ManyheadsError(
-            f"--max-drop counts perplexity, accuracy or agreement, and a {session.working.hooked.kind} has none; "
-            "use --remove or --keep"
+            "the runtime cannot load the shape that these heads leave; let --remove or --keep choose the heads, "
+            "or leave out --for"
         )
 
-    def drop() -> float:
-        session.working.round_to_stored()
-        now = measure_quality(Task(session.working.hooked), session.reference, copying=False)
-        if before.perplexity and now.perplexity:
-            return now.perplexity / before.perplexity - 1
-        if before.accuracy is not None and now.accuracy is not None:
-            return before.accuracy - now.accuracy
-        return 1 - (now.agreement or 0)
 
-    return drop
-
-
-def prune_within(
-    budget: float, drop: Callable[[], float], counts: Sequence[int], chooser: Chooser, fitter: Fitter
-) -> None:
-    """Leave the model with the largest of `counts` removed that was found to keep `drop()` within the budget.
+def prune_within(budget: Budget, counts: Sequence[int], chooser: Chooser, fitter: Fitter) -> None:
+    """Leave the model with the largest of `counts` removed that was found to keep within the budget.
 
     It bisects with closed-form repair. A full fit costs far more, so it gets only a few tries beyond that.
     """
@@ -71,10 +59,11 @@ def prune_within(
         nonlocal best
         install(intact)
         fitter.fit(without(set(chooser.heads(counts[index]))), effort, f"{effort}-{counts[index]}")
-        drops[index] = drop()
-        if drops[index] <= budget:
+        kept = budget.is_kept()
+        drops[index] = budget.drop
+        if kept:
             best = [read_weights(layer) for layer in layers]
-        return drops[index] <= budget
+        return kept
 
     def bisect(good: int, bad: int, effort: Effort, trials: float = math.inf) -> int:
         while bad - good > 1 and trials > 0:
@@ -89,7 +78,8 @@ def prune_within(
     found = bisect(-1, len(counts), Effort.QUICK if fit == Effort.FULL else fit)
     if fit == Effort.FULL:
         hopeless = min(
-            (index for index in drops if index > found and drops[index] > 4 * budget), default=len(counts)
+            (index for index in drops if index > found and drops[index] > _HOPELESS * budget.limit),
+            default=len(counts),
         )
         further = bisect(found, hopeless, fit, _FULL_TRIALS)
         if further == found and found >= 0:

@@ -30,6 +30,8 @@ class Surgeon:
         moments, mean = outputs[:-1, :-1], outputs[-1, :-1]
         if bias and repaired:
             moments = moments - mean[:, None] * mean[None, :]
+        self.removed: list[int] = []
+        self.spent = 0.0  # what those removals cost together
         self._d_head = d_head
         self._repaired = repaired
         self._moments = moments
@@ -47,6 +49,8 @@ class Surgeon:
         return torch.linalg.solve(self._inverse[rows][:, rows], sensitivity).trace().item() / 2
 
     def remove(self, indices: Sequence[int]) -> None:
+        self.removed += indices
+        self.spent += self.cost(indices)
         if not self._repaired:
             return
         rows = self._rows(indices)

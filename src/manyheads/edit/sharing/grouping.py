@@ -7,6 +7,9 @@ from typing import TypeVar
 
 import networkx
 
+from manyheads.calculator.widths import divisors
+from manyheads.edit.shapes import cheapest_picks
+
 Group = tuple[int, ...]
 Cost = Callable[[Group], float]
 Key = TypeVar("Key", bound=Hashable)
@@ -66,6 +69,19 @@ def cheapest_groups(
         )
         found[key] = sorted([*(group for group in found[key] if group not in (a, b)), tuple(sorted(a + b))])
     return found
+
+
+def cheapest_equal_groups(
+    counts: Mapping[Key, int], total: int, costs: Mapping[Key, Cost]
+) -> dict[Key, list[Group]]:
+    """As `cheapest_groups`, but with equal groups within each layer, so that fewer than `total` may remain."""
+    layers = []
+    for key, count in counts.items():
+        price = _priced(costs[key])
+        options = {kept: equal_groups(count, kept, price) for kept in divisors(count)}
+        layers.append({kept: (sum(map(price, groups)), groups) for kept, groups in options.items()})
+    picks = cheapest_picks(layers)
+    return dict(zip(counts, picks[max(kept for kept in picks if kept <= total)], strict=True))
 
 
 def _priced(cost: Cost) -> Cost:

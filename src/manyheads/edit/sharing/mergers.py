@@ -7,45 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from manyheads.calculator.widths import divisors
 from manyheads.edit.fit.fitter import Fitter
 from manyheads.edit.fit.layerwise import Plan
 from manyheads.edit.fit.statistics import key_value_moments
 from manyheads.edit.sharing.grouping import Group
 from manyheads.edit.sharing.merging import Average, Merge, Subspace, plain_mean
-from manyheads.errors import ManyheadsError
 from manyheads.models.hooks.keys_values import has_key_norm, rotary_width
 from manyheads.models.layers import Layer
-from manyheads.models.model import HookedModel
 from manyheads.models.weights.views import HeadWeights, bias_of, read_weights
-
-
-def caching_layers(hooked: HookedModel) -> list[Layer]:
-    layers = [layer for layer in hooked.live_layers if layer.causal or layer.in_decoder]
-    if not layers:
-        raise ManyheadsError(f"{hooked.name} is an encoder, which keeps no cache to shrink; try prune")
-    return layers
-
-
-def require_divisor(layers: Sequence[Layer], kv_heads: int) -> None:
-    counts = sorted({layer.kv_heads for layer in layers})
-    possible = [count for count in divisors(counts[0]) if all(each % count == 0 for each in counts)]
-    if kv_heads not in possible:
-        advice = "; for layers of different counts --cache works, or prune with --uniform first"
-        raise ManyheadsError(
-            f"--kv-heads {kv_heads} does not divide the present {' and '.join(map(str, counts))} KV heads a "
-            f"layer; the counts that do are {', '.join(map(str, possible))}{advice if len(counts) > 1 else ''}"
-        )
-
-
-def kv_budget(layers: Sequence[Layer], share: float) -> int:
-    present = sum(layer.kv_heads for layer in layers)
-    total = int(share * present + 1e-9)
-    if total < len(layers):
-        raise ManyheadsError(
-            f"--cache {share:.1%} leaves less than one KV head a layer; the least is {len(layers) / present:.1%}"
-        )
-    return total
 
 
 @dataclass(frozen=True)
@@ -53,7 +22,7 @@ class Merger:
     """What one layer's statistics say about merging its KV heads."""
 
     keys: Subspace | Average
-    values: Subspace
+    values: Subspace | Average
     rotary: int
 
     def cost(self, group: Group) -> float:
@@ -74,7 +43,9 @@ class Merger:
             keys = values = plain_mean(1, weights.W_K.shape[-1])
             if len(group) > 1:
                 keys = self.keys.merge(group)
-                values = sized(self.values.merge(group), weights.W_V[list(group)], 0)
+                values = self.values.merge(group)
+                if isinstance(self.values, Subspace):
+                    values = sized(values, weights.W_V[list(group)], 0)
                 if isinstance(self.keys, Subspace):
                     keys = sized(keys, weights.W_K[list(group)], self.rotary)
             merges.append((keys, values))
@@ -83,7 +54,14 @@ class Merger:
 
 def mergers_for(fitter: Fitter, layers: Sequence[Layer]) -> dict[Layer, Merger]:
     with fitter.fast():
-        measure = partial(key_value_moments, fitter.task, layers, fitter.statistics_batches(), fitter.seed)
+        measure = partial(
+            key_value_moments,
+            fitter.task,
+            layers,
+            fitter.statistics_batches(),
+            fitter.seed,
+            fitter.settings.most_confidence,
+        )
         stored = fitter.journal.remember("moments", measure)
     mergers = {}
     for layer in layers:
@@ -96,9 +74,13 @@ def mergers_for(fitter: Fitter, layers: Sequence[Layer]) -> dict[Layer, Merger]:
         key_worth, value_worth = _worth(keys, key_metric), _worth(values, value_metric)
         key_metric = key_metric * (1 + value_worth / key_worth.clamp(min=1e-30))[:, None, None]
         rotary = rotary_width(fitter.task.hooked, layer)
+        # The mean value moves into the bias only if a head's weights sum to 1, which a learned sink prevents.
+        centred = bias_of(layer.out) is not None and not layer.traits.sinks
         mergers[layer] = Merger(
             Average(keys, key_metric) if has_key_norm(layer) else Subspace(keys, key_metric, rotary=rotary),
-            Subspace(values, value_metric, centred=bias_of(layer.out) is not None),
+            Average(values, value_metric)
+            if layer.traits.output_gate
+            else Subspace(values, value_metric, centred=centred),
             rotary,
         )
     return mergers

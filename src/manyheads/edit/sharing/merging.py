@@ -109,13 +109,17 @@ class Subspace:
 
 
 class Average:
-    """One weighted mean that every head reads as it is, for keys that pass a norm, which no map folds through."""
+    """One weighted mean that every head reads as it is, for keys that pass a norm or values that pass a gate.
+
+    No map can be folded through either.
+    """
 
     def __init__(
         self, moments: Float[Tensor, "padded padded"], metric: Float[Tensor, "kv_heads d_head d_head"]
     ) -> None:
         kv_heads, d_head, _ = metric.shape
         second = moments.double()[:-1, :-1].reshape(kv_heads, d_head, kv_heads, d_head)
+        self.mean = torch.zeros(kv_heads, d_head)
         self._products = torch.einsum("aibi->iab", second)
         self._weights = metric.double().diagonal(dim1=1, dim2=2).T + 1e-30
 

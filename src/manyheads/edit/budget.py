@@ -1,0 +1,64 @@
+"""`--max-drop`: whether the model, as it now stands, has lost no more than the user allows."""
+
+from manyheads.edit.session import EditSession
+from manyheads.errors import ManyheadsError
+from manyheads.evaluation.abilities.scores import Scores, ability_figures, collapsed, take_exam
+from manyheads.evaluation.profile import Profile
+from manyheads.evaluation.quality import measure_quality
+from manyheads.evaluation.task import Task
+
+
+class Budget:
+    """Make it while the model is intact. It examines on other items than the report, which it would flatter."""
+
+    def __init__(self, session: EditSession, before: Profile, limit: float) -> None:
+        if not session.reference:
+            raise ManyheadsError(
+                "--max-drop needs text to keep out of the fitting, and the data is too short; give more"
+            )
+        if before.agreement is None:
+            raise ManyheadsError(
+                f"--max-drop counts perplexity, accuracy or agreement, and a {session.working.hooked.kind} has "
+                "none; use --remove or --keep"
+            )
+        self.limit = limit
+        self.drop = 0.0  # as the last call of `is_kept` found it
+        self.collapsed: set[str] = set()  # the abilities that ever ruled out an edit
+        self._session = session
+        self._before = before
+        exam = session.prepare_exam("fitting")
+        self._exam = exam.brief() if exam else None
+        self._intact = take_exam(session.working.hooked, self._exam)
+
+    def is_kept(self) -> bool:
+        """The drop is a rise in perplexity, or points of accuracy or agreement. No ability may collapse."""
+        working = self._session.working
+        working.round_to_stored()
+        self.drop = self._quality_drop()
+        if self.drop > self.limit:
+            return False
+        scores = take_exam(working.hooked, self._exam)
+        if self._session.long_context:
+            self.drop = max(self.drop, _long_perplexity(scores) / _long_perplexity(self._intact) - 1)
+        lost = collapsed(self._intact, scores)
+        self.collapsed.update(lost)
+        return self.drop <= self.limit and not lost
+
+    def notes(self) -> list[str]:
+        if not self.collapsed:
+            return []
+        names = ", ".join(sorted(key.replace("_", " ") for key in self.collapsed))
+        return [f"A deeper cut was within --max-drop, and was passed over because of a collapse in: {names}."]
+
+    def _quality_drop(self) -> float:
+        before = self._before
+        now = measure_quality(Task(self._session.working.hooked), self._session.reference, copying=False)
+        if before.perplexity and now.perplexity:
+            return now.perplexity / before.perplexity - 1
+        if before.accuracy is not None and now.accuracy is not None:
+            return before.accuracy - now.accuracy
+        return 1 - (now.agreement or 0)
+
+
+def _long_perplexity(scores: Scores | None) -> float:
+    return ability_figures(scores, None).get("long_perplexity") or 1.0

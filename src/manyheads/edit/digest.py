@@ -1,0 +1,86 @@
+"""Digests of all that an edit's result depends on. Unfinished work is resumed only if every one is the same."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from manyheads.data.corpus import Corpus, built_in_prose
+from manyheads.models.model import HookedModel
+from manyheads.runtime.distributed import world_size
+
+# These say where a config came from, and not what the model computes.
+_PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version")
+_SAMPLED_WEIGHTS = 1024  # of each tensor, in version 1
+
+
+def input_digests(settings: Any, models: Sequence[HookedModel], corpus: Corpus) -> dict[str, str]:
+    """By the word that a note uses for each. `models` are the edited model and any teacher.
+
+    A Hub revision needs no entry, since it can only change the files that are digested here.
+    """
+    return {
+        "settings": _digest([settings, world_size()]),
+        "config": _digest([_without_provenance(hooked.config_fields()) for hooked in models]),
+        "weights": _digest([_weights(hooked) for hooked in models]),
+        "dtype": _digest([[hooked.model.dtype, hooked.stored_dtype] for hooked in models]),
+        "tokenizer": _digest([_tokenizer(hooked.tokenizer) for hooked in models]),
+        "text": _digest(
+            [
+                corpus.context,
+                *([_fields(each) for each in part] for part in (corpus.examples, corpus.held_out)),
+            ]
+        ),
+    }
+
+
+def version_1_digest(
+    command: str, request: dict[str, Any], models: Sequence[HookedModel], corpus: Corpus, sampled_tokens: int
+) -> str:
+    """The single digest that version 1 of the journal holds. It covers less, and must never change."""
+    samples = []
+    for hooked in models:
+        digest = hashlib.sha256()
+        for _, parameter in sorted(hooked.model.named_parameters()):
+            sample = parameter.detach().flatten()[:: parameter.numel() // _SAMPLED_WEIGHTS + 1]
+            digest.update(sample.float().cpu().numpy().tobytes())
+        samples.append(digest.hexdigest())
+    texts = [[example.ids, example.type_ids, example.decoder_ids] for example in corpus.examples]
+    return _digest([command, request, world_size(), corpus.context, sampled_tokens, samples, texts])
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def _fields(example: Any) -> dict[str, Any]:
+    """Only those that are set, so that a new optional field changes no digest."""
+    return {name: value for name, value in vars(example).items() if value is not None}
+
+
+def _without_provenance(fields: dict[Any, Any]) -> dict[str, Any]:
+    return {
+        str(name): _without_provenance(value) if isinstance(value, dict) else value
+        for name, value in fields.items()
+        if name not in _PROVENANCE
+    }
+
+
+def _weights(hooked: HookedModel) -> str:
+    """Every byte is read and nothing is summed, so it is the same on any device and number of threads."""
+    digest = hashlib.sha256()
+    for _, tensor in sorted(hooked.model.state_dict().items()):
+        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _tokenizer(tokenizer: Any) -> list[Any]:
+    """Its vocabulary and what it does with text, which stay the same when a library saves it in another form."""
+    prose = "".join(record.text for record in built_in_prose())
+    return [
+        tokenizer.get_vocab(),
+        sorted(tokenizer.all_special_ids),
+        tokenizer(prose, verbose=False)["input_ids"],
+    ]
