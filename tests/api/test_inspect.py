@@ -8,6 +8,7 @@ from transformers import BertTokenizer
 import manyheads
 from manyheads import ManyheadsError
 from manyheads.analysis.shown import prepare_texts
+from manyheads.data.corpus import DataOptions, read_corpus
 
 from support.explained import reading
 from support.tiny import FAMILIES, prose, tiny_folder, tiny_inputs, tiny_model, tiny_tokenizer
@@ -182,10 +183,23 @@ def test_python_misuse_is_explained(folder):
         manyheads.inspect(folder, tokens=64).with_role("magic")
 
 
+def bert_tokenizer():
+    words = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c"]
+    return BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+
+
+@pytest.mark.parametrize("auto", ["ForMaskedLM", "ForSequenceClassification"])
+def test_a_pair_typed_with_its_separator_in_the_data_has_two_segments(auto):
+    with reading(tiny_model("bert", auto), bert_tokenizer()) as tokenizing:
+        [example] = read_corpus(
+            tokenizing.hooked, DataOptions(["a b [SEP] c"]), tokens=64, context=32
+        ).examples
+    assert example.type_ids == bert_tokenizer()("a b", "c")["token_type_ids"]
+
+
 @pytest.mark.parametrize("text", ["a b [SEP] c", "[CLS] a b [SEP] c [SEP]"])
 def test_a_pair_typed_with_its_separator_is_the_tokenizers_own_pair(text):
-    words = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c"]
-    tokenizer = BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+    tokenizer = bert_tokenizer()
     with reading(tiny_model("bert"), tokenizer) as tokenizing:
         pair, single = prepare_texts(tokenizing, [text, "a b [SEP]"], None)
     expected = tokenizer("a b", "c")

@@ -230,7 +230,8 @@ def _windows(
                 continue
             ids = tokenizing.token_ids(_text(tokenizing, record, notes))
             for start in range(0, len(ids) - 1, room):
-                windows.append(Example(tokenizing.with_default_specials(ids[start : start + room])))
+                window = tokenizing.with_default_specials(ids[start : start + room])
+                windows.append(Example(window, tokenizing.segments(window)))
                 if not running or start + room <= len(ids):
                     whole_windows.append(windows[-1])
     # The short window at the end of a passage serves only where whole ones are too few.
@@ -274,7 +275,8 @@ def _example(tokenizing: Tokenizing, record: Record, context: int, notes: list[s
     if hooked.kind == Kind.SEQ2SEQ and record.target:
         targets = tokenizer(text_target=record.target, truncation=True, max_length=context)["input_ids"]
         return Example(ids, None, [hooked.decoder_start_id, *targets[:-1]], tokenizing.checked(targets))
-    return Example(ids, encoding.get("token_type_ids"), label=label)
+    typed_pair = None if record.pair else tokenizing.segments(ids)
+    return Example(ids, typed_pair or encoding.get("token_type_ids"), label=label)
 
 
 def _label(hooked: HookedModel, record: Record, notes: list[str]) -> int | None:
