@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -77,18 +76,6 @@ def with_shared_flags(*, without: str | None = None) -> Callable[[Command], Comm
             for name, (annotation, default) in _PASSED_ON.items()
             if name != without
         ]
-        inner = command
-
-        @wraps(inner)
-        def command(**given: Any) -> None:  # type: ignore[no-redef]
-            inner(
-                **{
-                    name: value
-                    for name, value in given.items()
-                    if value or name not in ("encoding", "revision")
-                }
-            )
-
         command.__signature__ = inspect.Signature([*own, *shared])
         command.__annotations__ = {each.name: each.annotation for each in (*own, *shared)}
         return command
