@@ -68,6 +68,7 @@ def greater_than(count: int, seed: int = 0) -> list[dict]:
 
 
 TASKS = {"ioi": ioi, "greater-than": greater_than}
+PUBLISHED_HEADS = {"ioi": IOI_HEADS, "greater-than": GREATER_THAN_HEADS}
 
 if __name__ == "__main__":
     for row in TASKS[sys.argv[1]](int(sys.argv[2])):

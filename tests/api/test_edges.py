@@ -106,3 +106,12 @@ def test_a_block_that_does_more_than_its_family_declares_is_refused():
 def test_edges_need_a_corruption_that_matters(corrupt, cause):
     with pytest.raises(ManyheadsError, match=cause):
         trace(tiny_model("gpt2"), [ROWS[0] | {"corrupt": corrupt}], edges=True)
+
+
+def test_a_patch_of_the_users_holds_in_a_trace_and_is_never_passed_over():
+    model = tiny_model("gpt2")
+    with manyheads.patch(model, {"L1H1": 0}):
+        silenced = trace(model, ROWS[:1])["L1H1"]
+        with pytest.raises(ManyheadsError, match="inside mask, patch or capture"):
+            trace(model, edges=True)
+    assert (silenced.direct_effect, silenced.patch_effect) == (0, 0)

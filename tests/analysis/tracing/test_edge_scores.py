@@ -4,8 +4,10 @@ import pytest
 import torch
 
 import manyheads
-from manyheads.analysis.tracing.circuit import strongest
-from manyheads.analysis.tracing.edges import GRADIENT_STEPS, Graph, PairedRuns, Subgraph
+from manyheads.analysis.tracing.circuit import score_edges
+from manyheads.analysis.tracing.edges import GRADIENT_STEPS, Graph, Subgraph
+from manyheads.analysis.tracing.refining import refined_strengths
+from manyheads.analysis.tracing.runs import PairedRuns, Runs
 from manyheads.analysis.tracing.task import PromptBatch
 from manyheads.data.prompts import tokenize_prompts
 from manyheads.files.prompts import read_prompts
@@ -78,7 +80,7 @@ def test_a_circuits_run_and_scores_equal_the_slow_ones():
         subgraph = Subgraph(graph, edges)
 
         value, _, changes = slow_run(hooked, graph, task, edges, 1.0)
-        assert subgraph.run(runs).item() == pytest.approx(value.item(), abs=1e-5)
+        assert runs.metric(subgraph.run(runs)).item() == pytest.approx(value.item(), abs=1e-5)
         expected = torch.zeros(edges.shape)
         for step in range(GRADIENT_STEPS):
             with torch.enable_grad():
@@ -87,7 +89,7 @@ def test_a_circuits_run_and_scores_equal_the_slow_ones():
             expected[list(streams)] += (
                 torch.stack(gradients).flatten(1) @ changes.flatten(1).T / GRADIENT_STEPS
             )
-        torch.testing.assert_close(subgraph.score(runs), expected * edges, atol=1e-5, rtol=1e-3)
+        torch.testing.assert_close(subgraph.score(runs) * edges, expected * edges, atol=1e-5, rtol=1e-3)
         assert (expected * edges).abs().max() > 1e-2
 
 
@@ -99,6 +101,19 @@ def test_gpt2s_shape_has_the_published_number_of_edges_and_any_size_is_connected
     assert graph.all_edges.sum() == 32_491
     scores = torch.randn(graph.all_edges.shape, generator=torch.Generator().manual_seed(0))
     for size in (0, 1, 30, 1000):
-        kept = strongest(graph, graph.all_edges, scores, size)
+        kept = graph.strongest(scores.abs(), size)
         assert torch.equal(graph.connected(kept), kept)
         assert kept.sum() == size if size > 1 else kept.sum() <= size
+
+
+def test_refining_brings_the_circuit_nearer_to_the_model_than_one_scoring():
+    with reading(tiny_model("llama")) as tokenizing:
+        graph = Graph(Decoder(tokenizing.hooked, "a test"))
+        runs = Runs(graph.decoder, tokenize_prompts(tokenizing, read_prompts([ROW]))[0], None, 1)
+        strengths = score_edges(graph, runs).abs()
+        expected = graph.decoder.logits(runs[0].clean_final_stream[runs[0].reads]).softmax(-1)
+        errors = []
+        for tried in (strengths, refined_strengths(graph, strengths, 20, runs, seed=0)):
+            found = graph.decoder.logits(Subgraph(graph, graph.strongest(tried, 20)).run(runs[0]))
+            errors.append((found.softmax(-1) - expected).abs().sum())
+    assert errors[1] < 0.95 * errors[0]

@@ -5,18 +5,23 @@ logits. An edge that is left out carries its source's output from the corrupted 
 run's stream, plus the changes of the sources that it keeps, and all inputs of a sublayer take one matrix product.
 """
 
+from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from manyheads.analysis.tracing.task import PromptBatch, node_names
+from manyheads.analysis.tracing.runs import PairedRuns
+from manyheads.analysis.tracing.task import node_names
 from manyheads.errors import ManyheadsError
-from manyheads.models.hooks.graph import Decoder, take
+from manyheads.models.hooks.graph import Decoder
 from manyheads.models.weights.views import HeadWeights, read_weights
 
 Edges = Bool[Tensor, "targets sources"]
+# From the final stream where the metric reads it, to numbers whose sum is differentiated.
+Objective = Callable[[Tensor], Tensor]
 
 # The gradient is averaged over this many points between the corrupted and the clean embeddings.
 GRADIENT_STEPS = 5
@@ -49,6 +54,9 @@ class Graph:
         self.targets.append(("logits", None))
         reach.append(len(self.sources))
         self.all_edges = torch.arange(len(self.sources)) < torch.tensor(reach)[:, None]
+        # Scoring holds a vector for each source, four for each target, and the MLPs' activations.
+        vectors = len(self.sources) + 4 * len(self.targets) + 32 * len(decoder.blocks)
+        self.bytes_per_token = 4 * decoder.hooked.d_model * vectors
         # The node of each target but the logits.
         source_of = {name: index for index, name in enumerate(self.sources)}
         self.node_of_target = torch.tensor([source_of[name] for name, _ in self.targets[:-1]])
@@ -65,28 +73,39 @@ class Graph:
                 return edges
             edges = remaining
 
+    def strongest(self, strengths: Float[Tensor, "targets sources"], size: int) -> Edges:
+        """The `size` strongest edges that are connected, or as near below that as can be."""
+        order = (
+            strengths.masked_fill(~self.all_edges, -torch.inf).flatten().argsort(descending=True, stable=True)
+        )
+        rank = torch.empty_like(order)
+        rank[order] = torch.arange(len(order))
+
+        def connected_among(count: int) -> Edges:
+            return self.connected(self.all_edges & (rank.view_as(strengths) < count))
+
+        # The fewest of the strongest edges that leave enough connected ones.
+        count = bisect_left(
+            range(int(self.all_edges.sum())), size, key=lambda count: int(connected_among(count).sum())
+        )
+        kept = connected_among(count)
+        # The last of those may have connected several at once.
+        for index in reversed(order[kept.flatten()[order]].tolist()):
+            if kept.sum() <= size:
+                return kept
+            without = kept.clone()
+            without.view(-1)[index] = False
+            without = self.connected(without)
+            if without.sum() >= size:
+                kept = without
+        return kept if kept.sum() <= size else connected_among(count - 1)
+
     def _add(self, block: int, nodes: list[str], inputs: tuple[str | None, ...]) -> None:
         sources = range(len(self.sources), len(self.sources) + len(nodes))
         targets = range(len(self.targets), len(self.targets) + len(nodes) * len(inputs))
         self.sublayers.append(_Sublayer(block, inputs == (None,), sources, targets))
         self.sources += nodes
         self.targets += [(node, name) for name in inputs for node in nodes]
-
-
-class PairedRuns:
-    """A batch's clean and corrupted runs, kept from the first position at which they differ."""
-
-    def __init__(self, decoder: Decoder, task: PromptBatch) -> None:
-        self.task = task
-        positions, self.reads = task.window([prompt.shared_prefix for prompt in task.prompts])
-        counterparts = take(task.alignment(decoder.blocks[0].layer), positions)
-        clean, self.clean_values = decoder.record(task.run)
-        corrupt, self.corrupt_values = decoder.record(task.corrupted().run)
-        self.contexts = [context and context.at(positions) for context in clean.contexts]
-        self.corrupt = [activations.at(counterparts) for activations in corrupt.activations]
-        self.corrupt_final_stream = take(corrupt.final_stream, counterparts)
-        clean_embedding = take(clean.activations[0].stream, positions)
-        self.embedding_change = clean_embedding.float() - self.corrupt[0].stream.float()
 
 
 @dataclass(frozen=True)
@@ -105,7 +124,7 @@ class Subgraph:
 
     def __init__(self, graph: Graph, edges: Edges) -> None:
         self._decoder = graph.decoder
-        self._shape = edges.shape
+        self._all_edges = graph.all_edges
         self._sources = [0]
         self._targets: list[int] = []
         self._steps: list[_Step] = []
@@ -129,12 +148,16 @@ class Subgraph:
             self._sources += [sublayer.sources[node] for node in nodes]
             self._targets += targets
         self._targets.append(len(graph.targets) - 1)
+        self.switch_to(edges)
+
+    def switch_to(self, edges: Edges) -> None:
+        """Run with these edges from now on. They may join only the nodes that it was made with."""
         self._gates = edges[self._targets][:, self._sources].to(self._decoder.hooked.device, torch.float32)
 
-    def run(self, runs: PairedRuns) -> Float[Tensor, " prompts"]:
-        """The metric."""
+    def run(self, runs: PairedRuns) -> Float[Tensor, "reads d_model"]:
+        """The final stream, where the metric reads it."""
         changes = self._new_buffer(len(self._sources), runs)
-        return self._metric(runs, self._forward(runs, 1.0, changes, None))
+        return self._forward(runs, 1.0, changes, None)[runs.reads]
 
     def score(self, runs: PairedRuns) -> Float[Tensor, "targets sources"]:
         """Each edge's score, summed over the prompts: its source's change times the mean gradient at its target."""
@@ -142,13 +165,23 @@ class Subgraph:
         gradients = self._new_buffer(len(self._targets), runs)
         total = torch.zeros_like(gradients)
         for step in range(GRADIENT_STEPS):
-            self._fill_gradients(runs, (step + 0.5) / GRADIENT_STEPS, changes, gradients)
+            self._fill_gradients(runs, runs.metric, (step + 0.5) / GRADIENT_STEPS, changes, gradients)
             total += gradients
         self._forward(runs, 1.0, changes, None)
-        products = total.flatten(1) @ changes.flatten(1).T * self._gates / GRADIENT_STEPS
-        scores = torch.zeros(self._shape)
-        scores[torch.tensor(self._targets)[:, None], torch.tensor(self._sources)] = products.cpu()
-        return scores
+        return self._products(total, changes) / GRADIENT_STEPS
+
+    def gate_gradients(self, runs: PairedRuns, objective: Objective) -> Float[Tensor, "targets sources"]:
+        """The objective's gradient at a gate on each edge, which is 1 on those that are on and 0 on the others."""
+        changes = self._new_buffer(len(self._sources), runs)
+        gradients = self._new_buffer(len(self._targets), runs)
+        self._fill_gradients(runs, objective, 1.0, changes, gradients)
+        return self._products(gradients, changes)
+
+    def _products(self, gradients: Tensor, changes: Tensor) -> Tensor:
+        products = torch.zeros(self._all_edges.shape)
+        present = torch.tensor(self._targets)[:, None], torch.tensor(self._sources)
+        products[present] = (gradients.flatten(1) @ changes.flatten(1).T).cpu()
+        return products * self._all_edges
 
     def _forward(
         self, runs: PairedRuns, clean_share: float, changes: Tensor, tape: list[tuple[Tensor, Tensor]] | None
@@ -170,16 +203,16 @@ class Subgraph:
         return self._received(slice(-1, None), changes)[0] + runs.corrupt_final_stream
 
     def _fill_gradients(
-        self, runs: PairedRuns, clean_share: float, changes: Tensor, gradients: Tensor
+        self, runs: PairedRuns, objective: Objective, clean_share: float, changes: Tensor, gradients: Tensor
     ) -> None:
-        """The metric's gradient at every target.
+        """The objective's gradient at every target.
 
         Autograd runs within each step, and this loop between them, where it would copy every earlier output.
         """
         tape: list[tuple[Tensor, Tensor]] = []
         final_stream = self._forward(runs, clean_share, changes, tape).requires_grad_()
         with torch.enable_grad():
-            total = self._metric(runs, final_stream).sum()
+            total = objective(final_stream[runs.reads]).sum()
         if not total.requires_grad:
             raise ManyheadsError(
                 "edges are scored by the metric's gradient; compute it from the logits in torch"
@@ -201,9 +234,6 @@ class Subgraph:
             return block.mlp(inputs).float() - corrupt.mlp_output
         z = block.separate_heads(inputs.unflatten(0, (3, -1)), step.weights, context.of_heads(step.heads))
         return block.head_changes(z, step.heads, step.weights, corrupt)
-
-    def _metric(self, runs: PairedRuns, final_stream: Tensor) -> Tensor:
-        return runs.task.metric(self._decoder.logits(final_stream[runs.reads], runs.task.columns))
 
     @staticmethod
     def _new_buffer(count: int, runs: PairedRuns) -> Tensor:

@@ -13,8 +13,6 @@ from manyheads.analysis.tracing.task import Metric, PromptBatch, group_prompts, 
 from manyheads.data.prompts import TokenizedPrompt
 from manyheads.errors import ManyheadsError
 from manyheads.heads import HeadId
-from manyheads.models.batch import Batch
-from manyheads.models.layers import Layer
 from manyheads.models.model import HookedModel
 from manyheads.models.weights.views import require_weights
 from manyheads.progress import track
@@ -84,13 +82,6 @@ def trace_effects(
             "or add a `corrupt` field for patch effects"
         )
     return effects
-
-
-def direct_effects(
-    hooked: HookedModel, batch: Batch, prompts: Sequence[TokenizedPrompt]
-) -> tuple[Tensor, dict[Layer, Tensor]]:
-    values, effects = attribute(PromptBatch(hooked, prompts))
-    return values, {layer: effects[layer][:, : len(layer.head_ids)] for layer in effects if layer.head_ids}
 
 
 def _add_direct_effects(

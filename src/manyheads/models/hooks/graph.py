@@ -20,7 +20,7 @@ from manyheads.models.batch import Example
 from manyheads.models.bundled import modeling_manyheads as bundled
 from manyheads.models.hooks.attention import Scoring
 from manyheads.models.hooks.residual import has_mlp, recording_mlps
-from manyheads.models.hooks.sites import recording
+from manyheads.models.hooks.sites import is_hooked, recording
 from manyheads.models.kinds import Kind
 from manyheads.models.layers import Layer, text_config
 from manyheads.models.model import HookedModel
@@ -205,6 +205,10 @@ class Decoder:
             raise ManyheadsError(f"{needs} (pre-norm), and {hooked.name} has its norms elsewhere")
         if not has_unembedding(hooked) or any(layer.device != hooked.device for layer in hooked.layers):
             raise ManyheadsError(f"{job} needs the whole of {hooked.name} on one device, with plain weights")
+        if any(map(is_hooked, hooked.layers)):
+            raise ManyheadsError(
+                f"{job} runs each head by itself, and so cannot work inside mask, patch or capture"
+            )
         self.hooked = hooked
         self.blocks = [Block(layer) for layer in hooked.layers]
         self._final_norm = Streams(hooked).end(False).norm

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from manyheads.models.layers import Layer
@@ -28,7 +29,7 @@ def watching_residual(layers: Sequence[Layer], look: Callable[[Layer, Tensor], N
 
 @contextmanager
 def watching_output_scale(layers: Sequence[Layer], look: Callable[[Layer, Tensor], None]) -> Iterator[None]:
-    """Where a norm follows the attention, show `look` the factor, [batch, query], by which it scales each token."""
+    """Where a norm or a constant scales the attention's output, show `look` the factor for each token."""
 
     def hook(layer: Layer, _: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
         size_before = arguments[0].detach().float().norm(dim=-1).clamp(min=1e-30)
@@ -39,6 +40,8 @@ def watching_output_scale(layers: Sequence[Layer], look: Callable[[Layer, Tensor
             if layer.spec is not None and layer.spec.out_norm:
                 norm = layer.block.get_submodule(layer.spec.out_norm)
                 hooks.enter_context(norm.register_forward_hook(partial(hook, layer)))
+            elif layer.residual_scale != 1:
+                look(layer, torch.tensor(layer.residual_scale))
         yield
 
 

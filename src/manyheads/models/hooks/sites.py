@@ -118,6 +118,11 @@ def add_module_hook(model: nn.Module, hook: ModuleHook) -> Iterator[None]:
         yield
 
 
+def is_hooked(layer: Layer) -> bool:
+    """Whether any of the layer's sites has a hook now."""
+    return layer.attention in _routes or bool(layer.out._forward_pre_hooks)
+
+
 def _hook_layer(
     layer: Layer, site: Site, hook: Hook, heads: Sequence[int] | None
 ) -> AbstractContextManager[Any]:
@@ -130,7 +135,13 @@ def _hook_layer(
 
     if site == "z":
         return layer.out.register_forward_pre_hook(before_projection)
-    return _routed(layer.attention, site_hook)
+    return _routed_layer(layer, site_hook)
+
+
+@contextmanager
+def _routed_layer(layer: Layer, hook: _SiteHook) -> Iterator[None]:
+    with layer.through_interface(), _routed(layer.attention, hook):
+        yield
 
 
 @contextmanager
