@@ -1,8 +1,9 @@
-"""Cut a chat model's cache to a third, and chat with the result in plain transformers.
+"""Halve a chat model's cache, and chat with the result in plain transformers.
 
-    python examples/smaller_cache.py chats.jsonl
+    python examples/smaller_cache.py [chats.jsonl]
 
-Each line of the file is {"messages": [{"role": ..., "content": ...}, ...]}.
+The file holds text like that which the model will read, such as one {"messages": [...]} on each line. Without a
+file, the model writes its own calibration text.
 """
 
 import sys
@@ -14,13 +15,14 @@ import manyheads
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-small = manyheads.share(MODEL, kv_heads=1, data=Path(sys.argv[1]), resume="chat-mqa.unfinished")
-small.save("chat-mqa", overwrite=True)
+data = Path(sys.argv[1]) if len(sys.argv) > 1 else None
+small = manyheads.window(MODEL, cache="50%", data=data, resume="chat-windowed.unfinished")
+small.save("chat-windowed", overwrite=True)
 for title, profile in (("Before", small.before), ("After", small.after)):
     print(f"{title}: {profile.cache_bytes_per_token:,} bytes a token, perplexity {profile.perplexity:.2f}")
 
-# From here on manyheads is not needed: the folder holds a stock Llama.
-chat = pipeline("text-generation", "chat-mqa", dtype="float32")
+# From here on manyheads is not needed. The folder holds the code for the small cache, which transformers must trust.
+chat = pipeline("text-generation", "chat-windowed", dtype="float32", trust_remote_code=True)
 for question in ("What is the capital of France?", "Give me two tips for sleeping better."):
     [answer] = chat([{"role": "user", "content": question}], max_new_tokens=60, do_sample=False)
     print(f"\n> {question}\n{answer['generated_text'][-1]['content']}")

@@ -1,0 +1,82 @@
+"""The figures of docs/windows.md: `python -m benchmarks.windows CASE [--folder DIR] [--speed]`.
+
+MANYHEADS_TEST_DATA names the folder of corpora and judges. `--folder` keeps the checkpoint, or uses one that is
+already there. Other flags go to `manyheads window`.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks.apart import run_edit
+from benchmarks.judging import CORPORA, print_rows
+
+CASES = {
+    "smollm2-50": ("HuggingFaceTB/SmolLM2-135M-Instruct", "50%", 2048),
+    "smollm2-33": ("HuggingFaceTB/SmolLM2-135M-Instruct", "33%", 2048),
+    "smollm2-1.7b-25": ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "25%", 2048),
+    "gpt2-33": ("openai-community/gpt2", "33%", 1024),
+}
+DECODED = 32
+
+
+def judged(model: str | Path, context: int) -> dict[str, float]:
+    """Scores from stock transformers alone, on a novel and on needles that the edit never saw."""
+    judge = CORPORA.parent / "tools/abilities.py"
+    command = [sys.executable, judge, model, "--windows=8", f"--context={context}", "--trust-remote-code"]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+@torch.no_grad()
+def print_speed(models: dict[str, Any], context: int, batch: int) -> None:
+    """The models decode in turns, so that the machine's drift hits all alike."""
+    prompt = torch.randint(1000, (1, context - DECODED), generator=torch.Generator().manual_seed(0))
+    caches = {}
+    for title, model in models.items():
+        caches[title] = model(prompt, use_cache=True, logits_to_keep=1).past_key_values
+        caches[title].batch_repeat_interleave(batch)
+    seconds: dict[str, list[float]] = {title: [] for title in models}
+    for _ in range(DECODED):
+        for title, model in models.items():
+            start = time.perf_counter()
+            model(prompt[:, :1].expand(batch, 1), past_key_values=caches[title])
+            seconds[title].append(time.perf_counter() - start)
+    rows = {title: {"tokens a second": batch / median(times)} for title, times in seconds.items()}
+    print_rows(f"Batch of {batch}, up to {context:,} tokens", rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", choices=CASES)
+    parser.add_argument("--folder", type=Path)
+    parser.add_argument("--speed", action="store_true", help="measure decoding, and not quality")
+    parser.add_argument("--speed-context", type=int, help="decode at this length, and not at the case's")
+    arguments, flags = parser.parse_known_args()
+    name, share, context = CASES[arguments.case]
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = arguments.folder or Path(scratch) / "windowed"
+        data = f"--data={CORPORA / 'wikitext2/valid.txt'}"
+        run_edit(folder, "window", name, f"--cache={share}", data, "--tokens=16384", *flags)
+        sources = {"Intact": name, "window": folder}
+        if not arguments.speed:
+            print_rows(name, {title: judged(source, context) for title, source in sources.items()})
+            return
+        models = {
+            title: AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, trust_remote_code=True)
+            for title, source in sources.items()
+        }
+        for batch in (1, 8):
+            print_speed(models, arguments.speed_context or context, batch)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Give each KV head only as much of the context as it needs."""
