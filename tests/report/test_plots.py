@@ -67,6 +67,13 @@ def test_rankings_and_circuits_are_frames_and_plots():
         found.plot("k", head="L0H0")
 
 
+def test_a_calculation_has_a_row_and_a_bar_for_each_design():
+    result = manyheads.calc(d_model=64, heads=4)
+    caches = [design["cache_bytes"] for design in result.to_dict()["designs"]]
+    assert result.to_frame()["cache_bytes"].tolist() == caches
+    assert [bar.get_width() * 2**20 for bar in result.plot().axes[0].patches] == caches
+
+
 @pytest.mark.parametrize("log", [False, True])
 @pytest.mark.parametrize("values", [[0.0, 0.0], [None, None], [2.0, 2.0], [-1.0, None], [0.0, 3.0]])
 def test_a_map_draws_any_values_and_leaves_gaps_for_missing_heads(values, log):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from manyheads.api.result import Result
 from manyheads.calculator.configs.describe import describe_attention
@@ -20,6 +20,9 @@ from manyheads.files.gguf_header import is_gguf, read_gguf_header
 from manyheads.files.hub import is_hub_name
 from manyheads.report.tables import html_table
 from manyheads.units import format_bytes, parse_bytes, parse_count
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _DEFAULT_CONTEXT = 4096
 _LIMIT = 10**9
@@ -48,6 +51,21 @@ class Calculation(Result):
             f"<Calculation: {self.attention_parameters:,} attention parameters, "
             f"a cache of {format_bytes(self.cache_bytes)} at context {self._costs.workload.context:,}>"
         )
+
+    def plot(self) -> "Figure":
+        """A bar for the cache of each design."""
+        from manyheads.report.plots.figures import draw_bars, new_figure  # matplotlib is slow to import
+
+        workload = self._costs.workload
+        title = f"The cache at {workload.context:,} tokens, for a batch of {workload.batch:,}"
+        figure, [axes] = new_figure(title, width=6.0)
+        names = [f"{design.name} (this model)" if design.current else design.name for design in self._designs]
+        mebibytes = [design.costs.cache_bytes / 2**20 for design in self._designs]
+        draw_bars(axes, names, mebibytes, "Cache (MiB)", number_format="{:,.6g}")
+        return figure
+
+    def _rows(self) -> list[dict[str, Any]]:
+        return [self._design_fields(design) for design in self._designs]
 
     def _sections(self) -> list[Section]:
         return summarise(self._shape, self._costs, self._designs, self._memory)
