@@ -24,7 +24,6 @@ def names_in(folder):
     return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.xfail(reason="the verbs do not pass these on yet")
 def test_every_file_but_the_weights_travels_through_two_edits(tmp_path):
     source = tiny_folder(tmp_path / "model", "bert", "Base")
     travelling = ["LICENSE", "preprocessor_config.json", "1_Pooling/config.json", "2_Dense/model.safetensors"]
@@ -55,7 +54,6 @@ def test_the_sources_tokenizer_files_do_not_overrule_a_tokenizer_that_was_given(
     assert "chat_template.jinja" not in names_in(tmp_path / "out")
 
 
-@pytest.mark.xfail(reason="the verbs do not pass these on yet")
 def test_a_file_that_has_gone_from_the_source_does_not_cost_the_edit(tmp_path):
     source = tiny_folder(tmp_path / "model", "llama")
     (source / "LICENSE").touch()
@@ -101,6 +99,16 @@ def test_an_unusual_config_gives_the_masked_models_logits_after_saving(family, s
     with manyheads.mask(model, ["L0H1"]):
         expected = model(**inputs).logits
     sliced(model, tokenizer=tiny_tokenizer(family)).save(tmp_path / "out")
+    torch.testing.assert_close(manyheads.load(tmp_path / "out")(**inputs).logits, expected, atol=1e-4, rtol=0)
+
+
+def test_dynamic_rope_that_a_long_input_has_stretched_is_saved(tmp_path):
+    model = tiny_model("llama", rope_parameters=DYNAMIC, max_position_embeddings=32)
+    model(**tiny_inputs(model, length=48))
+    manyheads.prune(model, remove_heads="L0H1", fit="none").save(tmp_path / "out")
+    inputs = tiny_inputs(model)
+    with manyheads.mask(model, ["L0H1"]):
+        expected = model(**inputs).logits
     torch.testing.assert_close(manyheads.load(tmp_path / "out")(**inputs).logits, expected, atol=1e-4, rtol=0)
 
 

@@ -21,7 +21,6 @@ def base(tmp_path):
     return transformers.AutoModelForCausalLM.from_pretrained(tiny_folder(tmp_path / "base", "llama"))
 
 
-@pytest.mark.xfail(reason="the verbs do not pass these on yet")
 def test_an_adapter_is_merged_into_its_base_and_an_edit_of_it_stands_alone(cli, base, tmp_path):
     wrapped, inputs = adapted(base, tmp_path / "lora", task_type="CAUSAL_LM"), tiny_inputs(base)
     flags = "--remove-heads", "L0H1", "--fit", "none", "--context", 16

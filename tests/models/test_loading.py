@@ -118,7 +118,6 @@ def sliced(model, **options):
 
 
 @pytest.mark.parametrize("name", ["v_head.summary.weight", "model.layers.0.self_attn.sinks"])
-@pytest.mark.xfail(reason="the verbs do not pass these on yet")
 def test_tensors_that_the_class_does_not_use_are_named(cli, folder, name):
     tensors = load_file(folder / "model.safetensors") | {name: torch.ones(4)}
     tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(4)  # as old checkpoints have
@@ -151,14 +150,12 @@ def test_a_config_without_a_dtype_keeps_the_dtype_of_the_weights(tmp_path, layou
     }
 
 
-@pytest.mark.xfail(reason="the verbs do not pass these on yet")
 def test_an_edit_in_a_narrower_dtype_says_that_it_rounds(folder):
     assert "rounded" in " ".join(sliced(folder, dtype="bf16").notes)
     assert "rounded" not in " ".join(sliced(folder).notes)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-@pytest.mark.xfail(reason="the verbs do not pass these on yet")
 def test_a_decoder_whose_config_is_not_causal_is_read_in_both_directions(family):
     model = tiny_model(family, is_causal=False)
     assert not any(layer.causal for layer in find_layers(model))
@@ -193,7 +190,6 @@ def test_a_clone_without_git_lfs_and_a_folder_without_weights_are_explained(cli,
     assert "give the PyTorch checkpoint" in cli("inspect", folder).error
 
 
-@pytest.mark.xfail(reason="the verbs do not pass these on yet")
 def test_a_revision_is_refused_where_there_is_no_hub_model_to_take_it(folder):
     for model in (folder, tiny_model("llama")):
         with pytest.raises(manyheads.ManyheadsError, match="revision"):
@@ -201,3 +197,14 @@ def test_a_revision_is_refused_where_there_is_no_hub_model_to_take_it(folder):
     options = LoadOptions(revision="step1000")
     assert [each.revision for each in options.among([folder, "owner/name"])] == [None, "step1000"]
     assert options.among([folder, folder]) == [options, options]
+
+
+def test_an_embedding_model_that_names_a_head_it_lacks_is_not_saved_with_a_random_one(tmp_path):
+    folder = tiny_folder(tmp_path / "model", "mpnet", "Base")
+    edit_config(folder, architectures=["MPNetForMaskedLM"])
+    assert "untrained" in " ".join(sliced(folder).notes)
+    (folder / "modules.json").write_text('[{"path": ""}]')
+    sliced(folder).save(tmp_path / "out")
+    assert (
+        load_file(tmp_path / "out/model.safetensors").keys() == load_file(folder / "model.safetensors").keys()
+    )

@@ -113,6 +113,8 @@ def working_copy(
                 f"The edit computed in {hooked.model.dtype}, so every weight is rounded to that, though it is kept "
                 f"as {hooked.stored_dtype}."
             )
+        if hooked.untrained:
+            hooked.notes.append(f"Train the edited model before you use its outputs: {hooked.untrained}.")
         companions = find_companions(hooked.source, with_tokenizer=tokenizer is None)
         hooked.notes += companions.notes
         fuse_activations(hooked.model.eval().requires_grad_(False))

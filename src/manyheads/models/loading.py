@@ -112,6 +112,8 @@ def _load_checkpoint(
     config = _load_config(source, load_options)
     if adapter:
         adapter.configure(config)
+    elif _is_headless_embedder(source, config):
+        config.architectures = [AUTO_CLASSES["AutoModel"][1][config.model_type]]
     stored_dtype = config.dtype
     if not isinstance(stored_dtype, torch.dtype):
         with explained("weights", source):
@@ -164,6 +166,19 @@ def _load_config(source: Source, load_options: LoadOptions) -> Any:
             raise ManyheadsError(_unknown_type(source.name, fields))
     read_record(config)
     return config
+
+
+def _is_headless_embedder(source: Source, config: Any) -> bool:
+    """Some sentence-transformers checkpoints, such as all-mpnet-base-v2, name a task head that they do not hold."""
+    base_name = AUTO_CLASSES["AutoModel"][1].get(config.model_type)
+    if not isinstance(base_name, str) or config.architectures == [base_name]:
+        return False
+    with explained("weights", source):
+        if source.fetch("modules.json") is None:
+            return False
+        # Beside a task head, the base model's tensors would be saved under its prefix.
+        prefix = f"{getattr(transformers, base_name).base_model_prefix}."
+        return not any(name.startswith(prefix) for name in source.stored_tensors())
 
 
 def _unknown_type(name: str, fields: dict[str, Any]) -> str:
