@@ -298,3 +298,13 @@ def test_a_member_that_the_row_does_not_declare_is_refused_by_what_reads_weights
     with pytest.raises(manyheads.ManyheadsError, match="L1 holds extra"):
         manyheads.circuits(model, tokenizer=tiny_tokenizer("llama"))
     assert len(manyheads.rank(model, tokenizer=tiny_tokenizer("llama"), tokens=64).heads) == 8
+
+
+@pytest.mark.parametrize("family", ["mixtral", "lfm2"])
+def test_analyses_that_know_no_experts_and_no_other_kinds_of_block_refuse_them(family):
+    model, tokenizer = model_of(family), tiny_tokenizer(family)
+    with pytest.raises(manyheads.ManyheadsError, match="lrp has no rule"):
+        manyheads.rank(model, tokenizer=tokenizer, method="lrp", tokens=32)
+    row = {"prompt": "It was in the", "corrupt": "It was of the", "answer": " a", "wrong": " the"}
+    with pytest.raises(manyheads.ManyheadsError, match="attention and an MLP"):
+        manyheads.trace(model, tokenizer=tokenizer, prompts=[row], edges=True)

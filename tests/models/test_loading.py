@@ -2,6 +2,7 @@ import importlib.util
 import io
 import json
 
+import huggingface_hub
 import pytest
 import sentencepiece
 import torch
@@ -208,3 +209,21 @@ def test_an_embedding_model_that_names_a_head_it_lacks_is_not_saved_with_a_rando
     assert (
         load_file(tmp_path / "out/model.safetensors").keys() == load_file(folder / "model.safetensors").keys()
     )
+
+
+def test_a_revision_and_a_subfolder_pick_the_hubs_weights_and_files_also_offline(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    repository = tmp_path / "hub/models--owner--name"
+    for seed, revision in enumerate(["main", "step5"]):
+        commit = str(seed) * 40
+        folder = tiny_folder(repository / "snapshots" / commit / "text", "llama", seed=seed)
+        (folder / "LICENSE").write_text(revision)
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs" / revision).write_text(commit)
+
+    first = sliced("owner/name/text", revision="step5")
+    assert torch.equal(first.model.lm_head.weight, tiny_model("llama", seed=1).lm_head.weight)
+    manyheads.prune(first.model, remove_heads="L1H1", fit="none", context=16).save(tmp_path / "out")
+    assert (tmp_path / "out/LICENSE").read_text() == "step5"
+    assert json.loads((tmp_path / "out/config.json").read_text())["manyheads"]["revision"] == "step5"

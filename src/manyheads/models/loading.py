@@ -18,7 +18,6 @@ from manyheads.models.adapters import Adapter
 from manyheads.models.bundled import modeling_manyheads as bundled
 from manyheads.models.families import BUNDLED_PREFIX, FAMILIES, family_name
 from manyheads.models.isolation import BUILDING, isolated
-from manyheads.models.isolation import quietly as quietly
 from manyheads.models.kinds import AUTO_CLASSES
 from manyheads.models.load_errors import explained
 from manyheads.models.source import Source

@@ -570,6 +570,8 @@ def reshaped_class(stock: Any) -> Any:
     if issubclass(stock, transformers.PreTrainedConfig):
         # `_auto_class` makes `save_pretrained` copy this file along.
         members |= {"model_type": f"manyheads_{stock.model_type}", "_auto_class": "AutoConfig"}
+        # transformers 5.15 renames the layer types of custom code, and stock LFM2 then cannot read its own.
+        members["is_custom_code"] = classmethod(lambda cls: False)
         return type(name, (stock,), members)
     if not issubclass(stock, transformers.PreTrainedModel):
         arguments = list(inspect.signature(stock.forward).parameters)[1:]
