@@ -124,7 +124,7 @@ class ReshapedAttention:
             past = past.self_attention_cache if source is None else past.cross_attention_cache
         if not self.kv_of_head:
             # The model reads its position from the cache, so even a layer without heads must advance it.
-            key = value = hidden.new_zeros(len(hidden), 1, hidden.shape[1], 1)
+            key = value = hidden.new_zeros(hidden.shape[0], 1, hidden.shape[1], 1)
             if past is not None and source is None:
                 key, value = past.update(key, value, self.layer_idx)
             return hidden, key, value
@@ -212,9 +212,9 @@ class ReshapedAttention:
             return scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, **options)
         # A group's heads pose as the queries of one head, so that no key or value is copied.
         by_group, by_head = _group_layout(tuple(kv_of_head))
-        query = _take(query, by_group).reshape(len(query), key.shape[1], -1, self.d_head)
+        query = _take(query, by_group).reshape(query.shape[0], key.shape[1], -1, self.d_head)
         z = scaled_dot_product_attention(query, key, value, mask, **options)
-        return _take(z.reshape(len(z), -1, 1, self.d_head), by_head)
+        return _take(z.reshape(z.shape[0], -1, 1, self.d_head), by_head)
 
     def _attend_in_windows(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Any, past: Any, options: dict[str, Any]
@@ -241,8 +241,8 @@ class ReshapedAttention:
             for start in range(0, query.shape[2], size):
                 block = slice(start, start + size)
                 queries, keys, values = (tensor[:, :, block] for tensor in new)
-                keys, values, _, visible = group.extend(keys, values, tokens.sliced(block))
-                blocks.append(self._grouped_sdpa(queries, keys, values, visible, kv_of_head))
+                keys, values, _, block_mask = group.extend(keys, values, tokens.sliced(block))
+                blocks.append(self._grouped_sdpa(queries, keys, values, block_mask, kv_of_head))
             outputs.append(torch.cat(blocks, 2))
         order = [head for group in cached.groups for head in group.heads]
         z = _take(torch.cat(outputs, 1), [order.index(head) for head in range(len(order))])
@@ -300,10 +300,10 @@ class _HeadGroup:
         if self.window is None:
             self._append(key, value, tokens.start)
             visible = None if tokens.allowed is None else tokens.allowed[:, None]
-            columns = torch.arange(end, device=key.device).expand(len(key), -1)
+            columns = torch.arange(end, device=key.device).expand(key.shape[0], -1)
             return self.held["keys"][:, :, :end], self.held["values"][:, :, :end], columns, visible
 
-        columns = torch.arange(tokens.start, end, device=key.device).expand(len(key), -1)
+        columns = torch.arange(tokens.start, end, device=key.device).expand(key.shape[0], -1)
         new = {"keys": key, "values": value, "columns": columns, "ranks": tokens.ranks}
         if key.shape[2] == 1 and tokens.start >= self.sinks + self.window and self._may_write_in_place():
             self._replace_oldest(new)
