@@ -92,23 +92,26 @@ def test_a_backward_pass_does_not_hold_a_rounded_copy_of_every_matrix(monkeypatc
 
 
 @pytest.mark.parametrize("inputs_first", [False, True])
-def test_whitened_steps_solve_what_a_few_large_directions_keep_plain_adam_from(inputs_first):
+def test_whitened_steps_equal_plain_adam_on_whitened_inputs(inputs_first):
     torch.manual_seed(0)
     scales = torch.tensor([100.0, 30.0, *[1.0] * 14])
     inputs = (torch.randn(512, 16) * scales) @ torch.linalg.qr(torch.randn(16, 16)).Q
-    start, goal = torch.randn(2, 16, 5)
+    start, wanted = torch.randn(16, 5), torch.randn(512, 5)
+    root = _inverse_root(inputs.T @ inputs)
+    assert torch.linalg.cond(inputs @ root) < 2
 
-    def error_left(rate, whitened):
-        weight = torch.nn.Parameter((start if inputs_first else start.T).contiguous().clone())
-        whiteners = {weight: Whitener(_inverse_root(inputs.T @ inputs), inputs_first)} if whitened else None
-        optimizer = RelativeAdam([weight], rate, 100, momentum=0.6, whiteners=whiteners)
-        for _ in range(100):
-            loss = (inputs @ ((weight if inputs_first else weight.T) - goal)).square().mean()
-            loss.backward()
-            optimizer.advance()
-        return loss.item()
-
-    plain, whitened = (
-        min(error_left(rate, whitened) for rate in (0.1, 0.3, 1.0)) for whitened in (False, True)
+    weight = torch.nn.Parameter((start if inputs_first else start.T).contiguous().clone())
+    change = torch.nn.Parameter(torch.zeros(16, 5))
+    whitened = RelativeAdam(
+        [weight], 0.01, 10, whiteners={weight: Whitener(root, inputs_first)}, whitened_gain=2
     )
-    assert whitened < 0.2 * plain
+    # A rate is relative to its tensor's size, and that of zeros counts as 0.01.
+    plain = RelativeAdam([change], 2 * start.square().mean().sqrt().item(), 10)
+    for _ in range(10):
+        (inputs @ (weight if inputs_first else weight.T) - wanted).square().mean().backward()
+        (inputs @ start + inputs @ root @ change - wanted).square().mean().backward()
+        whitened.advance()
+        plain.advance()
+    moved = (weight if inputs_first else weight.T) - start
+    assert moved.norm() > 0.1
+    torch.testing.assert_close(moved, root @ change, atol=1e-3, rtol=0)

@@ -49,7 +49,7 @@ class Edited(Result):
     _journal: Path | None = None
 
     @classmethod
-    def of(
+    def _of(
         cls,
         session: EditSession,
         before: Profile,
@@ -93,6 +93,8 @@ class Edited(Result):
             _companions=session.working.companions,
             _journal=None if session.resume is None else Path(session.resume).resolve(),
         )
+
+    of = _of  # until api/window.py has switched
 
     def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
         """Write a checkpoint that transformers loads without manyheads, and check that it does.

@@ -73,4 +73,4 @@ def heal(
             session.notes.append(
                 "Healing did not bring the model closer to its teacher, so its weights are unchanged."
             )
-        return Edited.of(session, before, session.measure_after())
+        return Edited._of(session, before, session.measure_after())

@@ -125,7 +125,7 @@ def prune(
             session.notes.append("No head can go within this budget.")
         lost = {role: [head for head in holders if head in removed] for role, holders in specialists.items()}
         lost = {role: holders for role, holders in lost.items() if holders}
-        return Edited.of(session, before, session.measure_after(), removed=removed, specialists=lost)
+        return Edited._of(session, before, session.measure_after(), removed=removed, specialists=lost)
 
 
 def _note_request(

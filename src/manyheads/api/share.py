@@ -128,7 +128,7 @@ def share(
             fitter.fit(plan, settings.effort, merging=True)
         else:
             apply_plan(hooked, plan)
-        return Edited.of(session, before, session.measure_after())
+        return Edited._of(session, before, session.measure_after())
 
 
 def _announce(session: EditSession, layers: list[Layer], count: int | None, total: int) -> None:

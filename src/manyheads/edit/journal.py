@@ -69,7 +69,7 @@ class Journal:
         if inputs == self._inputs:
             return "Resumed an interrupted run."
         if version == 1 and inputs == version_1_inputs():
-            self._migrate(folder)
+            self._write_manifest(folder)  # its stages are laid out as today's, and all still serve
             return (
                 "Resumed an interrupted run of an earlier release, which did not record the model's config, dtype "
                 "or tokenizer. If you have changed one of them since, run the command again."
@@ -79,15 +79,6 @@ class Journal:
         if isinstance(inputs, dict):
             changed = [name for name, digest in self._inputs.items() if inputs.get(name) != digest]
         return f"The unfinished work of an earlier run was discarded, because of a change in: {', '.join(changed)}."
-
-    def _migrate(self, folder: Path) -> None:
-        """Every stage of version 1 still serves. Only Adam's moments go, since they were not preconditioned."""
-        for path in folder.glob("*.safetensors"):
-            tensors = _read(path) or {}
-            kept = {name: tensor for name, tensor in tensors.items() if not name.startswith("adam.")}
-            if len(kept) < len(tensors):
-                write_file(path, save(kept))
-        self._write_manifest(folder)
 
     def _write(self, folder: Path, stage: str, tensors: Tensors) -> None:
         if not (folder / _MANIFEST).exists():

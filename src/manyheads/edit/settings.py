@@ -52,7 +52,6 @@ class FitSettings:
 
     # Distilling the whole model.
     distil_passes: int = 2  # over the text
-    distil_whitened_gain: float = 4.0
     needle_weight: float = 3.0  # of a needle's answer, against any other token
     attention_rate: float = 0.002
     all_weights_rate: float = 0.0005

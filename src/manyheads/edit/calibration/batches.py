@@ -97,7 +97,8 @@ def calibrate(
     tokenizing = Tokenizing(hooked)
     rng = random.Random(seed)
     # Each kind of example gives its share to the checking batches. Only prose is joined into long windows.
-    prose, others = [list(texts)], []
+    prose = [list(texts)]
+    others: list[list[Example]] = []
     if hooked.kind == Kind.CAUSAL:
         with fast():
             prose, others = _causal_kinds(tokenizing, corpus, sampled_tokens, seed, settings, journal)

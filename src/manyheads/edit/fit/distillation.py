@@ -9,14 +9,13 @@ from torch import nn
 from manyheads.edit.calibration.additions import RecallExample
 from manyheads.edit.calibration.batches import Split
 from manyheads.edit.fit.optimizer import RelativeAdam, restore, snapshot
-from manyheads.edit.fit.whitening import WHITENING_BATCHES, model_whiteners
 from manyheads.edit.journal import Journal
 from manyheads.edit.settings import FitSettings
 from manyheads.evaluation.quality import recorded_outputs
 from manyheads.evaluation.task import Task
 from manyheads.models.batch import Batch
 from manyheads.models.hooks.replay import Replay
-from manyheads.models.kinds import LANGUAGE_MODELS, Kind
+from manyheads.models.kinds import LANGUAGE_MODELS
 from manyheads.progress import track
 from manyheads.runtime.distributed import all_gather, all_sum
 
@@ -58,26 +57,12 @@ def distil(
 
     before = max(0.0, check())
     start = snapshot(parameters)
-    whiteners = {}
-    if task.hooked.kind == Kind.CAUSAL:
-        batches = [replay.batch for replay in teacher.fitting[:WHITENING_BATCHES] if replay]
-        whiteners = model_whiteners(task.hooked, batches)
     growth = 1.0
     if task.hooked.kind in LANGUAGE_MODELS:
         growth = min(2, max(1, before / settings.huge_divergence))
         rate *= growth * min(1, before / settings.large_divergence) ** 1.5
-    # Whitened steps go further, so their number need not grow.
-    passes = settings.distil_passes * (1 if whiteners else growth)
-    steps = steps or round(passes * len(teacher.fitting))
-    optimizer = RelativeAdam(
-        parameters,
-        rate,
-        steps,
-        clipped=True,
-        whiteners=whiteners,
-        whitened_gain=settings.distil_whitened_gain,
-    )
-    learn(optimizer, backward, "Distilling", journal, stage)
+    steps = steps or round(growth * settings.distil_passes * len(teacher.fitting))
+    learn(RelativeAdam(parameters, rate, steps, clipped=True), backward, "Distilling", journal, stage)
     helped = check() < before
     if not helped:
         restore(parameters, start)

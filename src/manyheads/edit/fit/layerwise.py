@@ -105,9 +105,8 @@ def descend(layer: Layer, samples: Samples, schedule: Schedule) -> None:
     order = torch.randperm(len(samples.fitting), generator=generator).tolist()
     whiteners = {}
     if schedule.whitened_gain:
-        whiteners = layer_whiteners(
-            layer, (sample[0] for sample in samples.fitting[:WHITENING_BATCHES] if sample)
-        )
+        calls = [sample[0] for sample in samples.fitting[:WHITENING_BATCHES] if sample]
+        whiteners = layer_whiteners(layer, calls)
     for rate in schedule.rates:
         optimizer = RelativeAdam(
             parameters,

@@ -1,21 +1,19 @@
 """Take gradient steps as if each projection's inputs were white (compare K-FAC; Martens and Grosse 2015).
 
 A few directions of a layer's input have a thousand times the variance of the rest. Plain Adam must keep its steps
-small for their sake, and then learns slowly in all the others.
+small for their sake, and then learns slowly in all the others. That matters after a merge, which leaves a layer far
+from its goal. Near the goal, as after pruning, the larger steps add more noise than they gain.
 """
 
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from manyheads.models.batch import Batch
-from manyheads.models.hooks.attention_call import AttentionCall, catching
+from manyheads.models.hooks.attention_call import AttentionCall
 from manyheads.models.layers import Layer
-from manyheads.models.model import HookedModel
 from manyheads.models.weights.views import matrix_of, qkv_projections
 from manyheads.runtime.distributed import all_sum
 
@@ -38,51 +36,26 @@ class Whitener:
 Whiteners = dict[Tensor, Whitener]  # by weight
 
 
-class _InputMoments:
-    def __init__(self, layer: Layer) -> None:
-        self._layer = layer
-        self._sums: dict[str, Tensor] = {}
+def layer_whiteners(layer: Layer, calls: Sequence[AttentionCall]) -> Whiteners:
+    """For a self-attention layer's Q, K, V and O, from what each of them read in these calls."""
 
-    def add(self, call: AttentionCall) -> None:
-        seen = {"inputs": call.inputs, "z": call.z}
-        if self._layer.stack == "cross":
-            seen["source"] = call.source
-        for name, tensor in seen.items():
-            rows = tensor.flatten(0, 1).float()
-            self._sums[name] = self._sums.get(name, 0) + (rows.T @ rows).cpu()
+    def inverse_root(tensors: Iterable[Tensor]) -> Tensor:
+        batches = (tensor.flatten(0, 1).float() for tensor in tensors)
+        moments = sum(((rows.T @ rows).cpu() for rows in batches), torch.zeros(()))
+        return _inverse_root(all_sum(moments))
 
-    def whiteners(self) -> Whiteners:
-        is_cross = self._layer.stack == "cross"
-        names = ["inputs", "z", "source"] if is_cross else ["inputs", "z"]
-        matrices = {name: _inverse_root(all_sum(self._sums.get(name, 0))) for name in names}
-        query, *others = qkv_projections(self._layer)
-        reads = {query: "inputs", self._layer.out: "z"} | dict.fromkeys(
-            others, "source" if is_cross else "inputs"
-        )
-        found: Whiteners = {}
-        for projection, name in reads.items():
-            weight = projection.get_parameter("weight")
-            inputs_first = matrix_of(projection).stride() == weight.stride()
-            found[weight] = Whitener(matrices[name].to(weight.device), inputs_first)
-        return found
-
-
-def layer_whiteners(layer: Layer, calls: Iterable[AttentionCall]) -> Whiteners:
-    moments = _InputMoments(layer)
-    for call in calls:
-        moments.add(call)
-    return moments.whiteners()
-
-
-def model_whiteners(hooked: HookedModel, batches: Iterable[Batch]) -> Whiteners:
-    moments = {layer: _InputMoments(layer) for layer in hooked.live_layers}
-    for batch in batches:
-        with ExitStack() as hooks:
-            calls = [hooks.enter_context(catching(layer)) for layer in moments]
-            hooked.run(batch)
-        for call in calls:
-            moments[call.layer].add(call)
-    return {weight: whitener for each in moments.values() for weight, whitener in each.whiteners().items()}
+    query, *keys_and_values = qkv_projections(layer)
+    roots = {
+        query: inverse_root(call.inputs for call in calls),
+        layer.out: inverse_root(call.z for call in calls),
+    }
+    roots |= dict.fromkeys(keys_and_values, roots[query])
+    whiteners: Whiteners = {}
+    for projection, root in roots.items():
+        weight = projection.get_parameter("weight")
+        inputs_first = matrix_of(projection).stride() == weight.stride()
+        whiteners[weight] = Whitener(root.to(weight.device), inputs_first)
+    return whiteners
 
 
 def _inverse_root(moments: Float[Tensor, "inputs inputs"]) -> Float[Tensor, "inputs inputs"]:
