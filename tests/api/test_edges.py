@@ -33,7 +33,7 @@ def edited():
     return model
 
 
-@pytest.mark.parametrize("family", [*DECODERS, "edited"])
+@pytest.mark.parametrize("family", [*DECODERS, "smollm3", "granite", "edited"])
 def test_all_edges_are_the_model_and_none_are_the_corrupted_run(family):
     traced = trace(edited() if family == "edited" else tiny_model(family), edges=True)
     assert traced.circuit.edges == traced.circuit.total_edges
@@ -84,6 +84,8 @@ def test_the_command_gives_the_edges_strongest_first_and_a_page(cli, tmp_path):
         ("t5", {}, "sequence-to-sequence"),
         ("opt", {"do_layer_norm_before": False}, "pre-norm"),
         ("olmo", {}, "not in the family table"),
+        ("mixtral", {}, "mixture of experts"),
+        ("lfm2", {}, "no attention"),
     ],
 )
 def test_other_models_are_refused_with_advice_that_works(family, settings, cause):

@@ -124,3 +124,15 @@ def test_patches_nest_and_pass_gradients(model, ids):
 def test_a_patch_that_does_not_fit_is_refused(model, ids, changes, options, cause):
     with pytest.raises(ManyheadsError, match=cause), patch(model, changes, **options):
         model(ids)
+
+
+def test_a_model_that_was_compiled_before_is_patched_and_masked_too(ids):
+    inner = tiny_model("gpt2", num_hidden_layers=1).requires_grad_(False)
+    compiled = torch.compile(inner, backend="eager")
+    intact = compiled(ids).logits
+    with mask(inner, "L0H0"):
+        expected = inner(ids).logits
+    for context in (patch(compiled, {"L0H0": 0}), mask(compiled, "L0H0")):
+        with context:
+            close(compiled(ids).logits, expected)
+    close(compiled(ids).logits, intact)

@@ -14,7 +14,7 @@ from manyheads.errors import ManyheadsError
 from manyheads.heads import HeadId, parse_head, parse_heads, require_known
 from manyheads.models.discovery import find_layers
 from manyheads.models.hooks.positions import Span, add_head_hook
-from manyheads.models.hooks.sites import Site
+from manyheads.models.hooks.sites import Site, uncompiled
 from manyheads.models.layers import Layer
 from manyheads.models.opening import unwrap
 
@@ -172,7 +172,7 @@ def capture(
         own.retain_grad()
         return own
 
-    with ExitStack() as hooks:
+    with uncompiled(model), ExitStack() as hooks:
         for site in wanted:
             hooks.enter_context(add_head_hook(layers, captured, site, partial(keep, site)))
         yield ByHead(captured)

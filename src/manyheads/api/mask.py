@@ -18,7 +18,7 @@ from manyheads.files.records import Columns, Record, read_records
 from manyheads.heads import HeadId
 from manyheads.models.batch import Example
 from manyheads.models.hooks.positions import Span, add_head_hook
-from manyheads.models.hooks.sites import ablated, recording
+from manyheads.models.hooks.sites import ablated, recording, uncompiled
 from manyheads.models.layers import Layer
 from manyheads.models.loading import LoadOptions
 from manyheads.models.model import HookedModel
@@ -77,7 +77,7 @@ def mask(
         for note in corpus.notes:
             warnings.warn(note, stacklevel=3)
         masking = ablated(hooked.layers, chosen, outputs.means)
-    with masking:
+    with uncompiled(model), masking:
         yield
 
 

@@ -16,7 +16,7 @@ from manyheads.api.capture import checked_site, layers_and_heads
 from manyheads.errors import ManyheadsError
 from manyheads.heads import HeadId, parse_head
 from manyheads.models.hooks.positions import Span, add_head_hook
-from manyheads.models.hooks.sites import Site
+from manyheads.models.hooks.sites import Site, uncompiled
 
 Change = Tensor | float | Callable[[Tensor], Tensor]
 Positions = int | Sequence[int] | slice | Tensor | None
@@ -50,7 +50,7 @@ def patch(
     def apply(head: HeadId, tensor: Tensor, span: Span) -> Tensor:
         return patches[head].apply(tensor, span)
 
-    with add_head_hook(layers, patches, where, apply):
+    with uncompiled(model), add_head_hook(layers, patches, where, apply):
         yield
     for head_patch in patches.values():
         head_patch.require_used()

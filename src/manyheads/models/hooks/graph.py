@@ -201,8 +201,12 @@ class Decoder:
         if hooked.kind != Kind.CAUSAL or not hooked.causal:
             raise ManyheadsError(f"{needs} (pre-norm), and {hooked.name} is a {hooked.kind}")
         require_weights(hooked, job)
-        if not all(layer.pre_norm and spec_of(layer).norm and has_mlp(layer) for layer in hooked.layers):
+        if not all(layer.pre_norm and spec_of(layer).norm for layer in hooked.layers):
             raise ManyheadsError(f"{needs} (pre-norm), and {hooked.name} has its norms elsewhere")
+        if not all(map(has_mlp, hooked.layers)):
+            raise ManyheadsError(f"{needs}, and {hooked.name} has a mixture of experts")
+        if len(hooked.layers) < text_config(hooked.model).num_hidden_layers:
+            raise ManyheadsError(f"{needs}, and some blocks of {hooked.name} have no attention")
         if not has_unembedding(hooked) or any(layer.device != hooked.device for layer in hooked.layers):
             raise ManyheadsError(f"{job} needs the whole of {hooked.name} on one device, with plain weights")
         if any(map(is_hooked, hooked.layers)):

@@ -7,7 +7,7 @@ that has such a hook attends through the function in this file. All other layers
 import copy
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -116,6 +116,15 @@ def add_module_hook(model: nn.Module, hook: ModuleHook) -> Iterator[None]:
                 for site in _INSIDE_ATTENTION:
                     hooks.enter_context(_routed(module, _SiteHook(site, partial(hook, module, site))))
         yield
+
+
+def uncompiled(model: nn.Module) -> AbstractContextManager[Any]:
+    """A graph that `torch.compile` has already made knows nothing of later hooks, so within this it is not used."""
+    is_compiled = any(
+        module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
+        for module in model.modules()
+    )
+    return torch.compiler.set_stance("force_eager") if is_compiled else nullcontext()
 
 
 def is_hooked(layer: Layer) -> bool:

@@ -35,7 +35,7 @@ function edgeShape(edge, centres) {
       d: `M${from.x} ${start}C${from.x} ${start - bend} ${x} ${end + bend} ${x} ${end}`,
       "stroke-width": 0.4 + 6 * Math.sqrt(share),
     },
-    svg("title", `${edge.from} → ${edge.to}${edge.input ? ` (${edge.input})` : ""}: ${signed(edge.score)}`),
+    svg("title", `${edge.from} → ${edge.to}${edge.input ? ` (${edge.input})` : ""}: ${signed(edge.score, 3)}`),
   );
 }
 

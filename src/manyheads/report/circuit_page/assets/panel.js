@@ -97,7 +97,7 @@ function edgeTable(title, edges, end) {
         "tr",
         el("td", el("a.head-link", { href: address({ node: edge[end] }) }, edge[end])),
         el("td", { q: "query", k: "key", v: "value" }[edge.input] ?? ""),
-        el(`td.${signClass(edge.score)}`, signed(edge.score)),
+        el(`td.${signClass(edge.score)}`, signed(edge.score, 3)),
       ),
     );
   const more = edges.length > rows.length ? ` (the strongest ${rows.length} of ${whole(edges.length)})` : "";

@@ -42,5 +42,4 @@ function adjust(changes) {
 }
 
 const signClass = (score) => (score < 0 ? "hinders" : "helps");
-const signed = (value) => (value > 0 ? `+${brief(value)}` : brief(value));
 const withError = (mean, error) => (error === null ? brief(mean) : `${brief(mean)} ± ${brief(error)}`);
