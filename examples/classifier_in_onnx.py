@@ -26,7 +26,7 @@ tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 labels = json.loads((folder / "config.json").read_text())["id2label"]
 graph = onnxruntime.InferenceSession(folder / "model.onnx")
 
-texts = ["A warm and funny film.", "Two hours that I will never get back."]
+texts = ["A warm and funny film.", "Dull, slow and badly acted."]
 tokens = tokenizer(texts, padding=True, return_tensors="np")
 [logits] = graph.run(["logits"], {entry.name: tokens[entry.name] for entry in graph.get_inputs()})
 for text, row in zip(texts, logits, strict=True):

@@ -114,7 +114,7 @@ def _export_onnx(hooked: HookedModel, target: Target) -> Exported:
     from manyheads.checkpoints.onnx.writing import GRAPH_FILE, require_traceable, run_command, write_onnx
 
     require_traceable(hooked)
-    with writing_folder(target.path, overwrite=target.overwrite, sources=target.sources) as staged:
+    with writing_folder(target.path, overwrite=target.overwrite, sources=[Path(hooked.name)]) as staged:
         interface = write_onnx(hooked, staged)
         difference = check_in_onnx_runtime(hooked, staged / GRAPH_FILE)
 

@@ -19,7 +19,6 @@ class Target:
     path: Path
     precision: str
     overwrite: bool
-    sources: list[Path]  # the model's own folder, if it has one
 
 
 def checked_target(
@@ -33,7 +32,6 @@ def checked_target(
             f"with --to {to}, --precision is {' or '.join(PRECISIONS[to])}, not {precision!r}"
         )
     path = Path(output).expanduser()
-    sources = [Path(model).expanduser()] if isinstance(model, str | PathLike) else []
 
     if to == "gguf":
         if path.suffix.lower() != ".gguf":
@@ -45,8 +43,9 @@ def checked_target(
                 f"--to onnx writes a folder with model.onnx and the tokenizer, so give a name such as {path.stem}-onnx"
             )
         _require_onnx()
+        sources = [Path(model).expanduser()] if isinstance(model, str | PathLike) else []
         check_output_folder(path, overwrite=overwrite, sources=sources)
-    return Target(to, path, precision, overwrite, sources)
+    return Target(to, path, precision, overwrite)
 
 
 def _require_onnx() -> None:

@@ -29,6 +29,7 @@ _PROGRAM = "llama-perplexity"
 _LONGEST_CHUNK = 128
 _SPARE_TOKENS = 16  # llama.cpp needs two whole chunks, even if it finds fewer tokens than we do
 _VALUES_AT_ONCE = 2**22
+_HEADER_BYTES = 20
 # The mean KL divergence, in nats, that rounding can explain. A misplaced weight gives far more.
 _MOST_DIVERGENCE = {"f32": 1e-3, "f16": 1e-2, "q8_0": 0.1}
 _TEXT = """The night train stopped twice before the border, and both times nobody got on. In the last carriage a
@@ -99,21 +100,24 @@ def _run(
         run = subprocess.run(
             [str(part) for part in command], env=environment, stdin=subprocess.DEVNULL, capture_output=True
         )
-        if run.returncode or not saved.exists():
+        content = saved.read_bytes() if saved.exists() else b""
+        # It can give up, and still exit with 0.
+        if run.returncode or len(content) <= _HEADER_BYTES:
             lines = run.stderr.decode(errors="replace").splitlines() or [f"exit status {run.returncode}"]
             reason = next((line for line in lines if "error" in line.lower()), lines[-1])
             raise ManyheadsError(
                 f"{program} could not run the file, so nothing was written ({reason.strip()}); update llama.cpp"
             )
-        content = saved.read_bytes()
 
     # The file holds a tag, three sizes, the tokens, and a record for each predicted position.
     _, vocabulary, chunks = np.frombuffer(content, "i4", count=3, offset=len("_logits_")).tolist()
-    tokens = np.frombuffer(content, "i4", count=chunks * chunk, offset=20)
+    tokens = np.frombuffer(content, "i4", count=chunks * chunk, offset=_HEADER_BYTES)
     record = np.dtype(
         [("step", "f4", (1,)), ("floor", "f4", (1,)), ("steps", "u2", (vocabulary + vocabulary % 2,))]
     )
-    records = np.frombuffer(content, record, count=chunk - 1 - chunk // 2, offset=20 + tokens.nbytes)
+    records = np.frombuffer(
+        content, record, count=chunk - 1 - chunk // 2, offset=_HEADER_BYTES + tokens.nbytes
+    )
     found = records["floor"] + records["step"] * records["steps"][:, :vocabulary]
     return tokens.tolist(), torch.tensor(found), torch.tensor(records["floor"].copy())
 

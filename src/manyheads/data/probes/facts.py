@@ -37,7 +37,7 @@ _WORDS = {
         July, August,=September; September, October,=November; spring, summer, autumn and=winter;
         first, second,=third; Mercury, Venus,=Earth; Jupiter, Saturn,=Uranus; breakfast, lunch and=dinner;
         solid, liquid and=gas; past, present and=future; gold, silver and=bronze; Add salt and=pepper;
-        Ladies and=gentlemen; Eat with a knife and=fork; There was thunder and=lightning; Once upon a=time;
+        Ladies and=gentlemen; Eat with a knife and=fork; There was thunder and=lightning; Rock, paper,=scissors;
         the law of supply and=demand; by trial and=error; Weigh the pros and=cons; Shakespeare's Romeo and=Juliet;
         the physicist Albert=Einstein; Sir Isaac=Newton; Leonardo da=Vinci; Ludwig van=Beethoven;
         President Abraham=Lincoln; the detective Sherlock=Holmes; Wolfgang Amadeus=Mozart;
