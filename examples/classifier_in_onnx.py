@@ -28,6 +28,6 @@ graph = onnxruntime.InferenceSession(folder / "model.onnx")
 
 texts = ["A warm and funny film.", "Dull, slow and badly acted."]
 tokens = tokenizer(texts, padding=True, return_tensors="np")
-[logits] = graph.run(["logits"], {entry.name: tokens[entry.name] for entry in graph.get_inputs()})
+[logits] = graph.run(["logits"], dict(tokens))
 for text, row in zip(texts, logits, strict=True):
     print(f"{labels[str(row.argmax())]}: {text}")

@@ -149,11 +149,7 @@ def test_a_file_that_fails_its_check_does_not_replace_the_earlier_one(export, tm
 def test_llama_server_chats_through_the_files_template(export):
     model, tokenizer = tiny_model("llama"), tiny_tokenizer("llama")
     tokenizer.chat_template = "<s>{% for turn in messages %}Q: {{ turn.content }}\n{% endfor %}A:"
-    # llama-server refuses to send a broken character, so this model writes only letters.
-    others = [
-        token for token in range(len(tokenizer)) if not re.fullmatch("[a-z]+", tokenizer.decode([token]))
-    ]
-    model.lm_head.weight.data[others] = 0
+    llama_cpp.writing_letters_only(model, tokenizer)
     chat = [{"role": "user", "content": "Why is the sky blue?"}]
     ids = tokenizer.apply_chat_template(chat, return_tensors="pt")["input_ids"]
     expected = model.generate(ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :].tolist()

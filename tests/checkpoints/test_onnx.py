@@ -33,8 +33,7 @@ def run_printed_line(exported, monkeypatch):
 
 def test_a_pruned_classifier_takes_padded_pairs_of_any_size(tmp_path, monkeypatch, capsys):
     tokenizer = tiny_tokenizer("bert")
-    names = ["input_ids", "token_type_ids", "attention_mask"]
-    tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
+    tokenizer.model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
     intact = tiny_model("bert", "ForSequenceClassification")
     model = manyheads.prune(intact, remove_heads="L0H0,L0H1,L0H2,L0H3,L1H2", fit="none").model
     exported, session = exported_session(model, tokenizer, tmp_path)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -35,6 +36,15 @@ def tokens_of(model, text):
     return json.loads(
         run("llama-tokenize", "-m", model, "-f", source, "--ids", "--no-escape", "--log-disable").stdout
     )
+
+
+def writing_letters_only(model, tokenizer):
+    """llama.cpp's chat refuses to send a broken character, which a random model would soon write."""
+    others = [
+        token for token in range(len(tokenizer)) if not re.fullmatch("[a-z]+", tokenizer.decode([token]))
+    ]
+    model.lm_head.weight.data[others] = 0
+    return model
 
 
 @contextmanager

@@ -29,6 +29,7 @@ _PROGRAM = "llama-perplexity"
 _LONGEST_CHUNK = 128
 _SPARE_TOKENS = 16  # llama.cpp needs two whole chunks, even if it finds fewer tokens than we do
 _VALUES_AT_ONCE = 2**22
+_BYTES_AT_ONCE = 2**24
 _HEADER_BYTES = 20
 # The mean KL divergence, in nats, that rounding can explain. A misplaced weight gives far more.
 _MOST_DIVERGENCE = {"f32": 1e-3, "f16": 1e-2, "q8_0": 0.1}
@@ -79,10 +80,18 @@ def check_in_llama_cpp(hooked: HookedModel, path: Path, precision: str, context:
 
 
 def read_back(path: Path, written: Sequence[FileTensor]) -> None:
-    found = {tensor.name: zlib.crc32(tensor.data.data) for tensor in gguf.GGUFReader(path).tensors}
-    for tensor in written:
-        if found.get(tensor.name) != tensor.checksum:
-            raise ManyheadsError(f"{tensor.name} came back changed, so nothing was written; check the disk")
+    listed = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    # The reader's own arrays are mapped, and would hold all of the file in memory beside the model.
+    with path.open("rb") as file:
+        for tensor in written:
+            file.seek(listed[tensor.name].data_offset)
+            checksum = 0
+            for left in range(int(listed[tensor.name].n_bytes), 0, -_BYTES_AT_ONCE):
+                checksum = zlib.crc32(file.read(min(left, _BYTES_AT_ONCE)), checksum)
+            if checksum != tensor.checksum:
+                raise ManyheadsError(
+                    f"{tensor.name} came back changed, so nothing was written; check the disk"
+                )
 
 
 def _run(

@@ -67,7 +67,7 @@ def write_onnx(hooked: HookedModel, folder: Path) -> TensorInterface:
     # Each node would carry a stack trace, with the paths of this machine.
     ClearMetadataAndDocStringPass()(program.model)
     program.save(folder / GRAPH_FILE)
-    hooked.tokenizer.save_pretrained(folder)
+    _write_tokenizer(hooked, interface, folder)
     _write_config(hooked, folder)
     return interface
 
@@ -79,11 +79,20 @@ def run_command(interface: TensorInterface, folder: Path) -> str:
         f'graph = onnxruntime.InferenceSession(sys.argv[1] + "/{GRAPH_FILE}")',
         'feed = dict(transformers.AutoTokenizer.from_pretrained(sys.argv[1])(sys.argv[2], return_tensors="np"))',
     ]
-    given = "feed[x.name]"
     if interface.has_cache:
-        given += ' if x.name in feed else numpy.zeros((1, x.shape[1], 0, x.shape[3]), "float32")'
-    lines.append(f"print(graph.run(None, {{x.name: {given} for x in graph.get_inputs()}})[0])")
+        empty = 'numpy.zeros((1, past.shape[1], 0, past.shape[3]), "float32")'
+        lines.append(f"feed |= {{past.name: {empty} for past in graph.get_inputs()[2:]}}")
+    lines.append("print(graph.run(None, feed)[0])")
     return shlex.join(["python", "-c", "; ".join(lines), str(folder), "A fine day"])
+
+
+def _write_tokenizer(hooked: HookedModel, interface: TensorInterface, folder: Path) -> None:
+    """ONNX Runtime refuses an input that the graph lacks, so the saved tokenizer gives only the graph's own."""
+    hooked.tokenizer.save_pretrained(folder)
+    path = folder / "tokenizer_config.json"
+    settings = json.loads(path.read_bytes())
+    settings["model_input_names"] = [name for name in interface.inputs if not name.startswith("past")]
+    path.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 
 def _write_config(hooked: HookedModel, folder: Path) -> None:

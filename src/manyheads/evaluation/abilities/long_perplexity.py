@@ -18,5 +18,5 @@ def _measure(predictions: "Predictions", context: Context | None) -> list[float]
 
 
 LONG_PERPLEXITY = Perplexity(
-    "long_perplexity", "Perplexity", _measure, "long", "it loses its way in a long text"
+    "long_perplexity", "Perplexity amid needles", _measure, "long", "it loses its way in a long text"
 )
