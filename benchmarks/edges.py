@@ -132,7 +132,7 @@ def main() -> None:
         command.add_argument("--model", default="openai-community/gpt2")
     for command in (timing, finding):
         command.add_argument("--prompts", type=int, default=64)
-    timing.add_argument("--peer-prompts", type=int, default=3, help="0 leaves TransformerLens out")
+    timing.add_argument("--peer-prompts", type=int, default=2, help="0 leaves TransformerLens out")
     timing.add_argument("--tokens", type=int, default=512, help="for the capture")
     timing.set_defaults(run=speed)
     finding.add_argument("task", choices=tasks.TASKS)
