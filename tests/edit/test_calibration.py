@@ -72,4 +72,4 @@ def test_no_opening_holds_a_fact_that_the_report_scores():
         folder.joinpath(name).read_text(encoding="utf-8") for name in ("openings.txt", "lists.txt")
     )
     scored = [fact.prompt + fact.answer for fact in facts("scoring")]
-    assert {fact for fact in scored if fact in openings} <= {"Once upon a time"}
+    assert [fact for fact in scored if fact in openings] == []

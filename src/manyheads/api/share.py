@@ -107,9 +107,11 @@ def share(
         _announce(session, layers, count, total)
         before = session.measure_before()
 
+        # Calibrate.
         fitter = session.calibrate(settings) if calibrates else None
         mergers = mergers_for(fitter, layers) if fitter and method == "fit" else {}
 
+        # Group.
         costs = {layer: merger.cost for layer, merger in mergers.items()}
         if not count:
             search = cheapest_equal_groups if rules else cheapest_groups
@@ -123,6 +125,7 @@ def share(
             groups = {layer: neighbours(layer.kv_heads, count) for layer in layers}
         del costs  # so that each layer's statistics are freed once it is merged
 
+        # Merge and fit, from the first layer up.
         plan = merge_plan(groups, mergers)
         if fitter:
             fitter.fit(plan, settings.effort, merging=True)

@@ -62,11 +62,8 @@ class EditSession:
     def input_paths(self) -> list[Path]:
         """The models' folders and the data's files, which no output may replace."""
         data = self.data_options.data
-        files = [
-            Path(item)
-            for item in (data if isinstance(data, list | tuple) else [data])
-            if isinstance(item, PathLike)
-        ]
+        items = data if isinstance(data, list | tuple) else [data]
+        files = [Path(item) for item in items if isinstance(item, PathLike)]
         folders = [Path(hooked.name) for hooked in self._models() if Path(hooked.name).is_dir()]
         return [path.resolve() for path in folders + files]
 
@@ -123,10 +120,12 @@ class EditSession:
         """Items that test a causal model's abilities, in the held-out text. A smaller `--tokens` gives fewer."""
         if not self.corpus.held_out:
             return None
+        # The tokens of `heal` grow with its steps, which are no reason for a longer exam.
+        tokens = min(self._tokens(), FULL_EXAM_TOKENS) if self.teacher else self._tokens()
         return prepare_exam(
             self.working.hooked,
             self.corpus.held_out,
-            tokens=min(self._tokens(), FULL_EXAM_TOKENS if self.teacher else sys.maxsize),
+            tokens=tokens,
             context=self.corpus.context,
             seed=self.seed,
             long_context=self.long_context,

@@ -19,17 +19,18 @@ class FitSettings:
     effort: Effort = Effort.FULL
     tolerable_noise: float = 0.005  # the divergence that multiplying in bfloat16 may cause
     statistics_tokens: int = 6144  # that heads are chosen or grouped on
-    most_confidence: float = 0.8  # the statistics treat a causal model as never surer than this
     classifier_factor: int = 3  # more of those, and more layer steps, with one prediction an example
+    most_confidence: float = 0.8  # the statistics treat a causal model as never surer than this
 
     # The calibration text.
     check_share: float = 0.1  # is never fitted on, and decides whether a stage is kept
-    most_check_tokens: int = 2048
+    most_check_tokens: int = 2048  # and never more than this
     # The next three are what a causal model's calibration gains, as shares of its prose.
     fact_share: float = 0.45  # short texts of its own that recall facts
     recall_share: float = 0.4  # long documents with needles and passages to quote
     repeat_share: float = 0.12  # random runs said twice, since prose hardly uses induction heads
-    tokens_a_needle: int = 64
+    quick_repeat_share: float = 0.4  # the same where no gradient steps follow that could mend copying
+    tokens_a_needle: int = 64  # in the recall documents
     own_share: float = 0.75  # the model's own prose, as a share of the user's
     continued_share: float = 0.25  # of the model's own prose goes on from the user's
     wrapped_share: float = 0.3  # of the rest is hard-wrapped
@@ -54,7 +55,7 @@ class FitSettings:
     distil_passes: int = 2  # over the text
     needle_weight: float = 3.0  # of a needle's answer, against any other token
     attention_rate: float = 0.002
-    all_weights_rate: float = 0.0005
+    all_weights_rate: float = 0.0005  # for `heal --weights all`
     large_divergence: float = 0.2  # below this the steps shrink, or their noise would outweigh their gain
     huge_divergence: float = 0.6  # above this they grow in size and number, up to twice
     most_distilled_on_cpu: int = 2**27  # attention weights; more would double a CPU's time and memory

@@ -175,7 +175,8 @@ def _causal_kinds(
             tokenizing, filler or texts, round(settings.recall_share * tokens), context, settings, seed
         )
     )
-    repeats = math.ceil(settings.repeat_share * tokens / context)
+    repeat_share = settings.repeat_share if settings.effort == Effort.FULL else settings.quick_repeat_share
+    repeats = math.ceil(repeat_share * tokens / context)
     others.append(repeating_windows(tokenizing, texts, repeats, context, torch.Generator().manual_seed(seed)))
     return prose, others
 
