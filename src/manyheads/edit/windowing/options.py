@@ -31,10 +31,9 @@ class Options:
     """
 
     windows: dict[Layer, list[list[Window]]]  # for each KV head, its options
-    shares: Float[Tensor, "kv_heads options"]  # of the model's present cache, after the whole context
-    prompt_shares: Float[
-        Tensor, "kv_heads options"
-    ]  # the same, after a prompt that leaves room for an answer
+    # Each option's share of the model's present cache: after the whole context, and after a prompt.
+    shares: Float[Tensor, "kv_heads options"]
+    prompt_shares: Float[Tensor, "kv_heads options"]
 
     @classmethod
     def of(cls, layers: Sequence[Layer], context: int, ladder: Sequence[float]) -> "Options":
@@ -52,13 +51,14 @@ class Options:
 
     def least_share(self) -> float:
         """The smallest budget that can be met, rounded up to a whole percent."""
-        least = max(self.shares[:, 0].sum(), self.prompt_shares[:, 0].sum() - _PROMPT_EXCESS)
+        least = max(self.shares[:, 0].sum().item(), self.prompt_shares[:, 0].sum().item() - _PROMPT_EXCESS)
         return min(1.0, math.floor(100 * least + 1) / 100)
 
     def share(self, choice: Choice) -> float:
         return self.shares.gather(1, choice[:, None]).sum().item()
 
     def fits(self, choice: Choice, share: float) -> bool:
+        # The first head's move to the option that it has already changes nothing.
         return bool(self.fitting_moves(choice, share)[0, choice[0]])
 
     def fitting_moves(self, choice: Choice, share: float) -> Bool[Tensor, "kv_heads options"]:
@@ -92,21 +92,21 @@ def install(windows: Windows) -> None:
         set_windows(layer, own)
 
 
-def cached_tokens(layer: Layer, window: Window, tokens: int) -> int:
+def _cached_tokens(layer: Layer, window: Window, tokens: int) -> int:
     """What one KV head holds after reading `tokens`. The layer's own sliding window, if any, applies on top."""
     limits = [tokens, layer.sliding_window, None if window is None else SINK_TOKENS + window]
     return min(limit for limit in limits if limit is not None)
 
 
 def _options(layer: Layer, present: Window, lengths: Sequence[int], context: int) -> list[Window]:
-    held = cached_tokens(layer, present, context)
-    shorter = [length if cached_tokens(layer, length, context) < held else present for length in lengths]
+    held = _cached_tokens(layer, present, context)
+    shorter = [length if _cached_tokens(layer, length, context) < held else present for length in lengths]
     return [*shorter, present]
 
 
 def _shares(windows: dict[Layer, list[list[Window]]], tokens: int) -> Float[Tensor, "kv_heads options"]:
     values = [
-        [layer.d_head * cached_tokens(layer, window, tokens) for window in own]
+        [layer.d_head * _cached_tokens(layer, window, tokens) for window in own]
         for layer, heads in windows.items()
         for own in heads
     ]
