@@ -102,7 +102,7 @@ def window(
 
         session.notes.append(describe_windows(options, choice, length))
         after = session.measure_after()
-        return Edited.of(session, before, after, windows=windows_by_head(options, choice), context=length)
+        return Edited._of(session, before, after, windows=windows_by_head(options, choice), context=length)
 
 
 def _is_within(budget: Budget, options: Options, choice: Choice) -> bool:
