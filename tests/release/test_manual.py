@@ -25,7 +25,9 @@ TWELVE_BY_TWELVE = {"num_hidden_layers": 12, "num_attention_heads": 12, "hidden_
 CHAT_TEMPLATE = "{% for each in messages %}{{ each.role }}: {{ each.content }}\n{% endfor %}"
 SHORT_TEXT = {"tokens": 128, "context": 32}
 # What each verb is given where the manual leaves it open.
-LITTLE_WORK = dict.fromkeys(("inspect", "rank", "circuits", "prune", "share", "compare", "examples"), SHORT_TEXT) | {
+LITTLE_WORK = dict.fromkeys(
+    ("inspect", "rank", "circuits", "prune", "share", "compare", "examples"), SHORT_TEXT
+) | {
     "window": {"tokens": 128, "context": 64},
     "heal": SHORT_TEXT | {"steps": 2},
     "train": {"steps": 1},

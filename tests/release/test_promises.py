@@ -15,7 +15,7 @@ from manyheads.record import RECORD_VERSION
 
 from support.saved_formats import FROZEN, formula_weights, journals, rebuild, run_verbs, some_logits
 from support.surface import surface
-from support.tiny import tiny_folder
+from support.tiny import prose, tiny_folder, tiny_tokenizer
 
 PINNED = set((FROZEN / "surface.txt").read_text().splitlines())
 
@@ -48,7 +48,12 @@ def test_a_checkpoint_of_every_format_opens_whole_and_can_be_edited(description,
     model = manyheads.load(rebuild(description, tmp_path / "old"), device="cpu")
     assert some_logits(model) == pytest.approx(description["logits"], abs=1e-4)
     first, *rest = description["heads"]
-    edited = manyheads.prune(model, remove_heads=[first], fit="none")
+    if "sink_tokens" in description["config"]["manyheads"]:  # windows come last, and only heal may follow
+        text = {"tokenizer": tiny_tokenizer(), "data": prose(), "tokens": 32, "context": 16}
+        edited, rest = manyheads.heal(model, teacher=tmp_path / "old", steps=1, **text), [first, *rest]
+        assert edited.model.config.manyheads["layers"] == description["config"]["manyheads"]["layers"]
+    else:
+        edited = manyheads.prune(model, remove_heads=[first], fit="none")
     assert sorted(head for layer in edited.groups for group in layer for head in group) == rest
     assert edited.model.config.manyheads["edits"][:-1] == description["config"]["manyheads"]["edits"]
 

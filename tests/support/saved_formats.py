@@ -11,7 +11,13 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import manyheads
+from manyheads.api.edited import Edited
+from manyheads.data.corpus import DataOptions
+from manyheads.edit.session import EditSession
+from manyheads.edit.working_copy import working_copy
+from manyheads.models.bundled.windows import set_windows
 from manyheads.models.kinds import auto_class_name
+from manyheads.models.loading import LoadOptions
 
 from support.tiny import tiny_model
 
@@ -62,21 +68,22 @@ def _describe(edited, folder):
 
 
 def checkpoints(scratch):
-    def sliced(model, heads):
-        return manyheads.prune(model, remove_heads=heads, fit="none")
+    """What the present version of the record adds to the earlier ones."""
 
-    def averaged(model):
-        return manyheads.share(model, kv_heads=1, method="mean")
+    def windowed(model):
+        # The shortest window, so that it shows within the few tokens of `some_logits`.
+        with working_copy(model, None, LoadOptions(), "window", inplace=False, needs_text=False) as working:
+            session = EditSession(working, "window", {}, DataOptions(), 0, None)
+            before = session.measure_before()
+            for layer in working.hooked.live_layers:
+                set_windows(layer, [1, None, 3, None][: layer.kv_heads])
+            return Edited.of(session, before, session.measure_after())
 
+    pruned = manyheads.prune(tiny_model("gpt2"), remove_heads="L0H1 L1H0 L1H2", fit="none").model
     edits = {
-        "stock-llama": averaged(tiny_model("llama")),
-        "stock-llama-as-mistral": sliced(tiny_model("llama", num_key_value_heads=4), "L0H0 L1H2"),
-        "bundled-qwen3-uneven": sliced(tiny_model("qwen3"), "L0H1 L1H2 L1H3"),
-        "bundled-gpt2-emptied": averaged(sliced(tiny_model("gpt2"), "L0H0 L0H1 L0H2 L0H3 L1H1").model),
-        "stock-gpt2-as-bigcode": averaged(tiny_model("gpt2")),
-        "bundled-neox": averaged(tiny_model("gpt_neox")),
-        "bundled-t5": sliced(tiny_model("t5"), "enc.L0H1 dec.L1H2 cross.L0H0"),
-        "bundled-bert": sliced(tiny_model("bert", "ForSequenceClassification"), "L1H0"),
+        "windowed-llama": windowed(tiny_model("llama")),
+        "windowed-gemma3": windowed(tiny_model("gemma3_text")),
+        "windowed-gpt2-pruned": windowed(pruned),
     }
     return {name: _describe(edited, scratch / name) for name, edited in edits.items()}
 

@@ -2,6 +2,8 @@
 
 import inspect
 from dataclasses import is_dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 import typer
@@ -11,7 +13,7 @@ from manyheads.cli.app import app
 
 from support.tiny import prose, tiny_model, tiny_tokenizer
 
-_KEYED_BY_DATA = ("syntax", "likeness")
+_KEYED_BY_DATA = ("syntax", "likeness", ".windows", "withheld")
 
 
 def _arguments(name, function):
@@ -48,7 +50,7 @@ def _keys(path, value):
             yield from _keys(inner, each)
 
 
-def _results():
+def _results(scratch):
     model, given = tiny_model("gpt2"), {"tokenizer": tiny_tokenizer()}
     text = given | {"data": prose(), "tokens": 128, "context": 32}
     prompts = [{"prompt": "It was in the", "answer": " a", "wrong": " the", "corrupt": "It was of the"}]
@@ -57,11 +59,14 @@ def _results():
         "inspect": manyheads.inspect(model, rank="michel", prompts=prompts, **text),
         "rank": manyheads.rank(model, curve=True, **text),
         "circuits": manyheads.circuits(model, **text),
-        "trace": manyheads.trace(model, prompts=prompts, **given),
+        "trace": manyheads.trace(model, prompts=prompts * 4, edges=True, by_position=True, **given),
         "prune": manyheads.prune(model, remove_heads="L0H0", fit="none", **text),
         "share": shared,
         "heal": manyheads.heal(shared.model, teacher=model, steps=1, **text),
         "compare": manyheads.compare(model, shared, **text),
+        "window": manyheads.window(model, cache="60%", **text | {"context": 64}),
+        "examples": manyheads.examples(model, head="L1H1", **text),
+        "export": manyheads.export(tiny_model("llama"), scratch / "model.gguf", to="gguf", **given),
         "calc": manyheads.calc(d_model=64, heads=4, memory="1GiB"),
         "train": manyheads.train("induction", steps=1),
     }
@@ -82,7 +87,9 @@ def surface():
     for value in (layer, cache, output):
         lines.update(_members(f"nn.{type(value).__name__}", value))
     lines.update(("python RoleCallback.attach", "python RoleCallback.history"))
-    for verb, result in _results().items():
+    with TemporaryDirectory() as scratch:
+        results = _results(Path(scratch))
+    for verb, result in results.items():
         lines.update(_members(type(result).__name__, result), _keys(verb, result.to_dict()))
     for verb, command in typer.main.get_command(app).commands.items():
         lines.update(f"command {verb} {flag}" for parameter in command.params for flag in parameter.opts)

@@ -37,7 +37,7 @@ class HeadExample:
     key_span: list[int]
 
     @classmethod
-    def of(cls, passage: Passage) -> "HeadExample":
+    def _of(cls, passage: Passage) -> "HeadExample":
         tokens = passage.tokens
 
         def span(index: int) -> list[int]:
@@ -138,4 +138,4 @@ def examples(
         raise ManyheadsError(
             "the data is too short for any token to have a choice of where to look; give more"
         )
-    return Examples(hooked.name, str(chosen), read, list(map(HeadExample.of, passages)), notes)
+    return Examples(hooked.name, str(chosen), read, list(map(HeadExample._of, passages)), notes)
