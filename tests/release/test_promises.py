@@ -69,7 +69,7 @@ def test_unfinished_work_of_the_first_format_resumes(tmp_path, monkeypatch):
         (tmp_path / verb).mkdir()
         (tmp_path / verb / "manyheads-resume.json").write_text(json.dumps(journal["manifest"]))
         for stage, shapes in journal["stages"].items():
-            tensors = formula_weights(shapes)
+            tensors = {name: tensor.abs() for name, tensor in formula_weights(shapes).items()}
             if stage == "samples":
                 tensors = {"ids": torch.arange(4, 260).view(shapes["ids"])}
             elif stage == "moments":
