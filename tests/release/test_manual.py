@@ -112,8 +112,10 @@ def test_a_pages_code_runs(page, monkeypatch):
     exec("import manyheads", names)
     for language, code in CODE.findall(page.read_text()):
         if language == "python":
-            for made in Path().glob("gpt2-*"):  # a page shows the same job as a command and in Python
-                made.rename(f"earlier-{made}")
+            # A page may show the same job as a command and in Python.
+            for folder in re.findall(r'save\("(.*?)"', code):
+                if Path(folder).exists():
+                    Path(folder).rename(f"earlier-{folder}")
             exec(compile(code, page.name, "exec"), names)
         else:
             run_commands(code, monkeypatch)
