@@ -22,9 +22,13 @@ class Categorical:
     temperature = 1  # of the softmax, when an edit is fitted
 
     def divergence(self, reference: Outputs, outputs: Outputs) -> Float[Tensor, " predictions"]:
-        """KL divergence from `reference`, in nats."""
-        expected = reference.log_softmax(-1)
-        return (expected.exp() * (expected - outputs.log_softmax(-1))).sum(-1)
+        """KL divergence from `reference`, in nats. A few rows at a time, since a long text's logits are large."""
+        rows = rows_in_cache(outputs)
+        parts = []
+        for expected, found in zip(reference.split(rows), outputs.split(rows), strict=True):
+            expected = expected.log_softmax(-1)
+            parts.append((expected.exp() * (expected - found.log_softmax(-1))).sum(-1))
+        return torch.cat(parts)
 
     def sampled_gradient(self, outputs: Outputs, generator: torch.Generator) -> Outputs:
         """The loss's gradient at the outputs, for labels drawn from the outputs themselves."""
