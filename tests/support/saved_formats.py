@@ -77,7 +77,7 @@ def checkpoints(scratch):
             before = session.measure_before()
             for layer in working.hooked.live_layers:
                 set_windows(layer, [1, None, 3, None][: layer.kv_heads])
-            return Edited.of(session, before, session.measure_after())
+            return Edited._of(session, before, session.measure_after())
 
     pruned = manyheads.prune(tiny_model("gpt2"), remove_heads="L0H1 L1H0 L1H2", fit="none").model
     edits = {
