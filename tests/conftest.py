@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
+from hypothesis.internal.constants_ast import Constants
 
 from manyheads.cli.app import run
 
@@ -14,6 +16,8 @@ check_shapes()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+# Hypothesis also draws on the literals in our source, so any change there would give every test other examples.
+providers._get_local_constants = Constants
 
 
 @pytest.fixture(scope="session")

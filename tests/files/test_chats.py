@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pandas
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from manyheads.errors import ManyheadsError
@@ -53,6 +53,7 @@ TEXTS = st.text("aé東 ,'\"\n{}[]\\", min_size=1, max_size=8).map(str.strip).fi
 
 @pytest.mark.parametrize("shape", SHAPES)
 @settings(max_examples=5)
+@example(exchanges=[("[", "[]")])
 @given(exchanges=st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=3))
 def test_chats_of_every_shape_read_back_from_every_kind_of_file(file, shape, exchanges):
     rows = [SHAPES[shape](*exchange) for exchange in exchanges]

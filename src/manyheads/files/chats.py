@@ -63,7 +63,9 @@ def read_chat(
         if column is None or is_blank(cells[column]):
             return []
         cell = [cells[column]] if is_turn(cells[column]) else cells[column]
-        if holds_chat(cell) or isinstance(cell, list | tuple) or cell == "[]":
+        # Among plain texts, "[]" is a text too, as the answer to a question about code may be.
+        no_turns = cell == "[]" and any(map(holds_chat, cells.values()))
+        if holds_chat(cell) or isinstance(cell, list | tuple) or no_turns:
             return list(read_messages(cell, where, notes))
         return [{"role": role, "content": cell_text(cell, column, where)}]
 

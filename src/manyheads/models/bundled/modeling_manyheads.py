@@ -224,6 +224,12 @@ class ReshapedAttention:
         if "flash" in backend or "flex" in backend or "paged" in backend:
             raise ValueError(f"{backend} has no window for each head; load with attn_implementation='sdpa'")
         cached = self._windowed_cache(past)
+        if query.shape[2] == 1 and mask is None and self._uses_plain_sdpa(options) and cached.can_step():
+            outputs = [
+                self._grouped_sdpa(_take(query, group.heads), keys, values, None, group.kv_of_head)
+                for group, keys, values in cached.step(key, value)
+            ]
+            return cached.in_head_order(outputs), None
         tokens = cached.advance(query, mask)
         if not self._uses_plain_sdpa(options):
             # Eager attention and hooks see whole patterns, so for a moment this one layer has every position.
@@ -234,7 +240,6 @@ class ReshapedAttention:
             return self._attend(query, key, value, scores, options)
         outputs = []
         for group in cached.groups:
-            kv_of_head = [group.kv_heads.index(self.kv_of_head[head]) for head in group.heads]
             new = _take(query, group.heads), _take(key, group.kv_heads), _take(value, group.kv_heads)
             size = _QUERY_BLOCK if group.window else query.shape[2]
             blocks = []
@@ -242,11 +247,9 @@ class ReshapedAttention:
                 block = slice(start, start + size)
                 queries, keys, values = (tensor[:, :, block] for tensor in new)
                 keys, values, _, block_mask = group.extend(keys, values, tokens.sliced(block))
-                blocks.append(self._grouped_sdpa(queries, keys, values, block_mask, kv_of_head))
+                blocks.append(self._grouped_sdpa(queries, keys, values, block_mask, group.kv_of_head))
             outputs.append(torch.cat(blocks, 2))
-        order = [head for group in cached.groups for head in group.heads]
-        z = _take(torch.cat(outputs, 1), [order.index(head) for head in range(len(order))])
-        return z.transpose(1, 2), None
+        return cached.in_head_order(outputs), None
 
     def _windowed_cache(self, past: Any) -> "WindowedCacheLayer":
         """This layer's part of the cache. It takes the place of the empty one that the model or the user made."""
@@ -283,14 +286,20 @@ class _NewTokens:
 class _HeadGroup:
     """The KV heads of a layer that have one window, and the entries that they cache."""
 
-    def __init__(self, heads: list[int], kv_heads: list[int], window: int | None, sinks: int) -> None:
-        self.heads = heads
+    def __init__(
+        self, kv_of_head: Sequence[int], kv_heads: list[int], window: int | None, sinks: int
+    ) -> None:
+        self.heads = [head for head, kv_head in enumerate(kv_of_head) if kv_head in kv_heads]
+        self.kv_of_head = [kv_heads.index(kv_of_head[head]) for head in self.heads]  # within the group
         self.kv_heads = kv_heads
         self.window = window
         self.sinks = sinks
         # keys and values are [batch, kv_heads, slot, d_head]. A window's slots are in no order, since RoPE has
         # already put each key's position into it; so it also holds their columns and ranks, as [batch, slot].
         self.held: dict[str, Tensor] = {}
+        self.replaced = (
+            0  # slots written in place since they were last sorted, with the oldest token at the end
+        )
 
     def extend(
         self, key: Tensor, value: Tensor, tokens: _NewTokens
@@ -305,7 +314,7 @@ class _HeadGroup:
 
         columns = torch.arange(tokens.start, end, device=key.device).expand(key.shape[0], -1)
         new = {"keys": key, "values": value, "columns": columns, "ranks": tokens.ranks}
-        if key.shape[2] == 1 and tokens.start >= self.sinks + self.window and self._may_write_in_place():
+        if key.shape[2] == 1 and tokens.start >= self.sinks + self.window and self.may_write_in_place():
             self._replace_oldest(new)
             read = self.held
             visible = read["ranks"][:, None] >= 0
@@ -319,9 +328,22 @@ class _HeadGroup:
             visible = visible & tokens.allowed.gather(2, read["columns"][:, None].expand_as(visible))
         return read["keys"], read["values"], read["columns"], visible[:, None]
 
+    def step(self, key: Tensor, value: Tensor, column: int) -> tuple[Tensor, Tensor]:
+        """`extend` for one token, where no row has padding and the window is full, so that no mask is needed."""
+        if self.window is None:
+            self._append(key, value, column)
+            return self.held["keys"][:, :, : column + 1], self.held["values"][:, :, : column + 1]
+        slot = self.sinks + self.window - 1 - self.replaced % self.window
+        self.replaced += 1
+        self.held["keys"][:, :, slot : slot + 1] = key
+        self.held["values"][:, :, slot : slot + 1] = value
+        self.held["columns"][:, slot] = column
+        self.held["ranks"][:, slot] = column
+        return self.held["keys"], self.held["values"]
+
     def _append(self, key: Tensor, value: Tensor, start: int) -> None:
         end = start + key.shape[2]
-        has_room = start > 0 and end <= self.held["keys"].shape[2] and self._may_write_in_place()
+        has_room = start > 0 and end <= self.held["keys"].shape[2] and self.may_write_in_place()
         for name, new in (("keys", key), ("values", value)):
             if has_room:
                 self.held[name][:, :, start:end] = new
@@ -330,7 +352,7 @@ class _HeadGroup:
             spare = new.new_zeros(*new.shape[:2], start // _SPARE_SHARE, new.shape[3])
             self.held[name] = torch.cat([earlier, new, spare], 2)
 
-    def _may_write_in_place(self) -> bool:
+    def may_write_in_place(self) -> bool:
         read_only = self.held["keys"].is_inference() and not torch.is_inference_mode_enabled()
         return not (torch.is_grad_enabled() or self.held["keys"].requires_grad or read_only)
 
@@ -343,6 +365,7 @@ class _HeadGroup:
 
     def _replace_oldest(self, new: dict[str, Tensor]) -> None:
         slot = self._worth(self.held["ranks"]).argmin(1, keepdim=True)
+        self.replaced += 1
         for name, tensor in new.items():
             if tensor.ndim == 4:
                 self.held[name].scatter_(2, slot[:, None, :, None].expand_as(tensor), tensor)
@@ -352,6 +375,7 @@ class _HeadGroup:
     def _keep_newest(self, entries: dict[str, Tensor]) -> None:
         count = min(self.sinks + (self.window or 0), entries["ranks"].shape[1])
         slots = self._worth(entries["ranks"]).topk(count).indices
+        self.replaced = 0
         # Gathering copies, and so frees what is dropped. A slice would keep it alive.
         self.held = {
             name: tensor.take_along_dim(slots[:, None, :, None], 2)
@@ -374,15 +398,40 @@ class WindowedCacheLayer(DynamicLayer):
         self.is_initialized = True
         self.length = 0
         self.real_tokens: Tensor | None = None  # [batch, 1]
+        self.padded = False
         if own_window:
             windows = [min(window or own_window, own_window) for window in windows]
         self.groups = []
         for window in dict.fromkeys(windows):
             kv_heads = [kv_head for kv_head in range(len(windows)) if windows[kv_head] == window]
-            heads = [head for head, kv_head in enumerate(kv_of_head) if kv_head in kv_heads]
             self.groups.append(
-                _HeadGroup(heads, kv_heads, window, 0 if window == own_window else SINK_TOKENS)
+                _HeadGroup(kv_of_head, kv_heads, window, 0 if window == own_window else SINK_TOKENS)
             )
+        order = [head for group in self.groups for head in group.heads]
+        self._head_order = [order.index(head) for head in range(len(order))]
+        self._filled_at = max(group.sinks + (group.window or 0) for group in self.groups)
+
+    def in_head_order(self, outputs: list[Tensor]) -> Tensor:
+        """The groups' outputs as one `z` of [batch, query, heads, d_head]."""
+        return _take(torch.cat(outputs, 1), self._head_order).transpose(1, 2)
+
+    def can_step(self) -> bool:
+        return (
+            not self.padded
+            and self.length >= self._filled_at
+            and all(group.may_write_in_place() for group in self.groups)
+        )
+
+    def step(self, key: Tensor, value: Tensor) -> list[tuple[_HeadGroup, Tensor, Tensor]]:
+        """The commonest call of all, with the fewest operations: each group's keys and values after one more token."""
+        assert self.real_tokens is not None
+        column = self.length
+        self.length += 1
+        self.real_tokens = self.real_tokens + 1
+        return [
+            (group, *group.step(_take(key, group.kv_heads), _take(value, group.kv_heads), column))
+            for group in self.groups
+        ]
 
     def advance(self, query: Tensor, mask: Tensor | None) -> _NewTokens:
         """Count the tokens of a forward pass. A padding token is one that the mask hides from itself."""
@@ -397,6 +446,7 @@ class WindowedCacheLayer(DynamicLayer):
             # A sliding layer's mask may leave out the columns that have left its window.
             allowed = pad(allowed, (self.length - allowed.shape[2], 0)).expand(batch, -1, -1)
             real = allowed.diagonal(start, 1, 2)
+            self.padded = self.padded or not real.all()
         counts = real.cumsum(1) if self.real_tokens is None else real.cumsum(1) + self.real_tokens
         self.real_tokens = counts[:, -1:].clone()
         return _NewTokens(start, torch.where(real, counts - 1, -1), allowed)
@@ -429,6 +479,7 @@ class WindowedCacheLayer(DynamicLayer):
     def reset(self) -> None:
         self.length = 0
         self.real_tokens = None
+        self.padded = False
         for group in self.groups:
             group.held = {}
 
