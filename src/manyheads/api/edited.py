@@ -94,8 +94,6 @@ class Edited(Result):
             _journal=None if session.resume is None else Path(session.resume).resolve(),
         )
 
-    of = _of  # until api/window.py has switched
-
     def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
         """Write a checkpoint that transformers loads without manyheads, and check that it does.
 
