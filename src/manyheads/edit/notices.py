@@ -10,7 +10,7 @@ from manyheads.models.layers import Layer
 from manyheads.models.model import HookedModel
 from manyheads.models.weights.rotary import has_rope
 
-# The shares of the KV heads at or below which the models in docs/sharing.md lost much of what they could do.
+# The shares of the KV heads at or below which GPT-2 and SmolLM2 lost much of what they could do.
 _DEEP_CUT = 1 / 4
 _DEEP_CUT_UNDER_ROPE = 1 / 2
 _SHORTEST_WINDOWED_CONTEXT = 512  # below this there is too little cache for a window to save
