@@ -18,7 +18,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 TEST_DATA = Path(os.environ.get("MANYHEADS_TEST_DATA", "."))
-WINDOW_METHODS = ("random-heads", "one-window")
+WINDOW_METHODS = ("window", "random-heads", "one-window")
 PRESSES = ("duo-attention", "streaming-llm", "kvzip")
 DUO_KEPT = 128 + 256  # the first and the recent tokens that kvpress gives a streaming head
 
@@ -38,17 +38,17 @@ def kv_heads(layer: dict[str, Any]) -> int:
     return len(set(layer["kv_of_head"]))
 
 
-def with_other_windows(folder: Path, method: str, context: int) -> Any:
-    """The checkpoint with its own windows dealt out at random, or with one window for all heads."""
+def with_windows(folder: Path, method: str, context: int) -> Any:
+    """The checkpoint as it is, with its windows dealt out at random, or with one window for all heads."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
     record = config.manyheads
     windows = all_windows(record)
     if method == "random-heads":
         random.Random(0).shuffle(windows)
-    else:
+    elif method == "one-window":
         windows = [round(cached_tokens(record, context)) - record["sink_tokens"]] * len(windows)
     for layer in record["layers"].values():
-        layer["windows"] = [windows.pop() for _ in range(kv_heads(layer))]
+        layer["windows"] = [windows.pop(0) for _ in range(kv_heads(layer))]
     return AutoModelForCausalLM.from_pretrained(
         folder, config=config, dtype=torch.float32, trust_remote_code=True
     )
@@ -119,7 +119,7 @@ def main() -> None:
         if method in PRESSES:
             judge.model = Pressed(judge.model, method, record)
         else:
-            judge.model = with_other_windows(arguments.folder, method, arguments.context)
+            judge.model = with_windows(arguments.folder, method, arguments.context)
         # The judge first draws its texts for perplexity. Drawing them too leaves the same questions.
         for _ in range(arguments.windows):
             judge.passage(arguments.context)
