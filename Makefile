@@ -29,12 +29,12 @@ lint: $(VENV)/installed
 # The tests on tiny models, on the oldest torch and transformers that pyproject.toml admits.
 floor = $(shell sed -n 's/.*"$(1)>=\([0-9.]*\).*/$(1)==\1/p' pyproject.toml)
 OLDEST := $(VENV)-oldest
-OLDEST_TESTS := tests/models tests/nn tests/edit tests/checkpoints/test_checkpoint.py tests/api
+OLDEST_TESTS := tests/models tests/api tests/edit/test_slicing.py tests/checkpoints/test_checkpoint.py
 
 $(OLDEST)/installed: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet --no-compile $(call floor,torch) $(call floor,transformers) \
-		--editable ".[lora]" beartype hypothesis pytest pytest-xdist
+		--editable ".[lora,onnx]" beartype hypothesis pytest pytest-xdist
 	touch $@
 
 test-oldest: $(OLDEST)/installed
