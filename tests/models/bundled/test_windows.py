@@ -89,8 +89,12 @@ def held_bytes(cache):
     return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 
 
-@pytest.mark.parametrize("backend", [None, "eager"])
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    # SDPA has no soft cap, which Gemma 2 needs.
+    [(family, "eager") for family in DECODERS]
+    + [(family, None) for family in DECODERS if family != "gemma2"],
+)
 def test_padded_rows_read_in_chunks_equal_each_row_under_masks(family, backend):
     model = windowed(tiny_model(family, backend=backend), mixed)
     ids = random_ids(3, 30)
