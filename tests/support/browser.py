@@ -121,6 +121,8 @@ class Tab:
         self.faults()
         self.resize(width, height)
         self.driver.get(path.as_uri() + fragment)
+        # On a busy machine, Firefox's driver can answer while the earlier page is still there.
+        self.wait(f"location.href.startsWith({path.as_uri()!r}) && document.readyState === 'complete'")
         return self.settle()
 
     def resize(self, width, height):
