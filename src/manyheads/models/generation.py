@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
 from manyheads.models.batch import Example
+from manyheads.models.bundled.windows import is_windowed
 from manyheads.models.model import HookedModel, require_finite
 from manyheads.progress import track
 
@@ -148,9 +149,9 @@ def sampled_text(
         written[row, : len(opening)] = torch.tensor(opening[:length])
         given[row, : len(opening)] = True
     family = hooked.layers[0].family
-    if family and not family.no_attention_in:
+    if family and not family.no_attention_in and not is_windowed(hooked.layers):
         cache = Cache(layers=[_ReservedLayer(length) for _ in hooked.layers])
-    else:  # other kinds of block keep other kinds of state
+    else:  # windows, and blocks without attention, keep other kinds of state
         cache = DynamicCache(config=hooked.model.config)
     carried = {hooked.cache_argument: cache}
     for index in track(range(1, length), "Sampling text"):
