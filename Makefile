@@ -34,7 +34,7 @@ OLDEST_TESTS := tests/models tests/api tests/edit/test_slicing.py
 $(OLDEST)/installed: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet --no-compile $(call floor,torch) $(call floor,transformers) \
-		--editable ".[lora,onnx]" beartype hypothesis pytest pytest-xdist
+		--editable ".[lora,media,onnx]" beartype hypothesis pytest pytest-xdist
 	touch $@
 
 test-oldest: $(OLDEST)/installed

@@ -8,7 +8,7 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 import manyheads
-from manyheads.data.corpus import built_in_prose
+from manyheads.data.prose import built_in_prose
 from tests.support.browser import Tab
 
 # Milliseconds from an action to the frame after the panel has drawn its result.

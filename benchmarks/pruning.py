@@ -30,6 +30,7 @@ CASES = {
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", 0.25),
     "pythia": ("EleutherAI/pythia-70m", 0.25),
     "bert": ("google-bert/bert-base-uncased", 0.25),
+    "modernbert": ("answerdotai/ModernBERT-base", 0.25),
     "t5": ("google-t5/t5-small", 0.25),
 }
 MICHEL_TOKENS, MICHEL_STEP = 2048, 0.1

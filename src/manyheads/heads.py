@@ -1,4 +1,5 @@
-"""Head ids: `L5H10`, or `enc.L2H3`, `dec.L2H3` and `cross.L2H3` in an encoder-decoder."""
+"""Head ids: `L5H10`, or `enc.L2H3`, `dec.L2H3` and `cross.L2H3` in an encoder-decoder; CLIP's towers are
+`vision.` and `text.`."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -7,13 +8,13 @@ from itertools import groupby
 
 from manyheads.errors import ManyheadsError
 
-_STACK = r"(?:(enc|dec|cross)\.)?"
+_STACK = r"(?:(enc|dec|cross|vision|text)\.)?"
 _ID = re.compile(rf"{_STACK}(?:l([0-9]{{1,9}})h|([0-9]{{1,9}})\.)([0-9]{{1,9}})", re.IGNORECASE | re.ASCII)
 
 
 @dataclass(frozen=True, order=True)
 class HeadId:
-    """A head's position in the original model. `stack` is empty unless the model is an encoder-decoder."""
+    """A head's position in the original model. `stack` is empty unless the model has several kinds of attention."""
 
     stack: str
     layer: int

@@ -34,13 +34,19 @@ from support.tiny import (
     tiny_inputs,
     tiny_model,
     tiny_multimodal_gemma,
+    tiny_multimodal_llama,
     tiny_multimodal_qwen,
     tiny_tokenizer,
 )
+from support.tiny_media import MEDIA_FAMILIES
 
 ALL = [*FAMILIES, *MORE_SETTINGS]
 DECODERS = [family for family in ALL if family not in (*ENCODERS, *MORE_ENCODERS, *ENCODER_DECODERS)]
-MULTIMODAL = {"gemma3": tiny_multimodal_gemma, "qwen3_5": tiny_multimodal_qwen}
+MULTIMODAL = {
+    "gemma3": tiny_multimodal_gemma,
+    "qwen3_5": tiny_multimodal_qwen,
+    "idefics3": tiny_multimodal_llama,
+}
 INSEPARABLE = ["olmo2", "olmo3"]
 LENGTH = 16
 close = partial(assert_close, atol=2e-4, rtol=1e-3)
@@ -83,7 +89,7 @@ def assert_reloads(model, folder):
 
 
 def test_every_row_of_the_table_is_tested():
-    assert set(TABLE) == {*ALL, *MULTIMODAL}
+    assert set(TABLE) == {*ALL, *MULTIMODAL, *MEDIA_FAMILIES} - {"idefics3"}
 
 
 @pytest.mark.parametrize("family", [family for family in ALL if TABLE[family].traits.uses_interface])
@@ -245,7 +251,20 @@ def test_the_text_model_of_a_multimodal_checkpoint_is_pruned_and_the_rest_is_unc
     saved = manyheads.load(tmp_path / "out").state_dict()
     changed = [name for name, tensor in model.state_dict().items() if not torch.equal(saved[name], tensor)]
     assert changed
-    assert all("language_model.layers.1.self_attn" in name for name in changed)
+    assert all("_model.layers.1.self_attn" in name for name in changed)
+
+
+def test_gemma_4_whose_layers_share_keys_and_values_is_observed_and_ranked():
+    settings = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 5, "head_dim": 8}
+    settings |= {"layer_types": 2 * ["sliding_attention", "full_attention"], "num_key_value_heads": 2}
+    settings |= {"global_head_dim": 16, "vocab_size_per_layer_input": 512, "hidden_size_per_layer_input": 8}
+    model = tiny_model("gemma4_text", backend="eager", **settings)
+    layers, inputs = find_layers(model), inputs_for(model)
+    with recording(layers, "pattern") as seen:
+        model(**inputs)
+    close([seen[layer] for layer in layers], list(model(**inputs, output_attentions=True).attentions))
+    ranking = manyheads.rank(model, tokenizer=tiny_tokenizer("llama"), tokens=64)
+    assert len(ranking.heads) == 16
 
 
 @pytest.mark.parametrize("family", INSEPARABLE)

@@ -7,7 +7,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from manyheads.data.corpus import built_in_prose
+from manyheads.data.prose import built_in_prose
 from manyheads.models.loading import LoadOptions
 from manyheads.models.opening import open_model
 
@@ -106,10 +106,14 @@ def tiny_model(family, auto=None, backend=None, seed=0, **overrides):
     config = transformers.AutoConfig.for_model(
         family, **(_IDS | (SETTINGS | MORE_SETTINGS).get(family, _WIDE) | overrides)
     )
+    auto_class = getattr(transformers, "AutoModel" + auto.removeprefix("Base"))
+    return shaken(lambda: auto_class.from_config(config, attn_implementation=backend), seed)
+
+
+def shaken(build, seed=0):
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(seed)
-        auto_class = getattr(transformers, "AutoModel" + auto.removeprefix("Base"))
-        model = auto_class.from_config(config, attn_implementation=backend)
+        model = build()
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter.add_(0.1 * torch.randn_like(parameter))
@@ -138,6 +142,14 @@ def tiny_multimodal_gemma():
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.Gemma3Config(text_config=SETTINGS["gemma3_text"] | _IDS, vision_config=vision)
     return transformers.Gemma3ForConditionalGeneration(config).eval()
+
+
+def tiny_multimodal_llama():
+    """It has no row of its own in the family table."""
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = SETTINGS["llama"] | _IDS | {"model_type": "llama"}
+    config = transformers.Idefics3Config(text_config=text, vision_config=vision, pad_token_id=PAD)
+    return transformers.Idefics3ForConditionalGeneration(config).eval()
 
 
 @cache

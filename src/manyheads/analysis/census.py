@@ -86,7 +86,7 @@ def probe_roles(tokenizing: Tokenizing, seed: int) -> Findings:
 def _measure_roles(context: RoleContext) -> None:
     done = set()
     for role in ROLES.values():
-        if role.measure in done or (role.needs_text and not context.examples):
+        if "text" not in role.media or role.measure in done or (role.needs_text and not context.examples):
             continue
         done.add(role.measure)
         try:

@@ -93,6 +93,7 @@ class LayerOutline:
     heads: list[HeadId]
     kv_of_head: tuple[int, ...]
     causal: bool
+    window: int | None = None  # the sliding window of a local layer
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,7 @@ class Inspection:
     built_in_text: bool
     measured: Measurements
     texts: list[tuple[ShownText, dict[str, NDArray[np.uint8]]]]
+    medium: str = "text"
 
     @property
     def heads(self) -> list[HeadId]:

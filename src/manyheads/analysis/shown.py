@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,6 +35,7 @@ class ShownText:
     tokens: list[str]
     decoder_tokens: list[str] | None
     predicted_tokens: list[str] | None = None  # what the decoder predicts at each of its tokens
+    media: dict[str, Any] | None = None  # for an image or a recording, what the page draws it from
 
 
 def prepare_texts(
@@ -68,14 +70,19 @@ def prepare_texts(
 
 
 def attention_maps(tokenizing: Tokenizing, shown: ShownText) -> dict[str, NDArray[np.uint8]]:
-    """Each layer's [heads, query, key] by its name, as `255 * sqrt(weight)`, which keeps small weights apart."""
+    """Each layer's [heads, query, key] by its name."""
     maps = {}
 
     def keep(view: PatternView) -> None:
-        maps[view.layer.name] = (view.pattern[0].sqrt() * 255).round().to(torch.uint8).cpu().numpy()
+        maps[view.layer.name] = stored_levels(view.pattern[0])
 
     observe(tokenizing.hooked, tokenizing.hooked.batches([shown.example]), "Shown text", keep)
     return maps
+
+
+def stored_levels(pattern: torch.Tensor) -> NDArray[np.uint8]:
+    """`255 * sqrt(weight)`, which keeps small weights apart."""
+    return (pattern.sqrt() * 255).round().to(torch.uint8).cpu().numpy()
 
 
 def _within_context(tokenizing: Tokenizing, text: str) -> Encoded:

@@ -21,7 +21,7 @@ class Statistic:
 _STATISTICS = {
     "confidence": Statistic("Confidence", "The mean of each query's largest weight."),
     "entropy": Statistic("Entropy", "The mean entropy of a query's weights, in nats."),
-    "distance": Statistic("Distance", "How many tokens away it looks, on average."),
+    "distance": Statistic("Distance", "How many tokens, patches or frames away it looks, on average."),
     "reach": Statistic(
         "Reach",
         "How many recent tokens it needs to see, beside the first few, to keep 90% of its attention on 95% of queries.",

@@ -16,6 +16,7 @@ from manyheads.evaluation.task import Task
 from manyheads.files.records import Columns
 from manyheads.models.kinds import Kind
 from manyheads.models.loading import LoadOptions
+from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
 from manyheads.models.opening import ModelSource, open_model
 from manyheads.report.profiles import figure_titles, profile_rows, sample_rows
@@ -29,6 +30,9 @@ _CONTEXT = 256
 _PLOTTED = (
     "perplexity",
     "accuracy",
+    "word_error_rate",
+    "spearman",
+    "similarity",
     "needles",
     "facts",
     "cache_bytes_per_token",
@@ -164,22 +168,37 @@ def _scorable(hooked: HookedModel) -> Task:
 def _require_comparable(first: HookedModel, other: HookedModel, context: int) -> None:
     _scorable(other)
     same_width = other.output_width == first.output_width
+    if other.medium != first.medium or (first.medium != Medium.TEXT and not _same_inputs(first, other)):
+        raise ManyheadsError(
+            f"{first.name} and {other.name} take different inputs; compare a model with its own edits"
+        )
     if other.kind != first.kind or not (same_width or other.kind in (Kind.CAUSAL, Kind.MASKED)):
         raise ManyheadsError(
             f"{first.name} ({first.kind}, {first.output_width} outputs) and {other.name} ({other.kind}, "
             f"{other.output_width} outputs) do different tasks; compare models of one task"
         )
-    if context > other.context:
+    if other.medium == Medium.TEXT and context > other.context:
         raise ManyheadsError(
             f"{other.name} takes at most {other.context} tokens; pass --context {other.context}"
         )
 
 
-def _same_vocabulary(first: HookedModel, other: HookedModel) -> bool:
-    return (
-        other.output_width == first.output_width
-        and other.tokenizer.get_vocab() == first.tokenizer.get_vocab()
+def _same_inputs(first: HookedModel, other: HookedModel) -> bool:
+    """Images and sound are prepared once, by the first model's processor."""
+    first_settings, other_settings = (
+        getattr(
+            each.tokenizer, "image_processor", getattr(each.tokenizer, "feature_extractor", each.tokenizer)
+        ).to_dict()
+        for each in (first, other)
     )
+    shared = first_settings.keys() & other_settings.keys()
+    return other.vocabulary() == first.vocabulary() and all(
+        first_settings[key] == other_settings[key] for key in shared
+    )
+
+
+def _same_vocabulary(first: HookedModel, other: HookedModel) -> bool:
+    return other.output_width == first.output_width and other.vocabulary() == first.vocabulary()
 
 
 def _retokenized(corpus: Corpus, first: HookedModel, other: HookedModel) -> Corpus:
@@ -193,7 +212,7 @@ def _retokenized(corpus: Corpus, first: HookedModel, other: HookedModel) -> Corp
 def _quality_alone(hooked: HookedModel, corpus: Corpus, seed: int) -> Quality:
     task = Task(hooked)
     quality = measure_quality(None, record_passes(task, task.with_targets(corpus.examples, seed)))
-    return replace(quality, agreement=None, divergence=None)
+    return replace(quality, agreement=None, divergence=None, similarity=None)
 
 
 def _timed(hooked: HookedModel, figures: Profile, context: int) -> ComparedModel:

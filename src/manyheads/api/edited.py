@@ -17,6 +17,7 @@ from manyheads.evaluation.profile import Profile
 from manyheads.heads import parse_head
 from manyheads.launch import is_main_process
 from manyheads.models.kinds import auto_class_name
+from manyheads.models.media import Medium
 from manyheads.record import read_record
 from manyheads.report.card import model_card
 from manyheads.report.profiles import profile_rows, sample_rows
@@ -47,6 +48,7 @@ class Edited(Result):
     _inputs: Sequence[Path] = ()
     _companions: dict[str, Path] = field(default_factory=dict)
     _journal: Path | None = None
+    _reads_text: bool = True
 
     @classmethod
     def _of(
@@ -92,6 +94,7 @@ class Edited(Result):
             _inputs=session.input_paths(),
             _companions=session.working.companions,
             _journal=None if session.resume is None else Path(session.resume).resolve(),
+            _reads_text=hooked.medium == Medium.TEXT,
         )
 
     def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
@@ -99,7 +102,8 @@ class Edited(Result):
 
         Of several launched processes, only the first writes.
         """
-        card = model_card(read_record(self.model.config) or {}, auto_class_name(self.model), self.format)
+        record = read_record(self.model.config) or {}
+        card = model_card(record, auto_class_name(self.model), self.format, self._reads_text)
         if not is_main_process():
             return
         save_checkpoint(

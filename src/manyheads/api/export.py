@@ -17,6 +17,7 @@ from manyheads.errors import ManyheadsError
 from manyheads.files.atomic import writing_file, writing_folder
 from manyheads.models.families import family_name
 from manyheads.models.loading import LoadOptions
+from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
 from manyheads.models.opening import ModelSource, is_quantised, open_model
 from manyheads.report.tables import html_table
@@ -78,6 +79,10 @@ def export(
     # GGUF is written from the weights as they are stored, so a 16-bit model is never widened as a whole.
     dtype = "stored" if to == "gguf" else "fp32"
     with open_model(model, tokenizer, LoadOptions(device, dtype, trust_remote_code, revision)) as hooked:
+        if hooked.medium != Medium.TEXT:
+            raise ManyheadsError(
+                f"export writes models of text, and {hooked.name} reads {hooked.medium}; run it in transformers"
+            )
         if is_quantised(hooked.model):
             raise ManyheadsError(f"{hooked.name} is quantised; export the model that it was made from")
         return _export_gguf(hooked, target) if to == "gguf" else _export_onnx(hooked, target)

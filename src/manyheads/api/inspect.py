@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 from manyheads.analysis.census import CensusOptions, take_census
 from manyheads.analysis.importance.registry import method_named
 from manyheads.analysis.inspection import Inspection, LayerOutline
+from manyheads.analysis.media_census import take_media_census
 from manyheads.analysis.roles.registry import ROLES
 from manyheads.analysis.shown import attention_maps, prepare_texts
+from manyheads.analysis.shown_media import shown_media
 from manyheads.analysis.statistics import all_statistics
 from manyheads.api.circuits import FoundCircuit
 from manyheads.api.result import Result, head_row, index_of, paths_among, require_plottable, with_ids
@@ -27,6 +29,8 @@ from manyheads.files.records import Columns
 from manyheads.files.treebank import read_treebank
 from manyheads.heads import HeadId
 from manyheads.models.loading import LoadOptions
+from manyheads.models.media import Medium
+from manyheads.models.model import HookedModel
 from manyheads.models.opening import ModelSource, open_model
 from manyheads.report.page.data import notebook_html, page_html
 
@@ -142,6 +146,7 @@ class Census(Result):
             "model": inspection.model,
             "tokens": inspection.tokens,
             "heads": [vars(head) for head in self.heads],
+            "layer_windows": {layer.name: layer.window for layer in inspection.layers},
             "syntax": {relation: vars(best) for relation, best in self.syntax.items()},
             "coreference": vars(self.coreference) if self.coreference else None,
             "induction_circuits": [vars(circuit) for circuit in self.induction_circuits],
@@ -194,6 +199,7 @@ def inspect(
     `text` is what the page shows, with `target` as the decoder's side in an encoder-decoder. `data` is what is
     measured, in place of the built-in prose; `treebank` and `coref` likewise replace the built-in probes of syntax
     and coreference. `rank` names further methods of importance, and `prompts` adds what `trace` measures.
+    For a vision or speech model, `data` holds the images or the sound, and the page shows the first of them.
     """
     columns = Columns(column, pair_column, target_column, label_column)
     data_options = DataOptions(data, columns, tokens, context, encoding)
@@ -207,27 +213,59 @@ def inspect(
     pronouns = None if coref is None else list(read_coref(Path(coref), encoding=encoding, notes=notes))
     task_prompts = None if prompts is None else given_prompts(prompts, encoding)
     with open_model(model, tokenizer, LoadOptions(device, dtype, trust_remote_code, revision)) as hooked:
-        tokenizing = Tokenizing(hooked, bos)
-        shown_texts = prepare_texts(tokenizing, _listed(text), _listed(target))
-        corpus = read_corpus(hooked, data_options, tokens=_TOKENS, context=_CONTEXT)
-        tokenized, prompt_notes = tokenize_prompts(tokenizing, task_prompts) if task_prompts else ([], [])
-        options = CensusOptions(sentences, pronouns, methods, tokenized, dtype)
-        measured = take_census(tokenizing, corpus.examples, seed, options)
-        measured.notes[:0] = [*hooked.notes, *corpus.notes, *notes, *prompt_notes, *tokenizing.notes()]
+        if hooked.medium == Medium.TEXT:
+            tokenizing = Tokenizing(hooked, bos)
+            shown_texts = prepare_texts(tokenizing, _listed(text), _listed(target))
+            corpus = read_corpus(hooked, data_options, tokens=_TOKENS, context=_CONTEXT)
+            tokenized, prompt_notes = tokenize_prompts(tokenizing, task_prompts) if task_prompts else ([], [])
+            options = CensusOptions(sentences, pronouns, methods, tokenized, dtype)
+            measured = take_census(tokenizing, corpus.examples, seed, options)
+            notes += [*prompt_notes, *tokenizing.notes()]
+            shown = [(each, attention_maps(tokenizing, each)) for each in shown_texts]
+        else:
+            _refuse_text(hooked, text=text, target=target, treebank=treebank, coref=coref, prompts=prompts)
+            corpus = read_corpus(hooked, data_options, tokens=_TOKENS, context=_CONTEXT)
+            measured = take_media_census(hooked, corpus.examples, seed, methods)
+            shown = shown_media(hooked, corpus.examples)
+        outlines = [
+            LayerOutline(
+                layer.name, layer.stack, layer.heads, layer.kv_of_head, layer.causal, layer.sliding_window
+            )
+            for layer in hooked.layers
+        ]
+        measured.notes[:0] = [*hooked.notes, *corpus.notes, *notes, *_local_layer_notes(outlines)]
+        config = hooked.config_fields()
         inspection = Inspection(
             hooked.name,
             hooked.kind,
-            hooked.config_fields(),
-            [
-                LayerOutline(layer.name, layer.stack, layer.heads, layer.kv_of_head, layer.causal)
-                for layer in hooked.layers
-            ],
+            config,
+            outlines,
             corpus.tokens,
             data is None,
             measured,
-            [(shown, attention_maps(tokenizing, shown)) for shown in shown_texts],
+            shown,
+            hooked.medium,
         )
     return Census(inspection, [model, data, treebank, coref, prompts])
+
+
+def _refuse_text(hooked: HookedModel, **given: object) -> None:
+    for flag, value in given.items():
+        if value:
+            raise ManyheadsError(
+                f"--{flag} is for models of text, and {hooked.name} reads {hooked.medium}; give those with --data"
+            )
+
+
+def _local_layer_notes(layers: Sequence[LayerOutline]) -> list[str]:
+    local = [layer for layer in layers if layer.window]
+    whole = [layer.name for layer in layers if not layer.window]
+    if not local or not whole:
+        return []
+    return [
+        f"{len(local)} of {len(layers)} layers are local: a token sees only those less than {local[0].window} away. "
+        f"The global layers are {', '.join(whole)}."
+    ]
 
 
 def _listed(texts: str | Sequence[str] | None) -> Sequence[str] | None:

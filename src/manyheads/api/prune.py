@@ -25,6 +25,7 @@ from manyheads.errors import ManyheadsError
 from manyheads.files.records import Columns
 from manyheads.heads import HeadId
 from manyheads.models.loading import LoadOptions
+from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
 from manyheads.models.opening import ModelSource
 
@@ -146,5 +147,6 @@ def _note_request(
 
 def _specialists(hooked: HookedModel, seed: int) -> dict[str, list[str]]:
     """The heads that hold each role."""
-    findings = probe_roles(Tokenizing(hooked), seed) if hooked.tokenizer is not None else {}
+    reads_text = hooked.tokenizer is not None and hooked.medium == Medium.TEXT
+    findings = probe_roles(Tokenizing(hooked), seed) if reads_text else {}
     return {role: [str(head) for head in found if found[head].earned] for role, found in findings.items()}

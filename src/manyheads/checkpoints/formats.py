@@ -163,7 +163,8 @@ def _stock_candidates(model: Any, layers: Sequence[Layer], stock: Any) -> Iterat
 
 def _twin_candidates(model: Any, stock: Any, changes: dict[str, Any]) -> Iterator[_Candidate]:
     twin = _family(model).twin
-    if twin is None or any(getattr(model.config, name) for name in twin.unless):
+    # The decoder inside a vision-language model keeps its class.
+    if twin is None or model.config.sub_configs or any(getattr(model.config, name) for name in twin.unless):
         return
     tensors = {}
     if twin.mask_buffer:

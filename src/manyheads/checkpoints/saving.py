@@ -12,12 +12,13 @@ from torch import Tensor
 from manyheads.checkpoints.companions import copy_companions
 from manyheads.errors import ManyheadsError
 from manyheads.files.atomic import writing_folder
-from manyheads.models.batch import Example
+from manyheads.models.batch import Batch, Example
 from manyheads.models.bundled.windows import layer_windows
-from manyheads.models.families import BUNDLED_PREFIX
+from manyheads.models.families import is_bundled
 from manyheads.models.isolation import exclusive, isolated
 from manyheads.models.kinds import LANGUAGE_MODELS
 from manyheads.models.loading import LoadOptions, load_model
+from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
 from manyheads.models.opening import borrowed
 from manyheads.models.rebuilding import config_fields, resting_buffers
@@ -54,7 +55,7 @@ def save_checkpoint(
 
 def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
     # transformers renames legacy keys on loading only for its own classes, so a bundled one saves today's names.
-    stock = not model.config.model_type.startswith(BUNDLED_PREFIX)
+    stock = not is_bundled(model.config)
     with isolated():
         model.save_pretrained(folder, save_original_format=stock)
         if tokenizer is not None:
@@ -118,15 +119,24 @@ def _test_lengths(hooked: HookedModel) -> list[int]:
         window for window in _windows(hooked) if window and window < min(hooked.context, _LONGEST_WINDOW + 1)
     ]
     long = max(windows, default=0) + _PAST_THE_WINDOW
+    if hooked.medium != Medium.TEXT:
+        return [0]  # an image or a recording has one size
     return [min(length, hooked.context) for length in (_SHORT_INPUT, long)]
 
 
 def _outputs(hooked: HookedModel, length: int) -> Tensor:
+    batch, last = (
+        _text_batch(hooked, length) if hooked.medium == Medium.TEXT else (hooked.noise_batch(), None)
+    )
+    with borrowed(hooked.model, LoadOptions(dtype=hooked.model.dtype)), Float32Matmul():
+        return hooked.outputs(batch, last)
+
+
+def _text_batch(hooked: HookedModel, length: int) -> tuple[Batch, Tensor | None]:
     generator = torch.Generator().manual_seed(0)
     ends = hooked.end_ids[:1]  # which some classifiers look for
     ids = torch.randint(hooked.vocabulary_size, (length - len(ends),), generator=generator).tolist()
     [batch] = hooked.batches([Example([*ids, *ends])])
     # The logits of every position could take more memory than the weights.
     last = torch.arange(length, device=hooked.device)[None] >= length - _PAST_THE_WINDOW
-    with borrowed(hooked.model, LoadOptions(dtype=hooked.model.dtype)), Float32Matmul():
-        return hooked.outputs(batch, last if hooked.kind in LANGUAGE_MODELS else None)
+    return batch, last if hooked.kind in LANGUAGE_MODELS else None

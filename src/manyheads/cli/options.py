@@ -16,7 +16,9 @@ NoBos = Annotated[bool, Option("--no-bos", help="Start probes, prompts and shown
 _DATA = "Your text"
 Data = Annotated[
     list[Path] | None,
-    Option(help="A text, table or chat file, a folder, hf:owner/name, or -.", rich_help_panel=_DATA),
+    Option(
+        help="A text, table, chat, image or sound file, a folder, hf:owner/name, or -.", rich_help_panel=_DATA
+    ),
 ]
 Column = Annotated[str | None, Option(help="The field that holds the text.", rich_help_panel=_DATA)]
 PairColumn = Annotated[str | None, Option(help="The field with a pair's second text.", rich_help_panel=_DATA)]

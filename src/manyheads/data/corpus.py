@@ -4,22 +4,25 @@ import math
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from importlib.resources import files
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
 from manyheads.data.chats import chat_text
 from manyheads.data.labels import find_label, match_classes
+from manyheads.data.media import read_media
+from manyheads.data.prose import built_in_prose
 from manyheads.data.sampling import clipped, passages, spread_evenly, subsample
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
 from manyheads.files.chats import message_text
 from manyheads.files.decoding import STANDARD_INPUT, check_encoding
+from manyheads.files.media import holds_media
 from manyheads.files.notes import add_note
 from manyheads.files.records import Columns, Record, read_records
-from manyheads.models.batch import Example
+from manyheads.models.batch import Example, Rating
 from manyheads.models.kinds import LANGUAGE_MODELS, Kind
+from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
 from manyheads.runtime.memory import free_memory, require_memory
 from manyheads.units import parse_count
@@ -31,6 +34,7 @@ _MOST_CHARACTERS_PER_TOKEN = 256
 _SHORTEST_CONTEXT = 8
 _RECORDS_AT_ONCE = 32
 _READ_IN_WINDOWS = (Kind.CAUSAL, Kind.MASKED)
+_RATED = (Kind.EMBEDDING, Kind.REGRESSOR)
 _TOO_LITTLE_TEXT = "the data holds no text of two tokens or more; give more text"
 # GLUE and its kin mark an unlabelled row with -1.
 _NO_LABEL = (None, "-1")
@@ -56,7 +60,11 @@ class DataOptions:
             paths = self.data if isinstance(self.data, list | tuple) else [self.data]
             # A wrong name or column shows now, before a model loads. A pipe can be read only once.
             if all(
-                isinstance(path, Path) and path != STANDARD_INPUT and not path.is_fifo() for path in paths
+                isinstance(path, Path)
+                and path != STANDARD_INPUT
+                and not path.is_fifo()
+                and not holds_media(path)
+                for path in paths
             ):
                 next(records)
 
@@ -74,11 +82,6 @@ class Corpus:
         return sum(map(len, self.examples))
 
 
-def built_in_prose() -> list[Record]:
-    text = files("manyheads.data").joinpath("prose.txt").read_text(encoding="utf-8")
-    return [Record(line, running=True) for line in text.splitlines(keepends=True)]
-
-
 def read_corpus(
     hooked: HookedModel, data_options: DataOptions, *, tokens: int, context: int, held_out: int = 0
 ) -> Corpus:
@@ -86,6 +89,8 @@ def read_corpus(
 
     `held_out` more tokens are set aside, or a fifth of the input where that is less.
     """
+    if hooked.medium != Medium.TEXT:
+        return _media_corpus(hooked, data_options, tokens, held_out)
     tokens = tokens if data_options.tokens is None else parse_count(data_options.tokens, "--tokens")
     context = min(tokens, window_length(hooked, data_options, context))
     notes: list[str] = []
@@ -106,6 +111,23 @@ def read_corpus(
     if not rest:
         return Corpus(_spread(pool, tokens), [], context, notes)
     return Corpus(_spread(rest, tokens), aside, context, notes)
+
+
+def _media_corpus(hooked: HookedModel, data_options: DataOptions, tokens: int, held_out: int) -> Corpus:
+    notes: list[str] = []
+    if data_options.columns != Columns() or data_options.context is not None:
+        notes.append(f"Columns and --context are settings for text, and this model reads {hooked.medium}.")
+    positions = None if data_options.tokens is None else parse_count(data_options.tokens, "--tokens")
+    examples, aside = read_media(
+        hooked,
+        data_options.data,
+        data_options.encoding,
+        notes,
+        positions=positions,
+        tokens=tokens,
+        held_out=held_out,
+    )
+    return Corpus(examples, aside, len(examples[0]), notes)
 
 
 def stream_corpus(
@@ -158,11 +180,17 @@ def _examples(
     _note_unused_columns(tokenizing.hooked.kind, records, notes)
     if tokenizing.hooked.kind in _READ_IN_WINDOWS:
         return _windows(tokenizing, records, context, notes, joined=joined, wanted=wanted)
+    if tokenizing.hooked.pooling:
+        return [each for record in records for each in _embedded_texts(tokenizing, record, context, notes)]
     return list(filter(None, (_example(tokenizing, record, context, notes) for record in records)))
 
 
 def _spread(examples: list[Example], tokens: int) -> list[Example]:
-    return [examples[index] for index in spread_evenly([len(example) for example in examples], tokens)]
+    """The two texts of a rated pair stay together."""
+    runs = groupby(examples, lambda example: example.rating or id(example))
+    rows = [list(row) for _, row in runs]
+    chosen = spread_evenly([sum(map(len, row)) for row in rows], tokens)
+    return [example for index in chosen for example in rows[index]]
 
 
 def window_length(hooked: HookedModel, data_options: DataOptions, default: int) -> int:
@@ -192,7 +220,7 @@ def _note_unused_columns(kind: Kind, sample: list[Record], notes: list[str]) -> 
         unused = [
             layout.label if kind != Kind.CLASSIFIER else None,
             layout.target if kind not in LANGUAGE_MODELS else None,
-            layout.score if kind != Kind.FEATURES else None,
+            layout.score if kind not in _RATED else None,
         ]
         for column in filter(None, unused):
             add_note(notes, f"The column {column!r} was not used, as the model is a {kind}.")
@@ -250,6 +278,23 @@ def _given_ids(tokenizing: Tokenizing, record: Record, start: int, end: int) -> 
     return Example(ids, type_ids if any(type_ids) else None)
 
 
+def _embedded_texts(tokenizing: Tokenizing, record: Record, context: int, notes: list[str]) -> list[Example]:
+    """An embedding model reads each text of a pair by itself, after its prompt."""
+    pooling = tokenizing.hooked.pooling
+    assert pooling is not None
+    context = min(context, pooling.most_tokens or context)
+    if record.ids:
+        return [_given_ids(tokenizing, record, 0, context)]
+    text = chat_text(tokenizing.tokenizer, record, notes) if record.messages else record.text
+    texts = [pooling.prepared(part.strip()) for part in (text, record.pair) if part]
+    examples = filter(None, (_example(tokenizing, Record(text), context, notes) for text in texts))
+    return [replace(example, rating=_rating(record)) for example in examples]
+
+
+def _rating(record: Record) -> Rating | None:
+    return None if record.score is None else Rating(f"{record.text}\n{record.pair}", record.score)
+
+
 def _example(tokenizing: Tokenizing, record: Record, context: int, notes: list[str]) -> Example | None:
     hooked = tokenizing.hooked
     tokenizer = tokenizing.tokenizer
@@ -276,7 +321,8 @@ def _example(tokenizing: Tokenizing, record: Record, context: int, notes: list[s
         targets = tokenizer(text_target=record.target, truncation=True, max_length=context)["input_ids"]
         return Example(ids, None, [hooked.decoder_start_id, *targets[:-1]], tokenizing.checked(targets))
     typed_pair = None if record.pair else tokenizing.segments(ids)
-    return Example(ids, typed_pair or encoding.get("token_type_ids"), label=label)
+    rating = _rating(record) if hooked.kind in _RATED else None
+    return Example(ids, typed_pair or encoding.get("token_type_ids"), label=label, rating=rating)
 
 
 def _label(hooked: HookedModel, record: Record, notes: list[str]) -> int | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from manyheads.errors import ManyheadsError
 from manyheads.models.batch import Example
+from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
 
 _LONGEST_CHARACTER = 4  # in bytes
@@ -34,6 +35,11 @@ class Tokenizing:
     `bos` is off. Running text gets the special tokens that the tokenizer adds by default."""
 
     def __init__(self, hooked: HookedModel, bos: bool = True) -> None:
+        if hooked.medium != Medium.TEXT:
+            raise ManyheadsError(
+                f"this works on text, and {hooked.name} reads {hooked.medium}; inspect, rank, prune, heal and "
+                "compare work on it"
+            )
         self.hooked = hooked
         self.bos = bos
         self.tokenizer = tokenizer = hooked.tokenizer

@@ -16,9 +16,9 @@ class Budget:
             raise ManyheadsError(
                 "--max-drop needs text to keep out of the fitting, and the data is too short; give more"
             )
-        if before.agreement is None:
+        if before.agreement is None and before.similarity is None:
             raise ManyheadsError(
-                f"--max-drop counts perplexity, accuracy or agreement, and a {session.working.hooked.kind} has "
+                f"--max-drop counts perplexity, accuracy, agreement or cosine, and a {session.working.hooked.kind} has "
                 "none; use --remove or --keep"
             )
         self.limit = limit
@@ -31,7 +31,7 @@ class Budget:
         self._intact = take_exam(session.working.hooked, self._exam)
 
     def is_kept(self) -> bool:
-        """The drop is a rise in perplexity, or points of accuracy or agreement. No ability may collapse."""
+        """The drop is a rise in perplexity, or points of accuracy, agreement or cosine. No ability may collapse."""
         working = self._session.working
         working.round_to_stored()
         self.drop = self._quality_drop()
@@ -57,7 +57,7 @@ class Budget:
             return now.perplexity / before.perplexity - 1
         if before.accuracy is not None and now.accuracy is not None:
             return before.accuracy - now.accuracy
-        return 1 - (now.agreement or 0)
+        return 1 - (now.agreement or now.similarity or 0)
 
 
 def _long_perplexity(scores: Scores | None) -> float:

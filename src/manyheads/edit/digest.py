@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from manyheads.data.corpus import Corpus, built_in_prose
+from manyheads.data.corpus import Corpus
+from manyheads.data.prose import built_in_prose
 from manyheads.models.model import HookedModel
 from manyheads.runtime.distributed import world_size
 
@@ -26,7 +27,7 @@ def input_digests(settings: Any, models: Sequence[HookedModel], corpus: Corpus) 
         "config": _digest([_without_provenance(hooked.config_fields()) for hooked in models]),
         "weights": _digest([_weights(hooked) for hooked in models]),
         "dtype": _digest([[hooked.model.dtype, hooked.stored_dtype] for hooked in models]),
-        "tokenizer": _digest([_tokenizer(hooked.tokenizer) for hooked in models]),
+        "tokenizer": _digest([_tokenizer(hooked.text_tokenizer) for hooked in models]),
         "text": _digest(
             [
                 corpus.context,
@@ -57,7 +58,10 @@ def _digest(value: Any) -> str:
 
 def _fields(example: Any) -> dict[str, Any]:
     """Only those that are set, so that a new optional field changes no digest."""
-    return {name: value for name, value in vars(example).items() if value is not None}
+    fields = {name: value for name, value in vars(example).items() if value is not None}
+    if "media" in fields:
+        fields["media"] = hashlib.sha256(example.media.numpy().tobytes()).hexdigest()
+    return fields
 
 
 def _without_provenance(fields: dict[Any, Any]) -> dict[str, Any]:
@@ -78,6 +82,8 @@ def _weights(hooked: HookedModel) -> str:
 
 def _tokenizer(tokenizer: Any) -> list[Any]:
     """Its vocabulary and what it does with text, which stay the same when a library saves it in another form."""
+    if tokenizer is None:
+        return []
     prose = "".join(record.text for record in built_in_prose())
     return [
         tokenizer.get_vocab(),

@@ -16,7 +16,7 @@ def require_match(student: HookedModel, teacher: HookedModel) -> None:
             f"the teacher is a {teacher.kind} with {teacher.output_width} outputs, and the model a {student.kind} "
             f"with {student.output_width}; give the model that it was made from as --teacher"
         )
-    if student.tokenizer.get_vocab() != teacher.tokenizer.get_vocab():
+    if student.vocabulary() != teacher.vocabulary():
         raise ManyheadsError(
             "the teacher has another tokenizer; give the model that this one was made from as --teacher"
         )

@@ -27,11 +27,13 @@ from manyheads.files.outputs import check_outputs
 from manyheads.launch import is_main_process
 from manyheads.models.hooks.replay import Replay
 from manyheads.models.kinds import LANGUAGE_MODELS, Kind
+from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
 from manyheads.units import parse_count
 
 DEFAULT_TOKENS = 16384
 DEFAULT_CONTEXT = 256
+_EMBEDDING_TOKENS = 65536  # a whole sentence gives it only one example
 
 
 @dataclass
@@ -82,22 +84,31 @@ class EditSession:
         if required and hooked.kind != Kind.FEATURES:
             Task(hooked).require_scorable(self.command)
         if required and not has_data and hooked.kind != Kind.CAUSAL:
+            what = (
+                "text like the text"
+                if hooked.medium == Medium.TEXT
+                else f"{hooked.medium} like the {hooked.medium}"
+            )
             raise ManyheadsError(
-                f"{self.command} needs text like the text that this {hooked.kind} will see; give it with --data"
+                f"{self.command} needs {what} that this {hooked.kind} will see; give it with --data"
             )
         if hooked.tokenizer is None or (hooked.kind != Kind.FEATURES and Task(hooked).unscorable):
             return self.corpus
         held_out = held_out_tokens(hooked)
+        if hooked.pooling:
+            tokens = max(tokens, _EMBEDDING_TOKENS)
         if has_data:
+            # Speech comes with the intact model's own transcript.
+            reader = self.teacher if self.teacher and hooked.medium == Medium.SOUND else hooked
             self.corpus = read_corpus(
-                hooked, self.data_options, tokens=tokens, context=context, held_out=held_out
+                reader, self.data_options, tokens=tokens, context=context, held_out=held_out
             )
             self.notes += self.corpus.notes
             if not self.corpus.held_out:
                 self.notes.append(
                     "The data is too short to keep any out of the fitting, so quality was not measured."
                 )
-        elif hooked.kind in LANGUAGE_MODELS:
+        elif hooked.kind in LANGUAGE_MODELS and hooked.medium == Medium.TEXT:
             context = window_length(hooked, self.data_options, context)
             prose = read_corpus(hooked, DataOptions(), tokens=max(held_out, context), context=context)
             self.corpus = Corpus([], prose.examples, prose.context)
@@ -176,7 +187,8 @@ class EditSession:
         return profile(hooked, self._quality(Task(hooked)), self._scores_after, self._scores_before)
 
     def warnings(self, before: Profile, after: Profile) -> list[str]:
-        return collapse_warnings(before, after) + ability_warnings(self._scores_before, self._scores_after)
+        abilities = ability_warnings(self._scores_before, self._scores_after)
+        return [*collapse_warnings(before, after), *abilities, *self.working.timestamp_warnings()]
 
     def finish(self, outcome: dict[str, Any]) -> tuple[Any, str]:
         """The edited model, with this edit and its `outcome` in its record, and the name of its format."""

@@ -31,6 +31,7 @@ class FitSettings:
     repeat_share: float = 0.12  # random runs said twice, since prose hardly uses induction heads
     quick_repeat_share: float = 0.4  # the same where no gradient steps follow that could mend copying
     tokens_a_needle: int = 64  # in the recall documents
+    wider_share: float = 0.5  # what an embedding model's calibration gains, as a share of the user's text
     own_share: float = 0.75  # the model's own prose, as a share of the user's
     continued_share: float = 0.25  # of the model's own prose goes on from the user's
     wrapped_share: float = 0.3  # of the rest is hard-wrapped
@@ -55,6 +56,7 @@ class FitSettings:
     distil_passes: int = 2  # over the text
     needle_weight: float = 3.0  # of a needle's answer, against any other token
     attention_rate: float = 0.002
+    embedding_rate: float = 0.004  # for an embedding model, whose MLPs are trained too
     all_weights_rate: float = 0.0005  # for `heal --weights all`
     large_divergence: float = 0.2  # below this the steps shrink, or their noise would outweigh their gain
     huge_divergence: float = 0.6  # above this they grow in size and number, up to twice

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from manyheads.checkpoints.companions import find_companions
 from manyheads.checkpoints.formats import choose_format, current_format
+from manyheads.heads import HeadId
 from manyheads.models.loading import LoadOptions
 from manyheads.models.model import HookedModel
-from manyheads.models.opening import ModelSource, parameter_dtypes, reserved_model
+from manyheads.models.opening import ModelSource, parameter_dtypes, pass_files_on, reserved_model
 from manyheads.models.rebuilding import rebuilt, replace_in_place, stock_class_of
+from manyheads.models.speech import list_timestamp_heads, timestamp_heads
 from manyheads.models.weights.views import require_separable_heads, require_weights
 from manyheads.runtime.devices import choose_device, choose_dtype, is_spread
 from manyheads.runtime.distributed import process_group
@@ -38,6 +40,14 @@ class WorkingCopy:
     training: bool
     replaces: Any  # the user's model, if the result is to take its place
     companions: dict[str, Path]  # the source's other files, for `save_checkpoint`
+    timestamp_heads: list[HeadId]  # those that a speech model reads word timestamps from
+
+    def timestamp_warnings(self) -> list[str]:
+        gone = [str(head) for head in self.timestamp_heads if head not in self.hooked.heads]
+        if not gone:
+            return []
+        outcome = "no longer work" if len(gone) == len(self.timestamp_heads) else "now come from the others"
+        return [f"Alignment heads were removed ({' '.join(gone)}), so word timestamps {outcome}."]
 
     def round_to_stored(self) -> None:
         """Round the weights as saving will, so that what is measured is what is saved."""
@@ -73,8 +83,11 @@ class WorkingCopy:
                 config.dtype = first.dtype
         for name, parameter in finished.named_parameters():
             parameter.requires_grad_(self.states[name].requires_grad)
+        if self.timestamp_heads:
+            list_timestamp_heads(finished, layers, self.timestamp_heads)
         finished.train(self.training)
         if self.replaces is None:
+            pass_files_on(self.hooked, finished)
             return finished, chosen.name
         replace_in_place(self.replaces, finished)
         return self.replaces, chosen.name
@@ -105,9 +118,10 @@ def working_copy(
         }
         training = model.training
         if not named:
-            hooked = replace(
-                hooked, model=_copied_model(hooked, load_options, shared=inplace and not edits_all)
-            )
+            shared = (
+                inplace and not edits_all and not hooked.pooling
+            )  # an embedding model's fit trains its MLPs
+            hooked = replace(hooked, model=_copied_model(hooked, load_options, shared=shared))
         if torch.promote_types(hooked.model.dtype, hooked.stored_dtype) != hooked.model.dtype:
             hooked.notes.append(
                 f"The edit computed in {hooked.model.dtype}, so every weight is rounded to that, though it is kept "
@@ -118,9 +132,9 @@ def working_copy(
         companions = find_companions(hooked.source, with_tokenizer=tokenizer is None)
         hooked.notes += companions.notes
         fuse_activations(hooked.model.eval().requires_grad_(False))
-        yield WorkingCopy(
-            hooked, states, training, model if inplace and not named else None, companions.files
-        )
+        replaces = model if inplace and not named else None
+        timing = timestamp_heads(hooked.model, hooked.layers)
+        yield WorkingCopy(hooked, states, training, replaces, companions.files, timing)
 
 
 def scratch_copy(hooked: HookedModel) -> HookedModel:

@@ -18,6 +18,7 @@ _COLLAPSED_PERPLEXITY_RATIO = 2.0
 _COLLAPSED_COPYING_RATIO = 0.5
 _COLLAPSED_ACCURACY_DROP = 0.1
 _COLLAPSED_AGREEMENT = 0.8
+_COLLAPSED_SIMILARITY = 0.7
 _COULD_COPY = 0.2
 
 
@@ -69,6 +70,8 @@ def collapse_warnings(before: Profile, after: Profile) -> list[str]:
             signs.append(f"accuracy fell from {before.accuracy:.0%} to {after.accuracy:.0%}")
     elif after.agreement is not None and after.agreement < _COLLAPSED_AGREEMENT:
         signs.append(f"only {after.agreement:.0%} of its answers are the original's")
+    elif after.similarity is not None and after.similarity < _COLLAPSED_SIMILARITY:
+        signs.append(f"its embeddings have a cosine of only {after.similarity:.2f} to the original's")
     copied = before.copying or 0
     if copied > _COULD_COPY and (after.copying or 0) < _COLLAPSED_COPYING_RATIO * copied:
         signs.append(f"copying from the context fell from {before.copying:.0%} to {after.copying:.0%}")

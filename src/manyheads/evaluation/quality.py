@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.nn.functional import cross_entropy
@@ -11,10 +11,13 @@ from torch.nn.functional import cross_entropy
 from manyheads.data.probes.repeats import longest_run, random_runs
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.evaluation.distributions import Categorical, Outputs
+from manyheads.evaluation.ratings import rated_spearman
 from manyheads.evaluation.task import Task
-from manyheads.models.batch import UNSCORED, Example
+from manyheads.evaluation.word_errors import word_error_rate
+from manyheads.models.batch import UNSCORED, Example, Rating
 from manyheads.models.hooks.replay import Replay
 from manyheads.models.kinds import LANGUAGE_MODELS, Kind
+from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
 from manyheads.progress import track
 
@@ -33,6 +36,9 @@ class Quality:
     accuracy: float | None = None
     agreement: float | None = None
     divergence: float | None = None
+    similarity: float | None = None  # the mean cosine of its embeddings to the reference's
+    spearman: float | None = None  # against the data's own scores for pairs of texts
+    word_error_rate: float | None = None
 
 
 def held_out_tokens(hooked: HookedModel) -> int:
@@ -57,6 +63,7 @@ def measure_quality(task: Task | None, reference: Sequence[Replay], *, copying: 
     """The quality of `task`'s model on the reference's examples; with no task, of the reference itself."""
     scored = task or Task(reference[0].hooked)
     totals: Counter[str] = Counter()
+    rated: list[tuple[Rating, torch.Tensor]] = []
     for replay in track(reference, "Scoring"):
         expected = recorded_outputs(replay)
         outputs = expected if task is None else task.outputs(replay.batch)
@@ -69,6 +76,9 @@ def measure_quality(task: Task | None, reference: Sequence[Replay], *, copying: 
             sums["right"] = (outputs.argmax(-1) == labels).sum().item()
             sums["loss"] = cross_entropy(outputs, labels, ignore_index=UNSCORED, reduction="sum").item()
         totals.update(sums)
+        rated += [
+            (each.rating, outputs[row]) for row, each in enumerate(replay.batch.examples) if each.rating
+        ]
 
     kind = scored.hooked.kind
     figures = {"divergence": max(0.0, totals["divergence"] / totals["rows"])}
@@ -80,7 +90,13 @@ def measure_quality(task: Task | None, reference: Sequence[Replay], *, copying: 
         figures["accuracy"] = totals["right"] / totals["labelled"]
     if isinstance(scored.distribution, Categorical):
         figures["agreement"] = totals["agreeing"] / totals["rows"]
-    return Quality(**figures)
+    if kind == Kind.EMBEDDING:
+        figures["similarity"] = 1 - figures["divergence"]
+    quality = Quality(**figures, spearman=rated_spearman(rated))
+    if scored.hooked.medium != Medium.SOUND or not copying:
+        return quality
+    examples = [example for replay in reference for example in replay.batch.examples]
+    return replace(quality, word_error_rate=word_error_rate(scored.hooked, examples))
 
 
 def copying_accuracy(task: Task) -> float:

@@ -9,6 +9,7 @@ import torch
 from manyheads.models.batch import Example
 from manyheads.models.generation import read
 from manyheads.models.kinds import Kind
+from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
 
 _PREFILLS = 5
@@ -17,17 +18,18 @@ _DECODED_TOKENS = 17
 
 def prefill_speed(hooked: HookedModel, length: int) -> float:
     """Tokens a second over one sequence. A language model gives logits for the last token only."""
-    [batch] = hooked.batches([Example(_prompt(hooked, length))])
+    is_text = hooked.medium == Medium.TEXT
+    batch = hooked.batches([Example(_prompt(hooked, length))])[0] if is_text else hooked.noise_batch()
     last = None
-    if hooked.kind in (Kind.CAUSAL, Kind.SEQ2SEQ):
+    if is_text and hooked.kind in (Kind.CAUSAL, Kind.SEQ2SEQ):
         last = torch.arange(length, device=hooked.device)[None] == length - 1
     hooked.outputs(batch, last)  # The first pass also allocates memory.
-    return length / _median_seconds(lambda: hooked.outputs(batch, last), _PREFILLS, hooked.device)
+    return batch.ids.shape[1] / _median_seconds(lambda: hooked.outputs(batch, last), _PREFILLS, hooked.device)
 
 
 def decode_speed(hooked: HookedModel, length: int) -> float | None:
     """Tokens a second, one at a time, with a cache of about `length` tokens."""
-    if hooked.kind not in (Kind.CAUSAL, Kind.SEQ2SEQ):
+    if hooked.kind not in (Kind.CAUSAL, Kind.SEQ2SEQ) or hooked.medium != Medium.TEXT:
         return None
     length = max(1, min(length, hooked.context - _DECODED_TOKENS))
     ids = torch.tensor([_prompt(hooked, length)], device=hooked.device)

@@ -26,7 +26,7 @@ class Task:
 
     @cached_property
     def distribution(self) -> Categorical | Gaussian:
-        if self.hooked.kind in (Kind.REGRESSOR, Kind.RANKER, Kind.FEATURES):
+        if self.hooked.kind in (Kind.REGRESSOR, Kind.RANKER, Kind.EMBEDDING, Kind.FEATURES):
             return Gaussian()
         return Categorical() if self.hooked.kind in LANGUAGE_MODELS else FewClasses()
 
@@ -70,6 +70,9 @@ class Task:
         if self.per_token:
             return self.hooked.outputs(batch, batch.mask)
         outputs = self.hooked.outputs(batch)
+        if kind == Kind.EMBEDDING:
+            # Half the squared distance of two unit vectors is one minus their cosine.
+            return torch.nn.functional.normalize(outputs)
         if kind == Kind.SPANS:
             return outputs.masked_fill(~batch.mask[:, None], _NEVER).flatten(0, 1)
         if kind == Kind.MULTI_LABEL:

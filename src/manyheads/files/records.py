@@ -18,7 +18,7 @@ from manyheads.files.row_records import Record, records_from_rows
 from manyheads.files.rows import Row, list_names
 from manyheads.files.treebank import sentence_texts
 
-__all__ = ["Columns", "Record", "read_records"]
+__all__ = ["Columns", "Record", "read_records", "visible_files"]
 
 _INFERRED = Columns()
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)\.", re.IGNORECASE)
@@ -56,6 +56,16 @@ def read_records(
     return _checked(records_from_rows(rows, columns, "the data", notes), "data", notes)
 
 
+def visible_files(folder: Path) -> list[Path]:
+    """Without the hidden files that operating systems and editors leave behind."""
+    return sorted(
+        path
+        for path in folder.rglob("*")
+        if not any(part.startswith((".", "~$", "__MACOSX")) for part in path.relative_to(folder).parts)
+        and (path.is_symlink() or not path.is_dir())
+    )
+
+
 @dataclass(frozen=True)
 class _PathReader:
     columns: Columns
@@ -77,12 +87,7 @@ class _PathReader:
         return self._file(path, alone=alone)
 
     def _files_in(self, folder: Path) -> list[Path]:
-        visible = sorted(
-            path
-            for path in folder.rglob("*")
-            if not any(part.startswith((".", "~$", "__MACOSX")) for part in path.relative_to(folder).parts)
-            and (path.is_symlink() or not path.is_dir())
-        )
+        visible = visible_files(folder)
         files = [path for path in visible if suffix(path) in SUFFIXES and not path.is_dir()]
         if not files:
             raise ManyheadsError(f"the folder {folder} has no data files; they end in {', '.join(SUFFIXES)}")

@@ -1,7 +1,8 @@
 """Token sequences, singly and padded into a batch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Bool, Int
@@ -13,6 +14,13 @@ from manyheads.models.layers import Layer
 UNSCORED = -100
 
 
+class Rating(NamedTuple):
+    """How similar people found a pair of texts. Where each text is an example of its own, both carry it."""
+
+    pair: str  # tells the pair from the others
+    score: float
+
+
 @dataclass(frozen=True)
 class Example:
     ids: Sequence[int]
@@ -21,6 +29,12 @@ class Example:
     targets: Sequence[int] | None = None  # the right token at each output position, or UNSCORED
     label: int | None = None
     positions: Sequence[int] | None = None  # what the model is told, where that is not each token's index
+    rating: Rating | None = None
+    # An image's pixels or a recording's spectrogram. `ids` then only hold the places of its patches or frames.
+    media: Tensor | None = field(default=None, compare=False)
+    name: str | None = None  # of that image or recording
+    heard: int | None = None  # the frames before the silence that fills a recording up
+    transcript: str | None = None  # the user's
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -38,6 +52,7 @@ class Batch:
     decoder_mask: Bool[Tensor, "batch target"] | None
     targets: Int[Tensor, "batch position"] | None
     positions: Int[Tensor, "batch source"] | None
+    media: Tensor | None = None
 
     @classmethod
     def of(cls, examples: Sequence[Example], pad_id: int, device: torch.device) -> "Batch":
@@ -55,6 +70,7 @@ class Batch:
         assert ids is not None and mask is not None
         type_ids = pad([example.type_ids or [0] * len(example) for example in examples], 0)
         positions = pad([example.positions or range(len(example)) for example in examples], 0)
+        media = [example.media for example in examples if example.media is not None]
         return cls(
             examples,
             ids,
@@ -63,6 +79,7 @@ class Batch:
             *padded_ids([example.decoder_ids for example in examples]),
             pad([example.targets for example in examples], UNSCORED),
             positions if any(example.positions for example in examples) else None,
+            torch.stack(media).to(device) if media else None,
         )
 
     def queries(self, layer: Layer) -> tuple[Int[Tensor, "batch query"], Bool[Tensor, "batch query"]]:
@@ -71,7 +88,7 @@ class Batch:
 
     def keys(self, layer: Layer) -> tuple[Int[Tensor, "batch key"], Bool[Tensor, "batch key"]]:
         """The tokens that `layer` attends to, and which of them are not padding."""
-        return self._side(layer.stack == "dec", layer.device)
+        return self._side(layer.stack in ("dec", "text"), layer.device)
 
     def _side(self, decoder: bool, device: torch.device) -> tuple[Tensor, Tensor]:
         if decoder and self.decoder_ids is not None and self.decoder_mask is not None:

@@ -24,6 +24,7 @@ class AttentionSpec:
     gated_mlp_out: str | None = None  # in a gated MLP, the projection that reads the product
     interleaved: bool = False  # the fused projection holds q, k, v for each head in turn
     stack: str = ""
+    causal: bool = False  # it is, though the attention module does not say so
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Family:
     logit_softcap: str | None = None  # the config field
     gated_mlp_if: str | None = None  # a config field without which the MLP is not gated
     rms_epsilon: str = "rms_norm_eps"  # the config field, where the norms are RMSNorm
+    layer_scale: str | None = None  # where `out_norm` only scales each channel: the parameter that does
     zero_centred_norms: bool = False  # a norm stores its scale's distance from one
     rotary_by_layer_type: bool = False  # local and global layers turn at different rates
     embedding_projections: tuple[str, str] | None = None  # from the blocks' parent: into the stream, and out
@@ -102,8 +104,10 @@ _MODEL_WINDOW = replace(_ROPE, window="config.sliding_window")
 _QK_NORM = replace(_LAYER_WINDOW, qk_norms=("q_norm", "k_norm"))
 _BERT_TRAITS = Traits(d_head="attention_head_size", dropout="dropout.p")
 
+# A vision-language model keeps its text model under one of the last two.
+_DECODER_BLOCKS = ("layers", "language_model.layers", "text_model.layers")
 _LLAMA = AttentionSpec(
-    ("layers",),
+    _DECODER_BLOCKS,
     "self_attn",
     _QKV,
     "self_attn.o_proj",
@@ -115,7 +119,6 @@ _LLAMA = AttentionSpec(
 )
 _GEMMA2 = replace(
     _LLAMA,
-    blocks=("layers", "language_model.layers"),
     out_norm="post_attention_layernorm",
     mlp_norm="pre_feedforward_layernorm",
     mlp_out_norm="post_feedforward_layernorm",
@@ -193,7 +196,7 @@ _OLMO = replace(
     mlp_out_norm="post_feedforward_layernorm",
 )
 _LFM2 = AttentionSpec(
-    ("layers",),
+    _DECODER_BLOCKS,
     "self_attn",
     _QKV,
     "self_attn.out_proj",
@@ -217,9 +220,42 @@ _MPNET = replace(
     _BERT, attention="attention.attn", qkv=("q", "k", "v"), out="attention.attn.o", norm="attention.LayerNorm"
 )
 
+_VIT = AttentionSpec(
+    ("layers",),
+    "attention",
+    _QKV,
+    "attention.o_proj",
+    "layernorm_before",
+    "layernorm",
+    mlp=("mlp",),
+    mlp_norm="layernorm_after",
+)
+_DINOV2 = replace(
+    _VIT,
+    blocks=("encoder.layer",),
+    norm="norm1",
+    final_norm=None,
+    out_norm="layer_scale1",
+    mlp_norm="norm2",
+    mlp_out_norm="layer_scale2",
+)
+_CLIP_TRAITS = Traits(scaling="scale", dropout="dropout")
+
+
+def _clip_spec(tower: str, stack: str, *other_blocks: str) -> AttentionSpec:
+    blocks = (f"{tower}_model.encoder.layers", *other_blocks)
+    paths = "self_attn", _QKV, "self_attn.out_proj", "layer_norm1"
+    return AttentionSpec(
+        blocks, *paths, mlp=("mlp",), mlp_norm="layer_norm2", stack=stack, causal=tower == "text"
+    )
+
+
+def _whisper_spec(stack: str, side: str, attention: str) -> AttentionSpec:
+    return replace(_bart_spec(stack, side, attention), embedding_norm=None, final_norm="layer_norm")
+
+
 _QWEN3_5_FAMILY = _llama_like(
     replace(_QK_NORM, window=None, output_gate=True),
-    replace(_LLAMA, blocks=_GEMMA2.blocks),
     zero_centred_norms=True,
     no_attention_in="linear_attention",
 )
@@ -314,7 +350,32 @@ FAMILIES = {
         Traits(dropout="dropout"),
         pre_norm=False,
     ),
+    "vit": Family((_VIT,), Traits()),
+    "dinov2": Family((_DINOV2,), Traits(), layer_scale="lambda1"),
+    "clip": Family((_clip_spec("vision", "vision"), _clip_spec("text", "text")), _CLIP_TRAITS),
+    "clip_vision_model": Family((_clip_spec("vision", "", "encoder.layers"),), _CLIP_TRAITS),
+    "clip_text_model": Family((_clip_spec("text", "", "encoder.layers"),), _CLIP_TRAITS),
+    "whisper": Family(
+        (
+            _whisper_spec("enc", "encoder", "self_attn"),
+            _whisper_spec("dec", "decoder", "self_attn"),
+            _whisper_spec("cross", "decoder", "encoder_attn"),
+        ),
+        Traits(dropout="dropout"),
+    ),
 }
+
+
+def is_bundled(config: Any) -> bool:
+    """By its class, since a bundled Whisper's own `model_type` is the stock one."""
+    return type(config).model_type.startswith(BUNDLED_PREFIX)
+
+
+def family_named(model_type: str, text_model_type: str | None) -> Family | None:
+    """A vision-language model without a row of its own has that of the decoder inside it."""
+    inner = FAMILIES.get(text_model_type or "")
+    is_decoder = inner is not None and inner.specs[0].blocks == _DECODER_BLOCKS
+    return FAMILIES.get(family_name(model_type), inner if is_decoder else None)
 
 
 def family_name(model_type: str) -> str:

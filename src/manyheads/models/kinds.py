@@ -17,6 +17,7 @@ class Kind(StrEnum):
     RANKER = "multiple-choice model"
     TAGGER = "token classifier"
     SPANS = "question-answering model"
+    EMBEDDING = "model for embeddings"
     FEATURES = "model without a task head"
 
 
@@ -25,6 +26,7 @@ LANGUAGE_MODELS = (Kind.CAUSAL, Kind.MASKED, Kind.SEQ2SEQ)
 # Each Auto class with its table of stock classes. A class in two tables takes the first.
 AUTO_CLASSES = {
     "AutoModelForSeq2SeqLM": (Kind.SEQ2SEQ, modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
+    "AutoModelForSpeechSeq2Seq": (Kind.SEQ2SEQ, modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES),
     "AutoModelForCausalLM": (Kind.CAUSAL, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
     # On text alone, a vision-language model is the language model inside it.
     "AutoModelForImageTextToText": (Kind.CAUSAL, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
@@ -32,6 +34,10 @@ AUTO_CLASSES = {
     "AutoModelForSequenceClassification": (
         Kind.CLASSIFIER,
         modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    ),
+    "AutoModelForImageClassification": (
+        Kind.CLASSIFIER,
+        modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
     ),
     "AutoModelForTokenClassification": (
         Kind.TAGGER,
@@ -44,6 +50,10 @@ AUTO_CLASSES = {
         modeling_auto.MODEL_FOR_NEXT_SENTENCE_PREDICTION_MAPPING_NAMES,
     ),
     "AutoModelForPreTraining": (Kind.MASKED, {"bert": "BertForPreTraining"}),
+    "AutoModelForZeroShotImageClassification": (
+        Kind.FEATURES,
+        modeling_auto.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES,
+    ),
     "AutoModel": (Kind.FEATURES, modeling_auto.MODEL_MAPPING_NAMES),
 }
 

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from manyheads.errors import ManyheadsError
 from manyheads.heads import HeadId, layer_name
 from manyheads.models.bundled import modeling_manyheads as bundled
-from manyheads.models.families import BUNDLED_PREFIX, FAMILIES, AttentionSpec, Family, Traits, family_name
+from manyheads.models.families import AttentionSpec, Family, Traits, family_named, is_bundled
 from manyheads.record import read_record
 
 
@@ -57,8 +57,8 @@ class Layer:
 
     @property
     def in_decoder(self) -> bool:
-        """Whether its queries are the decoder's tokens of an encoder-decoder."""
-        return self.stack in ("dec", "cross")
+        """Whether its queries are the decoder's tokens of an encoder-decoder, or the caption beside an image."""
+        return self.stack in ("dec", "cross", "text")
 
     @property
     def out(self) -> nn.Module:
@@ -77,7 +77,7 @@ class Layer:
     def reshaped(self) -> bool:
         """Whether it has the bundled attention: ours, or the copy in a checkpoint that the user loaded."""
         ours = isinstance(self.attention, bundled.ReshapedAttention)
-        return ours or self.model.config.model_type.startswith(BUNDLED_PREFIX)
+        return ours or is_bundled(self.model.config)
 
     @property
     def sliding_window(self) -> int | None:
@@ -133,7 +133,7 @@ def family_of(model: Any) -> Family | None:
     # A stock block with cross-attention bolted on has layers that the table does not list.
     if getattr(model.config, "add_cross_attention", False):
         return None
-    family = FAMILIES.get(family_name(model.config.model_type))
+    family = family_named(model.config.model_type, text_config(model).model_type)
     if family and family.only_if and not getattr(model.config, family.only_if):
         return None
     return family
@@ -141,8 +141,12 @@ def family_of(model: Any) -> Family | None:
 
 def blocks_path(model: Any, spec: AttentionSpec) -> str | None:
     """Where the spec's blocks are under the base model, if this model has them."""
-    names = dict(model.base_model.named_modules())
-    return next((path for path in spec.blocks if path in names), None)
+    names = [name for name, _ in model.base_model.named_modules()]
+    # An older transformers may lay the same family's blocks out otherwise.
+    holders = {
+        name.removesuffix(f".{spec.out}").rpartition(".")[0] for name in names if name.endswith(spec.out)
+    }
+    return next((path for path in spec.blocks if path in holders), None)
 
 
 def listed_layers(model: Any, family: Family) -> list[Layer]:
@@ -188,7 +192,8 @@ def _listed_layer(
         head_ids=tuple(entry["heads"]),
         kv_of_head=tuple(entry["kv_of_head"]),
         d_head=d_head,
-        causal=family.traits.uses_interface and attention.is_causal and not made_bidirectional,
+        causal=spec.causal
+        or (family.traits.uses_interface and attention.is_causal and not made_bidirectional),
         spec=spec,
         family=family,
         pre_norm=getattr(model.config, family.pre_norm)

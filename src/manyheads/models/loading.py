@@ -16,7 +16,7 @@ from manyheads.errors import ManyheadsError
 from manyheads.files.config import read_adapter_config, read_config
 from manyheads.models.adapters import Adapter
 from manyheads.models.bundled import modeling_manyheads as bundled
-from manyheads.models.families import BUNDLED_PREFIX, FAMILIES, family_name
+from manyheads.models.families import BUNDLED_PREFIX, family_name, family_named, is_bundled
 from manyheads.models.isolation import BUILDING, isolated
 from manyheads.models.kinds import AUTO_CLASSES
 from manyheads.models.load_errors import explained
@@ -79,7 +79,7 @@ def load_model(name: str, load_options: LoadOptions, *, check_memory: bool = Tru
 
 
 def load_tokenizer(source: Source, config: Any, load_options: LoadOptions) -> Any:
-    if config.model_type.startswith(BUNDLED_PREFIX):
+    if is_bundled(config):
         config = transformers.CONFIG_MAPPING[family_name(config.model_type)]()
     with isolated(), explained("tokenizer", source):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -92,6 +92,14 @@ def load_tokenizer(source: Source, config: Any, load_options: LoadOptions) -> An
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise ManyheadsError(f"{source.name} has no tokenizer files; add them with tokenizer.save_pretrained")
     return tokenizer
+
+
+def load_processor(source: Source, load_options: LoadOptions) -> Any:
+    """What turns images or sound into a model's inputs."""
+    with isolated(), explained("processor", source):
+        return transformers.AutoProcessor.from_pretrained(
+            source.location, trust_remote_code=load_options.trust_remote_code, **source.arguments
+        )
 
 
 def body_tensors(model: Any) -> set[str]:
@@ -147,7 +155,7 @@ def _load_checkpoint(
 def _load_config(source: Source, load_options: LoadOptions) -> Any:
     fields = read_config(source.name, source.revision)
     model_type = str(fields.get("model_type"))
-    family = FAMILIES.get(family_name(model_type))
+    family = family_named(model_type, (fields.get("text_config") or {}).get("model_type"))
     with explained("config", source):
         if family and model_type.startswith(BUNDLED_PREFIX):
             # Our own copy of the bundled file serves, so the folder's code never runs.
@@ -231,7 +239,7 @@ def _commonest_dtype(tensors: dict[str, Tensor]) -> torch.dtype:
 
 def _model_class(config: Any, load_options: LoadOptions) -> Any:
     architecture = (config.architectures or [""])[0]
-    if load_options.trust_remote_code and not config.model_type.startswith(BUNDLED_PREFIX):
+    if load_options.trust_remote_code and not is_bundled(config):
         for auto_name, path in getattr(config, "auto_map", {}).items():
             if auto_name in AUTO_CLASSES and path.endswith(f".{architecture}"):
                 return getattr(transformers, auto_name)
@@ -241,7 +249,7 @@ def _model_class(config: Any, load_options: LoadOptions) -> Any:
         likeliest = ("AutoModelForSeq2SeqLM", "AutoModelForMaskedLM", "AutoModelForCausalLM", "AutoModel")
         names = [AUTO_CLASSES[auto_name][1].get(family_name(config.model_type)) for auto_name in likeliest]
         stock = getattr(transformers, next(filter(None, names), "AutoModel"))
-    return bundled.reshaped_class(stock) if config.model_type.startswith(BUNDLED_PREFIX) else stock
+    return bundled.reshaped_class(stock) if is_bundled(config) else stock
 
 
 def _placement(

@@ -16,6 +16,8 @@ from manyheads.models.batch import Batch, Example
 from manyheads.models.discovery import find_layers
 from manyheads.models.kinds import LANGUAGE_MODELS, Kind, kind_of
 from manyheads.models.layers import Layer
+from manyheads.models.media import Medium, image_embedding, media_inputs, medium_of, noise_example
+from manyheads.models.pooling import Pooling
 from manyheads.models.source import Source
 
 BATCH_TOKENS = 512
@@ -29,7 +31,7 @@ class _StopForward(BaseException):
 @dataclass(eq=False)
 class HookedModel:
     model: Any
-    tokenizer: Any
+    tokenizer: Any  # for images or sound, the processor
     name: str
     untrained: str | None = None  # why its task head's outputs mean nothing, if so
     stored_dtype: torch.dtype = torch.float32  # the checkpoint's, whatever it computes in now
@@ -37,12 +39,30 @@ class HookedModel:
         default_factory=list
     )  # what a verb's result should say about the model as loaded
     source: Source | None = None  # where its files are, if it came from a checkpoint
+    pooling: Pooling | None = None  # what makes it an embedding model
     layers: list[Layer] = field(init=False)
     kind: Kind = field(init=False)
+    medium: Medium = field(init=False)
 
     def __post_init__(self) -> None:
         self.layers = find_layers(self.model)
+        self.medium = medium_of(self.model, self.layers)
         self.kind = kind_of(self.model)
+        if self.kind == Kind.FEATURES and (self.pooling or self.medium == Medium.IMAGES):
+            self.kind = Kind.EMBEDDING
+
+    @property
+    def text_tokenizer(self) -> Any:
+        """The tokenizer itself, also from inside a processor. A model that reads only images has none."""
+        return self.tokenizer if self.medium == Medium.TEXT else getattr(self.tokenizer, "tokenizer", None)
+
+    def vocabulary(self) -> dict[str, int]:
+        return {} if self.text_tokenizer is None else self.text_tokenizer.get_vocab()
+
+    def noise_batch(self) -> Batch:
+        """One image or recording of noise."""
+        example = noise_example(self.model, self.medium, has_text=self.layers[-1].in_decoder)
+        return self.batches([example])[0]
 
     @property
     def heads(self) -> list[HeadId]:
@@ -60,7 +80,7 @@ class HookedModel:
     @property
     def has_decoder(self) -> bool:
         """Whether it is an encoder-decoder."""
-        return any(layer.in_decoder for layer in self.layers)
+        return any(layer.stack == "dec" for layer in self.layers)
 
     @property
     def causal(self) -> bool:
@@ -69,6 +89,8 @@ class HookedModel:
 
     @property
     def vocabulary_size(self) -> int:
+        if self.medium == Medium.IMAGES:
+            return getattr(self.model.config.get_text_config(), "vocab_size", 0)
         return self.model.get_input_embeddings().weight.shape[0]
 
     @property
@@ -100,7 +122,9 @@ class HookedModel:
         """The tokens, classes or features that it gives for each prediction."""
         if self.kind in LANGUAGE_MODELS:
             return self.vocabulary_size
-        return self.d_model if self.kind == Kind.FEATURES else len(self.labels)
+        if self.pooling:
+            return self.pooling.width
+        return self.d_model if self.kind in (Kind.FEATURES, Kind.EMBEDDING) else len(self.labels)
 
     @property
     def cache_argument(self) -> str:
@@ -167,15 +191,23 @@ class HookedModel:
             if positions is not None and self.kind in LANGUAGE_MODELS:
                 hooks.enter_context(self.model.get_output_embeddings().register_forward_pre_hook(narrow))
             output = self._call(batch)
-        result = torch.stack([output[0], output[1]], 1) if self.kind == Kind.SPANS else output[0]
-        result = result.to(self.device)
+        result = self._answer(output, batch)
         if positions is not None:
             # A replay may skip the unembedding, and with it the hook.
             result = result[0] if narrowed else result[positions]
         require_finite(result, "outputs")
         return result.float()
 
+    def _answer(self, output: Any, batch: Batch) -> Tensor:
+        if self.kind == Kind.SPANS:
+            return torch.stack([output[0], output[1]], 1).to(self.device)
+        if self.pooling:
+            return self.pooling.embed(output[0].to(self.device).float(), batch.mask)
+        return (image_embedding(output) if self.kind == Kind.EMBEDDING else output[0]).to(self.device)
+
     def _call(self, batch: Batch) -> Any:
+        if self.medium != Medium.TEXT:
+            return self.model(**media_inputs(batch, self.medium, self.model.dtype))
         inputs: dict[str, Any] = {"input_ids": batch.ids, "attention_mask": batch.mask.long()}
         accepted = inspect.signature(self.model.forward).parameters
         if batch.type_ids is not None and "token_type_ids" in accepted:

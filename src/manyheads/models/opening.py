@@ -3,23 +3,39 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain
 from os import PathLike, fspath
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from manyheads.errors import ManyheadsError
 from manyheads.models.isolation import exclusive, isolated
 from manyheads.models.kinds import LANGUAGE_MODELS, Kind, kind_of, kind_of_class
-from manyheads.models.loading import Loaded, LoadOptions, body_tensors, load_model, load_tokenizer
+from manyheads.models.loading import (
+    Loaded,
+    LoadOptions,
+    body_tensors,
+    load_model,
+    load_processor,
+    load_tokenizer,
+)
+from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
+from manyheads.models.pooling import read_pooling
 from manyheads.models.source import Source
 from manyheads.record import read_record
 from manyheads.runtime.devices import choose_device, choose_dtype
 
 ModelSource = str | PathLike[str] | torch.nn.Module
+
+# The files of edited models that came from a loaded `SentenceTransformer`, to which no name leads.
+_nameless_files: WeakKeyDictionary[torch.nn.Module, Source] = WeakKeyDictionary()
 
 
 def unwrap(model: Any) -> Any:
@@ -57,7 +73,7 @@ def reserved_model(
         name = fspath(source)
         loaded = load_model(name, load_options)
     else:
-        loaded = _already_loaded(unwrap(source), load_options)
+        loaded = _already_loaded(unwrap(source), load_options, _sentence_transformer_files(source))
         name = loaded.model.name_or_path or type(loaded.model).__name__
     with exclusive(loaded.model), isolated():
         hooked = HookedModel(
@@ -69,8 +85,10 @@ def reserved_model(
                 "perplexity, and any score made from them, say little."
             )
         if tokenizer is None:
-            hooked.tokenizer = _find_tokenizer(loaded, load_options, required=needs_text)
-        yield hooked
+            hooked.tokenizer = _find_tokenizer(loaded, hooked.medium, load_options, required=needs_text)
+        elif hooked.medium != Medium.TEXT:
+            _require_processor(hooked)
+        yield _with_pooling(hooked)
 
 
 def hooked_model(
@@ -81,13 +99,52 @@ def hooked_model(
         return hooked
 
 
-def _already_loaded(model: Any, load_options: LoadOptions) -> Loaded:
+def _require_processor(hooked: HookedModel) -> None:
+    lacks_text = hooked.layers[-1].in_decoder and hooked.text_tokenizer is None
+    if lacks_text or isinstance(hooked.tokenizer, PreTrainedTokenizerBase):
+        raise ManyheadsError(
+            f"{hooked.name} reads {hooked.medium}, so tokenizer= takes its whole processor, as AutoProcessor loads it"
+        )
+
+
+def _with_pooling(hooked: HookedModel) -> HookedModel:
+    if hooked.kind != Kind.FEATURES or hooked.source is None:
+        return hooked
+    # The name of a model that was loaded earlier may lead nowhere now.
+    if not hooked.source.is_reachable():
+        return hooked
+    try:
+        pooling = read_pooling(hooked.source, hooked.tokenizer, hooked.d_model)
+    except ManyheadsError as error:
+        hooked.notes.append(f"It is treated as a {Kind.FEATURES}, not as a {Kind.EMBEDDING}: {error}.")
+        return hooked
+    return replace(hooked, pooling=pooling) if pooling else hooked
+
+
+def _sentence_transformer_files(model: Any) -> Source | None:
+    """A loaded `SentenceTransformer` or `CrossEncoder` may differ from any checkpoint, so it describes itself."""
+    if not any(ancestor.__module__.startswith("sentence_transformers") for ancestor in type(model).__mro__):
+        return None
+    folder = TemporaryDirectory(prefix="manyheads-")
+    model.save(folder.name, create_model_card=False)
+    for weights in Path(folder.name).glob("*.safetensors*"):
+        weights.unlink()
+    return Source(folder.name, keeps=folder)
+
+
+def pass_files_on(hooked: HookedModel, edited: torch.nn.Module) -> None:
+    """So that the next verb on the edited model finds the same pooling and prompts."""
+    if hooked.source and hooked.source.keeps:
+        _nameless_files[edited] = hooked.source
+
+
+def _already_loaded(model: Any, load_options: LoadOptions, source: Source | None) -> Loaded:
     if load_options.revision:
         raise ManyheadsError(
             "a revision picks a version on the Hub, and this model is loaded already; leave it out"
         )
-    source = None
-    if model.name_or_path:
+    source = source or _nameless_files.get(model)
+    if source is None and model.name_or_path:
         source = Source(model.name_or_path)
         if not source.is_folder:
             source = Source(model.name_or_path, (read_record(model.config) or {}).get("revision"))
@@ -95,10 +152,13 @@ def _already_loaded(model: Any, load_options: LoadOptions) -> Loaded:
         return Loaded(model, model.dtype, fresh_head(model), source, source)
 
 
-def _find_tokenizer(loaded: Loaded, load_options: LoadOptions, *, required: bool) -> Any:
+def _find_tokenizer(loaded: Loaded, medium: Medium, load_options: LoadOptions, *, required: bool) -> Any:
     try:
         if loaded.tokenizer_source is None:
-            raise ManyheadsError("this model came from no checkpoint, so pass its tokenizer as tokenizer=")
+            what = "tokenizer" if medium == Medium.TEXT else "processor"
+            raise ManyheadsError(f"this model came from no checkpoint, so pass its {what} as tokenizer=")
+        if medium != Medium.TEXT:
+            return load_processor(loaded.tokenizer_source, load_options)
         return load_tokenizer(loaded.tokenizer_source, loaded.model.config, load_options)
     except ManyheadsError:
         if required:
@@ -164,7 +224,7 @@ def fresh_head(model: Any) -> str | None:
     ):
         return None
     body = body_tensors(model)
-    embedding = model.get_input_embeddings().weight
+    embedding = getattr(model.get_input_embeddings(), "weight", None)  # an image model has none
     head = {
         name: parameter
         for name, parameter in model.named_parameters()

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ _WEIGHT_FILES = (
 class Source:
     name: str  # as the user gave it
     revision: str | None = None
+    keeps: Any = field(default=None, compare=False)  # a temporary folder, which lasts as long as this does
 
     @property
     def is_folder(self) -> bool:
@@ -48,6 +49,12 @@ class Source:
         """One of its files, downloaded if need be, or None if it has no such file."""
         path = cached_file(self.location, name, _raise_exceptions_for_missing_entries=False, **self.arguments)
         return None if path is None else Path(path)
+
+    def is_reachable(self) -> bool:
+        try:
+            return self.fetch("config.json") is not None
+        except (OSError, ValueError):  # The Hub's client refuses an odd name with the second.
+            return False
 
     def weight_files(self) -> list[Path]:
         path = next(filter(None, map(self.fetch, _WEIGHT_FILES)), None)

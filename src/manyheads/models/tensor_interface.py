@@ -12,7 +12,11 @@ from manyheads.models.generation import read
 from manyheads.models.kinds import Kind
 from manyheads.models.model import HookedModel
 
-_OUTPUTS = {Kind.FEATURES: ["last_hidden_state"], Kind.SPANS: ["start_logits", "end_logits"]}
+_OUTPUTS = {
+    Kind.FEATURES: ["last_hidden_state"],
+    Kind.EMBEDDING: ["sentence_embedding", "last_hidden_state"],
+    Kind.SPANS: ["start_logits", "end_logits"],
+}
 # A tracer takes sizes of 0 and 1 for constants, and equal sizes for one size.
 _EXAMPLE_SIZES = {"batch": 2, "sequence": 4, "past": 3, "total": 7}
 
@@ -24,6 +28,7 @@ class TensorInterface(nn.Module):
         super().__init__()
         self.model = hooked.model
         self.training = False
+        self._pooling = hooked.pooling
         self._cache_argument = hooked.cache_argument
         self._accepted = set(inspect.signature(hooked.model.forward).parameters)
         self._results = _OUTPUTS.get(hooked.kind, ["logits"])
@@ -56,6 +61,9 @@ class TensorInterface(nn.Module):
             if "use_cache" in self._accepted:
                 inputs["use_cache"] = False
             output = self.model(**inputs, return_dict=True)
+            if self._pooling:
+                hidden = output.last_hidden_state
+                return self._pooling.embed(hidden, inputs["attention_mask"] > 0), hidden
             return tuple(output[name] for name in self._results)
 
         ids, mask, *past = tensors

@@ -14,16 +14,19 @@ _BUNDLED_NOTE = (
 )
 
 
-def model_card(record: Mapping[str, Any], auto_class: str, checkpoint_format: str) -> str:
+def model_card(
+    record: Mapping[str, Any], auto_class: str, checkpoint_format: str, reads_text: bool = True
+) -> str:
     bundled = checkpoint_format == "bundled"
     trust = ", trust_remote_code=True" if bundled else ""
+    reader, reader_class = ("tokenizer", "AutoTokenizer") if reads_text else ("processor", "AutoProcessor")
     parts = [
         "---\nlibrary_name: transformers\ntags:\n- manyheads\n---",
         f"# {_code(record['source'])} with edited attention",
         "Made with manyheads. The licence and the limits of the original model apply.",
-        f"```python\nfrom transformers import {auto_class}, AutoTokenizer\n\n"
+        f"```python\nfrom transformers import {auto_class}, {reader_class}\n\n"
         f"model = {auto_class}.from_pretrained(folder{trust})\n"
-        f"tokenizer = AutoTokenizer.from_pretrained(folder{trust})\n```",
+        f"{reader} = {reader_class}.from_pretrained(folder{trust})\n```",
         _BUNDLED_NOTE if bundled else "It is a stock checkpoint, and needs no custom code.",
     ]
     for step, edit in enumerate(record["edits"], 1):
@@ -36,7 +39,7 @@ def model_card(record: Mapping[str, Any], auto_class: str, checkpoint_format: st
             *_samples(edit),
         ]
     parts.append(
-        "Quality was measured on text kept out of the fitting, and a figure after ± is a sampling error at 95% "
+        "Quality was measured on data kept out of the fitting, and a figure after ± is a sampling error at 95% "
         "confidence. The `manyheads` entry of `config.json` lists the original number of every head that remains."
     )
     return "\n\n".join(parts) + "\n"

@@ -22,6 +22,9 @@ _QUALITY: _Rows = {
     "copying": ("Copying", "{:.1%}".format),
     "accuracy": ("Accuracy", "{:.1%}".format),
     "agreement": ("Agreement", "{:.1%}".format),
+    "word_error_rate": ("Word error rate", "{:.1%}".format),
+    "spearman": ("Spearman", "{:.3f}".format),
+    "similarity": ("Cosine to the first", "{:.3f}".format),
     "divergence": ("Divergence (nats)", "{:.3f}".format),
 }
 _SPEED: _Rows = {

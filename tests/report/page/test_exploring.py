@@ -44,7 +44,7 @@ def test_the_idlest_head_has_the_strongest_colour_and_sorts_first(visit):
     tab = visit(with_measured(inspection, findings={"idle": idle}), "#L0H1&colour=idle&sort=idle")
     busy, idlest, between = (lightness(tab, cell(head)) for head in inspection.heads)
     assert idlest < between < busy
-    assert "threshold 0.030 or less" in tab.text(".earned")
+    assert "at most 0.030" in tab.text(".earned")
     tab.click(tab_button("table"))
     assert table_rows(tab) == ["L0H1", "L0H2", "L0H0"]
 

@@ -12,7 +12,7 @@ from manyheads.evaluation.task import Task
 from manyheads.files.coref import CorefExample
 from manyheads.files.treebank import Sentence
 from manyheads.heads import HeadId
-from manyheads.models.batch import Example
+from manyheads.models.batch import Batch, Example
 from manyheads.models.model import HookedModel
 from manyheads.models.weights.embeddings import has_unembedding
 from manyheads.models.weights.views import require_weights
@@ -31,6 +31,16 @@ class RoleContext:
     pattern_means: dict[str, Mean] = field(default_factory=dict)  # of `pattern_statistics`, on the text
     # The statistics, the importance and the roles listed before this one. A role may add notes.
     measured: Measurements = field(default_factory=Measurements)
+
+
+@dataclass(frozen=True)
+class MediaContext:
+    """The same for a model that reads images or sound, which has no probes."""
+
+    hooked: HookedModel
+    batches: Sequence[Batch]
+    pattern_means: dict[str, Mean]
+    measured: Measurements
 
 
 class UnmeasurableError(ManyheadsError):

@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from manyheads.analysis.inspection import Evidence, Findings
-from manyheads.analysis.roles.evidence import RoleContext, label_heads
+from manyheads.analysis.roles.evidence import MediaContext, RoleContext, label_heads
 from manyheads.analysis.roles.registry import ROLES
 
 _VARIATION = 0.03
@@ -14,7 +14,7 @@ def sink_role(context: RoleContext) -> Findings:
     return {"sink": label_heads(context.pattern_means["sink"], 0.0)}
 
 
-def idle_role(context: RoleContext) -> Findings:
+def idle_role(context: RoleContext | MediaContext) -> Findings:
     """A specialist is never idle: an induction head does nothing on most text, and yet the model needs it."""
     measured = context.measured
     if not measured.importance:

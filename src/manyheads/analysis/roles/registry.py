@@ -15,6 +15,9 @@ class Role:
     speciality: bool = True  # False where the role says that a head is inactive
     low: bool = False  # a score below the threshold earns it
     subject: str | None = None  # how a note that it was not measured begins, if not with its title
+    media: tuple[str, ...] = (
+        "text",
+    )  # what the model reads. For images or sound, it is given a `MediaContext`.
 
 
 ROLES = {
@@ -89,6 +92,19 @@ ROLES = {
         "How often, of all the numbers, days, months or letters, it most raises the one after the one it was given.",
         "successor:successor_role",
     ),
+    "local": Role(
+        "Local",
+        "How many patches away from its own a patch looks, on average. Low is local.",
+        "local:local_role",
+        low=True,
+        media=("images",),
+    ),
+    "alignment": Role(
+        "Alignment",
+        "As the transcript is written, its attention near the best path that moves forward through the sound.",
+        "alignment:alignment_role",
+        media=("sound",),
+    ),
     "sink": Role(
         "Sink",
         "Mean attention to the first token and to separators.",
@@ -103,5 +119,6 @@ ROLES = {
         needs_text=True,
         speciality=False,
         low=True,
+        media=("text", "images", "sound"),
     ),
 }

@@ -18,11 +18,13 @@ from manyheads.data.tokenizing import Tokenizing
 from manyheads.edit.calibration.additions import lengthened, recall_examples, varied_starts
 from manyheads.edit.calibration.own_text import own_lists, own_remarks, own_text
 from manyheads.edit.calibration.splices import spliced
+from manyheads.edit.calibration.wider_texts import wider_texts
 from manyheads.edit.journal import Journal
 from manyheads.edit.settings import Effort, FitSettings
 from manyheads.evaluation.task import Task
 from manyheads.models.batch import Batch, Example
 from manyheads.models.kinds import Kind
+from manyheads.models.media import Medium
 from manyheads.models.model import BATCH_TOKENS, HookedModel
 from manyheads.runtime.distributed import shard, world_size
 
@@ -94,29 +96,36 @@ def calibrate(
     texts, context = corpus.examples, corpus.context
     hooked = task.hooked
     generator = torch.Generator().manual_seed(seed)
-    tokenizing = Tokenizing(hooked)
     rng = random.Random(seed)
     # Each kind of example gives its share to the checking batches. Only prose is joined into long windows.
     prose = [list(texts)]
     others: list[list[Example]] = []
     if hooked.kind == Kind.CAUSAL:
         with fast():
-            prose, others = _causal_kinds(tokenizing, corpus, sampled_tokens, seed, settings, journal)
-    elif hooked.kind in (Kind.CLASSIFIER, Kind.MULTI_LABEL) and not hooked.has_decoder:
+            prose, others = _causal_kinds(Tokenizing(hooked), corpus, sampled_tokens, seed, settings, journal)
+    elif (
+        hooked.kind in (Kind.CLASSIFIER, Kind.MULTI_LABEL)
+        and not hooked.has_decoder
+        and hooked.medium == Medium.TEXT
+    ):
         # The built-in prose brings the words and punctuation that a small sample happens to lack.
         built_in = read_corpus(hooked, DataOptions(), tokens=corpus.tokens, context=context).examples
         others = [
             spliced(texts, context, seed),
             [example for example in built_in if example not in corpus.held_out],
         ]
+    elif hooked.pooling and settings.wider_share:
+        others = wider_texts(Tokenizing(hooked), corpus, round(settings.wider_share * corpus.tokens), seed)
 
     tokens = sum(len(example) for examples in prose + others for example in examples)
-    share = min(settings.check_share, settings.most_check_tokens / tokens)
+    share = settings.check_share
+    if hooked.medium == Medium.TEXT:
+        share = min(share, settings.most_check_tokens / tokens)
     fitting, checking = [], []
     for index, examples in enumerate(prose + others):
         rest, aside = _set_aside(examples, share)
         if index < len(prose) and hooked.kind in (Kind.CAUSAL, Kind.MASKED):
-            rest = lengthened(tokenizing, rest, context, settings, rng)
+            rest = lengthened(Tokenizing(hooked), rest, context, settings, rng)
         fitting += rest
         checking += aside
 
@@ -130,7 +139,7 @@ def calibrate(
 
     starts = []
     if hooked.kind == Kind.CAUSAL:
-        starts = batched(varied_starts(tokenizing, fitting, settings.start_share, rng))
+        starts = batched(varied_starts(Tokenizing(hooked), fitting, settings.start_share, rng))
     return Calibration(
         shuffled(batched(fitting) + starts), shuffled(batched(checking or fitting)), context, starts
     )

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+from torch import nn
+
 from manyheads.edit.calibration.additions import joined_length
 from manyheads.edit.calibration.batches import Calibration, MatmulPrecision
 from manyheads.edit.fit.distillation import distil
@@ -12,7 +14,9 @@ from manyheads.edit.journal import Journal
 from manyheads.edit.settings import Effort, FitSettings
 from manyheads.evaluation.task import Task
 from manyheads.models.batch import Batch, Example
+from manyheads.models.hooks.replay import blocks_of
 from manyheads.models.kinds import Kind
+from manyheads.models.media import Medium
 from manyheads.models.model import BATCH_TOKENS, HookedModel
 from manyheads.models.weights.rotary import has_rope
 from manyheads.models.weights.views import all_attention_parameters
@@ -37,6 +41,8 @@ class Fitter:
         """The batches that heads are chosen or grouped on."""
         hooked, settings = self.task.hooked, self.settings
         tokens = settings.statistics_tokens * (1 if self.task.per_token else settings.classifier_factor)
+        if hooked.medium == Medium.SOUND:
+            return self.calibration.fitting  # the decoder has few tokens for all the encoder's frames
         # Under RoPE a position does not show in the statistics, so the long windows would only cost memory.
         return self.calibration.sample(
             hooked, tokens, _backward_tokens(hooked, settings), long=not has_rope(hooked)
@@ -52,9 +58,20 @@ class Fitter:
         with self.fast():
             teacher = fit_layerwise(hooked, plan, self.calibration, schedule, self.journal, stage)
             if effort == Effort.FULL and ends_by_distilling(hooked, settings):
-                parameters = all_attention_parameters(hooked)
-                rate = settings.attention_rate
+                parameters = all_attention_parameters(hooked) + self.other_parameters()
+                rate = settings.embedding_rate if hooked.pooling else settings.attention_rate
                 distil(self.task, parameters, teacher, None, rate, settings, self.journal, f"{stage}-whole")
+
+    def other_parameters(self) -> list[nn.Parameter]:
+        """What a full fit trains beside the attention: an embedding model's MLPs and norms.
+
+        A whole vector has to come out right, and not just its best class. The heads that remain cannot do that alone.
+        """
+        hooked = self.task.hooked
+        if not hooked.pooling:
+            return []
+        attention = set(all_attention_parameters(hooked))
+        return [each for block in blocks_of(hooked) for each in block.parameters() if each not in attention]
 
     def _schedule(self, merging: bool) -> Schedule:
         hooked, settings = self.task.hooked, self.settings
@@ -68,7 +85,7 @@ class Fitter:
         elif merging:
             steps *= settings.merge_step_factor
             rates = settings.merge_rates
-        elif hooked.kind == Kind.CAUSAL and ends_by_distilling(hooked, settings):
+        elif (hooked.kind == Kind.CAUSAL or hooked.pooling) and ends_by_distilling(hooked, settings):
             rates = ()  # after pruning, the closed form and the distillation do the work
         steps = min(steps, settings.most_layer_passes * len(self.calibration.fitting))
         return Schedule(steps, rates, settings.layer_momentum, gain, self.seed)
@@ -103,6 +120,8 @@ def require_room(hooked: HookedModel, tokens: int, context: int, settings: FitSe
     for_backward = _ROWS_A_BACKWARD_TOKEN * row * len(hooked.layers) * backward_tokens
     # Gradients, Adam's two moments, and the copy that a stage falls back on.
     for_optimizer = 16 * _attention_weights(hooked) if distils and settings.effort == Effort.FULL else 0
+    if hooked.pooling:
+        for_optimizer *= 3  # the MLPs are trained too
     # Two matrices a layer. What is worked out from them, in float64, stays on the CPU.
     for_statistics = (32 if hooked.device.type == "cpu" else 8) * hooked.d_model**2 * len(hooked.layers)
     fixed = for_backward + for_statistics + for_optimizer

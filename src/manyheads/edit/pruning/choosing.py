@@ -12,6 +12,7 @@ from manyheads.edit.pruning.surgeon import Surgeon
 from manyheads.edit.shapes import cheapest_picks, equal_shapes, groups_of, uniform_shapes
 from manyheads.heads import HeadId
 from manyheads.models.layers import Layer
+from manyheads.models.speech import timestamp_heads
 from manyheads.models.weights.views import bias_of
 
 
@@ -33,7 +34,9 @@ class Chooser:
             )
             self._moments = fitter.journal.remember("moments", measure)
         self._rules = rules
-        self._order = None if uniform or rules else removal_order(self._surgeons())
+        # The text does not show what word timestamps need, so the heads that give them are spared.
+        spared = timestamp_heads(self._hooked.model, self._hooked.layers)
+        self._order = None if uniform or rules else removal_order(self._surgeons(), spared)
         self._picks = None
         if rules and not uniform:
             surgeons = self._surgeons()
@@ -66,16 +69,19 @@ class Chooser:
         return surgeons
 
 
-def removal_order(surgeons: Mapping[Layer, Surgeon]) -> list[HeadId]:
-    """All heads, as they go when the cheapest of any layer is always taken next."""
+def removal_order(surgeons: Mapping[Layer, Surgeon], spared: Sequence[HeadId] = ()) -> list[HeadId]:
+    """All heads, as they go when the cheapest of any layer is always taken next. The `spared` go last."""
     costs = {
         layer: {index: surgeon.cost([index]) for index in range(len(layer.head_ids))}
         for layer, surgeon in surgeons.items()
     }
     order = []
     while any(costs.values()):
-        candidates = ((layer, index) for layer, remaining in costs.items() for index in remaining)
-        layer, index = min(candidates, key=lambda candidate: costs[candidate[0]][candidate[1]])
+        candidates = [(layer, index) for layer, remaining in costs.items() for index in remaining]
+        others = [
+            (layer, index) for layer, index in candidates if not spared or layer.heads[index] not in spared
+        ]
+        layer, index = min(others or candidates, key=lambda candidate: costs[candidate[0]][candidate[1]])
         order.append(layer.heads[index])
         surgeons[layer].remove([index])
         costs[layer] = {other: surgeons[layer].cost([other]) for other in costs[layer] if other != index}

@@ -7,6 +7,8 @@ from manyheads.checkpoints.runtimes import ShapeRules
 from manyheads.edit.budget import Budget
 from manyheads.edit.fit.fitter import Fitter
 from manyheads.edit.fit.layerwise import Plan
+from manyheads.edit.fit.optimizer import restore, snapshot
+from manyheads.edit.journal import Tensors
 from manyheads.edit.pruning.choosing import Chooser
 from manyheads.edit.settings import Effort
 from manyheads.edit.shapes import groups_of, is_loadable
@@ -48,12 +50,18 @@ def prune_within(budget: Budget, counts: Sequence[int], chooser: Chooser, fitter
     """
     layers = fitter.task.hooked.layers
     fit = fitter.settings.effort
-    intact = best = [read_weights(layer) for layer in layers]
+    others = fitter.other_parameters()
     drops: dict[int, float] = {}
 
-    def install(weights: Sequence[HeadWeights]) -> None:
-        for layer, each in zip(layers, weights, strict=True):
+    def present() -> tuple[list[HeadWeights], Tensors]:
+        return [read_weights(layer) for layer in layers], snapshot(others)
+
+    def install(weights: tuple[list[HeadWeights], Tensors]) -> None:
+        for layer, each in zip(layers, weights[0], strict=True):
             write_weights(layer, each)
+        restore(others, weights[1])
+
+    intact = best = present()
 
     def passes(index: int, effort: Effort) -> bool:
         nonlocal best
@@ -62,7 +70,7 @@ def prune_within(budget: Budget, counts: Sequence[int], chooser: Chooser, fitter
         kept = budget.is_kept()
         drops[index] = budget.drop
         if kept:
-            best = [read_weights(layer) for layer in layers]
+            best = present()
         return kept
 
     def bisect(good: int, bad: int, effort: Effort, trials: float = math.inf) -> int:

@@ -7,12 +7,13 @@ from manyheads.checkpoints.runtimes import ShapeRules
 from manyheads.edit.shapes import groups_of, is_loadable
 from manyheads.errors import ManyheadsError
 from manyheads.models.layers import Layer
+from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
 
 
 def caching_layers(hooked: HookedModel) -> list[Layer]:
     layers = [layer for layer in hooked.live_layers if layer.causal or layer.in_decoder]
-    if not layers:
+    if not layers or hooked.medium == Medium.IMAGES:
         raise ManyheadsError(f"{hooked.name} is an encoder, which keeps no cache to shrink; try prune")
     return layers
 

@@ -53,7 +53,8 @@ def describe_windows(options: Options, choice: Choice, context: int) -> str:
     counts = Counter(window for windows in options.chosen(choice).values() for window in windows)
     whole = counts.pop(None, 0)
     lengths = ", ".join(
-        f"{window:,} tokens in {count}" for window, count in sorted(counts.items(), reverse=True)
+        f"{window:,} {'token' if window == 1 else 'tokens'} in {count}"
+        for window, count in sorted(counts.items(), reverse=True)
     )
     return (
         f"After {context:,} tokens the cache is {options.share(choice):.1%} of what it was. Of {len(choice)} KV "

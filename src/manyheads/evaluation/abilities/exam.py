@@ -4,9 +4,9 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from manyheads.data.corpus import built_in_prose
 from manyheads.data.probes.facts import facts
 from manyheads.data.probes.recall import Purpose, RecallDocument, answer_tokens, recall_documents
+from manyheads.data.prose import built_in_prose
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.evaluation.abilities.ability import Context
 from manyheads.models.batch import UNSCORED, Example

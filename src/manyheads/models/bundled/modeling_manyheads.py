@@ -90,6 +90,9 @@ class ReshapedAttention:
             z = (z if gate is None else z * gate.sigmoid()).flatten(2)
         else:
             z, pattern = hidden[..., :0], None
+            if given.get("output_attentions"):
+                # Whisper's word timestamps look each layer up by its number.
+                pattern = hidden.new_zeros(len(hidden), 0, hidden.shape[1], key.shape[2])
 
         output = getattr(self, self.out_name)(z) if self.out_name else z
         if self.traits["output_dropout"]:
@@ -124,8 +127,8 @@ class ReshapedAttention:
             past = past.self_attention_cache if source is None else past.cross_attention_cache
         if not self.kv_of_head:
             # The model reads its position from the cache, so even a layer without heads must advance it.
-            key = value = hidden.new_zeros(hidden.shape[0], 1, hidden.shape[1], 1)
-            if past is not None and source is None:
+            key = value = hidden.new_zeros(len(hidden), 1, (hidden if source is None else source).shape[1], 1)
+            if past is not None and (source is None or not past.get_seq_length(self.layer_idx)):
                 key, value = past.update(key, value, self.layer_idx)
             return hidden, key, value
         projections = [getattr(self, name) for name in self.qkv_names]
@@ -633,6 +636,9 @@ def reshaped_class(stock: Any) -> Any:
     def initialise(self: Any, config: Any, *arguments: Any, **keywords: Any) -> None:
         stock.__init__(self, config, *arguments, **keywords)
         _reshape_model(self)
+        if stock.config_class.model_type == "whisper":
+            # The speech pipeline knows Whisper by this name alone. A saved config takes the name of its class.
+            self.config.model_type = "whisper"
 
     members["__init__"] = initialise
     members["config_class"] = reshaped_class(stock.config_class)

@@ -96,7 +96,8 @@ def read_scoring(
         mask=mask,
         # The fused backends are given no mask where a plain causal one would do.
         causal=mask is None and backend != "eager" and is_causal and query.shape[2] > 1,
-        softcap=options.get("softcap"),
+        # transformers leaves Gemma 2's soft cap out under sdpa, and a hook must not bring it back.
+        softcap=None if backend == "sdpa" else options.get("softcap"),
         position_bias=options.get("position_bias"),
         sinks=options.get("s_aux"),
     )

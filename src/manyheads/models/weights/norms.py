@@ -20,7 +20,7 @@ class Norm:
     module: Any = None
     epsilon: float = 0.0
     zero_centred: bool = False  # its weight is the scale's distance from one
-    factor: float = 1.0
+    factor: float | Tensor = 1.0  # or one for each channel
 
     @property
     def centres(self) -> bool:
@@ -28,7 +28,7 @@ class Norm:
 
     def scaled(self, rows: Rows) -> Rows:
         if self.module is None or self.module.weight is None:
-            return rows if self.factor == 1 else rows * self.factor
+            return rows if isinstance(self.factor, float) and self.factor == 1 else rows * self.factor
         scale = self.module.weight.detach().float().to(rows.device)
         if len(scale) != rows.shape[-1]:  # a norm across heads, on [heads, d_model, d_head]
             scale = scale.view(-1, 1, rows.shape[-1])
@@ -111,6 +111,8 @@ def norm_of(layer: Layer, module: nn.Module | None) -> Norm:
     if isinstance(module, nn.LayerNorm):
         return Norm(module, module.eps)
     family = row_of(layer)
+    if family.layer_scale:
+        return Norm(factor=module.get_parameter(family.layer_scale).detach().float())
     return Norm(module, getattr(text_config(layer.model), family.rms_epsilon), family.zero_centred_norms)
 
 

@@ -161,7 +161,7 @@ def read_weights(layer: Layer) -> HeadWeights:
     projections = qkv_projections(layer)
     matrices = split_outputs(layer, [matrix_of(projection) for projection in projections])
     W_Q, W_K, W_V = (matrix.movedim(1, 0) for matrix in matrices)
-    biases = [bias for bias in map(bias_of, projections) if bias is not None]
+    biases = _qkv_biases(projections)
     b_Q, b_K, b_V = split_outputs(layer, biases) if biases else (None, None, None)
     W_O = matrix_of(layer.out).to(torch.float32, copy=True).unflatten(0, (len(layer.head_ids), layer.d_head))
     b_O = bias_of(layer.out)
@@ -206,12 +206,24 @@ def write_weights(layer: Layer, weights: HeadWeights) -> None:
         matrix_of(projection).copy_(matrix)
     if biases:
         for projection, bias in zip(projections, _join(layer, biases), strict=True):
-            projection.get_parameter("bias").detach().copy_(bias)
+            if projection.bias is not None:
+                projection.get_parameter("bias").detach().copy_(bias)
     matrix_of(layer.out).copy_(weights.W_O.flatten(0, 1))
     if weights.b_O is not None:
         layer.out.get_parameter("bias").detach().copy_(weights.b_O)
     if weights.sinks is not None:
         layer.declared(layer.traits.sinks).detach().copy_(weights.sinks)
+
+
+def _qkv_biases(projections: list[nn.Module]) -> list[Tensor]:
+    """Whisper's keys alone have no bias. Without RoPE one would change no pattern, so zeros stand for it."""
+    biases = [bias_of(projection) for projection in projections]
+    if all(bias is None for bias in biases):
+        return []
+    return [
+        torch.zeros_like(matrix_of(projection)[0]) if bias is None else bias
+        for projection, bias in zip(projections, biases, strict=True)
+    ]
 
 
 def _query_and_gate(layer: Layer, stored: Tensor) -> tuple[Tensor, ...]:

@@ -11,6 +11,7 @@ from manyheads.errors import ManyheadsError
 
 _DTYPES = ("fp32", "bf16", "fp8", "int4")
 _CONTEXT = 4096
+ENCODER_ONLY = "This model reads its whole input at once, and keeps no KV cache."
 
 
 def cache_data(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -21,7 +22,7 @@ def cache_data(config: Mapping[str, Any]) -> dict[str, Any]:
         return {"absent": f"The cache could not be worked out: {error}."}
     costs = Costs(count_alike(shape.layers), Workload(shape.max_context or _CONTEXT), shape.state_bytes)
     if not costs.bytes_per_token:
-        return {"absent": "This model reads its whole input at once, and keeps no KV cache."}
+        return {"absent": ENCODER_ONLY}
     most = max(layer.heads for layer in shape.layers)
     return {
         "context": costs.workload.context,

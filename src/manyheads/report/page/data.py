@@ -8,7 +8,7 @@ from manyheads.analysis.inspection import Evidence, Inspection
 from manyheads.analysis.roles.registry import ROLES
 from manyheads.analysis.statistics import all_statistics
 from manyheads.heads import HeadId
-from manyheads.report.page.cache import cache_data
+from manyheads.report.page.cache import ENCODER_ONLY, cache_data
 from manyheads.report.page.findings import findings, opening_head, opening_text
 from manyheads.report.page.render import framed, render_page
 
@@ -34,6 +34,7 @@ def _page_data(inspection: Inspection) -> dict[str, Any]:
     return {
         "model": inspection.model,
         "kind": str(inspection.kind),
+        "medium": str(inspection.medium),
         "tokens": inspection.tokens,
         "built_in_text": inspection.built_in_text,
         "notes": measured.notes,
@@ -76,6 +77,7 @@ def _page_data(inspection: Inspection) -> dict[str, Any]:
                 "tokens": shown.tokens,
                 "decoder_tokens": shown.decoder_tokens,
                 "predicted_tokens": shown.predicted_tokens,
+                "media": shown.media,
             }
             for shown, _ in inspection.texts
         ],
@@ -83,7 +85,7 @@ def _page_data(inspection: Inspection) -> dict[str, Any]:
         "syntax": measured.syntax,
         "coreference": measured.coreference,
         "windows": {"first_tokens": record["sink_tokens"]} if windowed else None,
-        "cache": cache_data(inspection.config),
+        "cache": {"absent": ENCODER_ONLY} if inspection.medium == "images" else cache_data(inspection.config),
     }
 
 

@@ -22,7 +22,14 @@ from manyheads.heads import parse_head
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _MARKERS = "os^DvPX"
 _MISSING = "#a6a6a6"
-_STACKS = {"": "", "enc": "Encoder", "dec": "Decoder", "cross": "Cross-attention"}
+_STACKS = {
+    "": "",
+    "enc": "Encoder",
+    "dec": "Decoder",
+    "cross": "Cross-attention",
+    "vision": "Vision",
+    "text": "Text",
+}
 _LOG_RANGE = 1e4  # of a logarithmic colour scale, so that one dead head does not flatten the rest
 _MOST_TICKS = 16
 _LETTERS_PER_INCH = 11  # of a title. matplotlib's own wrapping would read it as LaTeX

@@ -9,7 +9,7 @@ function referenceKeys(role, { chance, threshold }) {
   const { short, low } = measures.get(role);
   return [
     chance !== null && tickKey("chance", `chance ${short(chance)}`),
-    tickKey("threshold", `threshold ${short(threshold)}${low ? " or less" : ""}`),
+    tickKey("threshold", low ? `at most ${short(threshold)}` : `threshold ${short(threshold)}`),
   ];
 }
 

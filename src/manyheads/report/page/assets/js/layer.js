@@ -1,6 +1,7 @@
 // All heads of a layer side by side on one text, gathered by the KV head that they read.
 
 const THUMBNAIL_GAP = 12;
+const INPUT_NAMES = { text: "text", images: "image", sound: "recording" };
 
 function thumbnail(pattern, size) {
   const { head, queries, keys } = pattern;
@@ -37,7 +38,7 @@ function layerView() {
       ? `${counted(layer.heads.length, "head")} on ${counted(layer.groups.size, "KV head")}`
       : `${counted(layer.heads.length, "head")}, each with its own keys and values`;
     const body = layer.shared ? el("div.thumbnails", [...layer.groups].map(group)) : tiles(layer.heads);
-    fill(node, section(`${capitalised(title)} on this text`, sharing, body));
+    fill(node, section(`${capitalised(title)} on this ${INPUT_NAMES[report.medium]}`, sharing, body));
     node.style.setProperty("--gap", `${THUMBNAIL_GAP}px`);
   }
 

@@ -29,7 +29,9 @@ function footer() {
     compact([report.notes, report.cache.absent]).map((note) => el("p", linked(note))),
     el(
       "p",
-      `Measured by manyheads on ${counted(report.tokens, "token")} of ${text}, and on generated probes.`,
+      report.medium === "text"
+        ? `Measured by manyheads on ${counted(report.tokens, "token")} of ${text}, and on generated probes.`
+        : `Measured by manyheads on ${counted(report.tokens, "position")} of the given ${report.medium}.`,
     ),
   ];
 }

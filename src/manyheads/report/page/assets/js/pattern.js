@@ -17,7 +17,7 @@ function patternControls() {
     "div.pattern-controls",
     report.texts.length > 1 ? select : el("h3", "Pattern"),
     el("label.check", { title }, box, "Hide first token"),
-    key,
+    report.medium !== "images" && key,
   );
 }
 
@@ -62,16 +62,20 @@ function patternView() {
     const side = clamp(heatmapWidth, 420, 480);
     const hadFocus = body.contains(document.activeElement);
     const scrolled = body.querySelector(".lines")?.scrollTop ?? 0;
-    views = [
-      sentenceView(pattern, pointing),
-      linesView(pattern, pointing, linesWidth, side - 24),
-      heatmapView(pattern, pointing, heatmapWidth, side),
-    ];
+    if (pattern.media) {
+      views = [(pattern.media.picture ? imageView : soundView)(pattern, pointing, width)];
+    } else {
+      views = [
+        sentenceView(pattern, pointing),
+        linesView(pattern, pointing, linesWidth, side - 24),
+        heatmapView(pattern, pointing, heatmapWidth, side),
+      ];
+    }
     const [sentence, ...plots] = views.map((view) => view.node);
     body.classList.toggle("first-hidden", state.hideFirst);
     fill(body, sentence, el("div.plots", plots)).dataset.queries = pattern.queries.length;
-    body.querySelector(".lines").scrollTop = scrolled;
-    if (hadFocus) body.querySelector(".run.queries").focus({ preventScroll: true });
+    body.querySelector(".lines")?.scrollTo({ top: scrolled });
+    if (hadFocus) body.querySelector(".queries").focus({ preventScroll: true });
     shown = undefined;
     pointing.point(null);
   }

@@ -2,7 +2,7 @@
 
 const report = JSON.parse(byId("data").textContent);
 
-const STACK_TITLES = { enc: "Encoder", dec: "Decoder", cross: "Cross-attention" };
+const STACK_TITLES = { enc: "Encoder", dec: "Decoder", cross: "Cross-attention", vision: "Vision", text: "Text" };
 const stacks = groupBy(report.layers, (layer) => layer.stack);
 const layers = [...stacks.values()].flat();
 const heads = layers.flatMap((layer) => layer.heads);
@@ -36,7 +36,7 @@ const specialitiesOf = (head) =>
 
 /** The head that `L5H10`, `5.10` or `enc.l2h3` names, if the model has it. */
 function findHead(text) {
-  const match = text.trim().match(/^((?:enc|dec|cross)\.)?(?:l(\d+)h|(\d+)\.)(\d+)$/i);
+  const match = text.trim().match(/^((?:enc|dec|cross|vision|text)\.)?(?:l(\d+)h|(\d+)\.)(\d+)$/i);
   if (!match) return undefined;
   const [, stack = "", layer, dottedLayer, head] = match;
   return headsById.get(`${stack.toLowerCase()}L${Number(layer ?? dottedLayer)}H${Number(head)}`);
@@ -47,8 +47,9 @@ function findHead(text) {
  * has `read` and the one that it has `predicted`. Cross-attention looks up what comes next, so that names its rows.
  */
 function tokensOf(layer, textNumber) {
-  const { tokens, decoder_tokens: read, predicted_tokens: predicted } = report.texts[textNumber];
+  const { tokens, decoder_tokens: read, predicted_tokens: predicted, media } = report.texts[textNumber];
   if (layer.stack === "dec") return { queries: read, keys: read, read, predicted };
-  if (layer.stack === "cross") return { queries: predicted, keys: tokens, read, predicted };
-  return { queries: tokens, keys: tokens };
+  if (layer.stack === "text") return { queries: read, keys: read };
+  if (layer.stack === "cross") return { queries: predicted, keys: tokens, read, predicted, media };
+  return { queries: tokens, keys: tokens, media };
 }

@@ -15,8 +15,8 @@ const FILLER_WORDS = new Set([
   "the",
   "with",
 ]);
-const STACK_WORDS = { enc: "enc", encoder: "enc", dec: "dec", decoder: "dec", cross: "cross" };
-const HEAD_ID = /\b(?:(?:enc|dec|cross)\.)?(?:l\d+h|\d+\.)\d+\b/g;
+const STACK_WORDS = { enc: "enc", encoder: "enc", dec: "dec", decoder: "dec", cross: "cross", vision: "vision", text: "text" };
+const HEAD_ID = /\b(?:(?:enc|dec|cross|vision|text)\.)?(?:l\d+h|\d+\.)\d+\b/g;
 
 function clearestFirst(role) {
   const margin = ({ evidence }) => Math.abs(evidence[role].score - evidence[role].threshold);
@@ -30,7 +30,7 @@ function parseQuery(query) {
     .replace(/(?<![a-z])(l|h)(?:ayers?|eads?)?[\s_-]*(?=\d)(?!\d+\.\d)/g, "$1")
     .replace(/\bl(\d+)[\s.,:_-]+h(?=\d)/g, "l$1h")
     .replace(/\(?\b(\d+)\s*[,:/]\s*(\d+)\b(?!\.\d)\)?/g, "$1.$2")
-    .replace(/\b(enc|dec|cross)(?:oder)?[\s.]+(?=l\d+h\d|\d+\.\d)/g, "$1.");
+    .replace(/\b(enc|dec|cross|vision|text)(?:oder)?[\s.]+(?=l\d+h\d|\d+\.\d)/g, "$1.");
   const words = (text.replace(HEAD_ID, " ").match(/[^\s,._-]+/g) ?? [])
     .map((word) => (/^[a-z]{3,}[^s]s$/.test(word) ? word.slice(0, -1) : word))
     .filter((word) => !FILLER_WORDS.has(word));

@@ -1,0 +1,144 @@
+"""Embedding models, against sentence-transformers itself."""
+
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import manyheads
+from manyheads.data.corpus import DataOptions, read_corpus
+from manyheads.models.loading import LoadOptions
+from manyheads.models.opening import open_model
+
+from support.tiny import prose, tiny_folder
+
+library = pytest.importorskip("sentence_transformers")
+modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
+spearmanr = pytest.importorskip("scipy.stats").spearmanr
+
+TEXTS = ["The train left.", "Nobody on the platform had seen the driver, and the doors stayed shut.", "Rain"]
+SENTENCES = [sentence for line in prose() for sentence in line.strip().split(". ")]
+close = partial(assert_close, atol=1e-4, rtol=1e-3)
+
+
+def embedder(folder, mode="mean", after=(), include_prompt=True, **settings):
+    transformer = modules.Transformer(str(tiny_folder(folder / "base", "bert", "Base")), max_seq_length=20)
+    pooling = modules.Pooling(32, mode, include_prompt=include_prompt)
+    return library.SentenceTransformer(modules=[transformer, pooling, *after], device="cpu", **settings)
+
+
+def full_embedder(folder):
+    torch.manual_seed(0)
+    prompts = {"prompts": {"query": "Ask: ", "document": "Text: "}, "default_prompt_name": "query"}
+    return embedder(
+        folder, after=[modules.Dense(32, 12), modules.Normalize()], include_prompt=False, **prompts
+    )
+
+
+def our_embeddings(model):
+    with open_model(model, None, LoadOptions()) as hooked, torch.no_grad():
+        examples = read_corpus(hooked, DataOptions(TEXTS), tokens=999, context=64).examples
+        return hooked.outputs(hooked.batches(examples)[0])
+
+
+def their_embeddings(model):
+    return torch.tensor(model.encode(TEXTS))
+
+
+def rated_pairs():
+    scores = np.random.default_rng(0).integers(0, 6, 40).tolist()
+    rows = zip(SENTENCES[:40], SENTENCES[20:60], scores, strict=True)
+    return [{"sentence1": first, "sentence2": second, "score": score} for first, second, score in rows]
+
+
+@pytest.mark.parametrize(
+    "mode", ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken", ("max", "cls")]
+)
+def test_each_pooling_gives_the_librarys_embeddings(mode, tmp_path):
+    model = embedder(tmp_path, mode)
+    close(our_embeddings(model), their_embeddings(model))
+
+
+def test_prompts_dense_layers_and_older_files_are_read_from_a_folder(tmp_path):
+    model = full_embedder(tmp_path)
+    model.save(str(tmp_path / "saved"), create_model_card=False)
+    older = {"word_embedding_dimension": 32, "pooling_mode_mean_tokens": True, "include_prompt": False}
+    (tmp_path / "saved/1_Pooling/config.json").write_text(json.dumps(older))
+    close(our_embeddings(tmp_path / "saved"), their_embeddings(model))
+
+
+def test_a_pruned_embedder_loads_in_the_library_and_reports_its_cosine(tmp_path):
+    model = full_embedder(tmp_path)
+    prune = partial(manyheads.prune, model, remove="50%", data=SENTENCES, tokens=768)
+    sliced, edited = prune(fit="none"), prune()
+    assert sliced.after.similarity < edited.after.similarity < edited.before.similarity == 1
+    edited.save(tmp_path / "out")
+    pruned = library.SentenceTransformer(str(tmp_path / "out"), trust_remote_code=True)
+    close(our_embeddings(tmp_path / "out"), their_embeddings(pruned))
+    cosine = (their_embeddings(pruned) * their_embeddings(model)).sum(1).mean().item()
+    assert manyheads.compare(model, edited, data=TEXTS).models[1].similarity == pytest.approx(
+        cosine, abs=1e-4
+    )
+    healed = manyheads.heal(sliced.model, teacher=model, data=SENTENCES, steps=8)
+    assert healed.after.similarity > healed.before.similarity
+
+
+def test_max_drop_counts_the_cosine(tmp_path):
+    edited = manyheads.prune(embedder(tmp_path), max_drop="2%", fit="quick", data=SENTENCES, tokens=768)
+    assert edited.removed
+    assert edited.after.similarity >= 0.98
+
+
+def test_a_fit_in_place_that_fails_leaves_the_model_whole(tmp_path, monkeypatch):
+    model = embedder(tmp_path)
+    before = their_embeddings(model)
+    monkeypatch.setattr("manyheads.edit.session.EditSession.measure_after", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        manyheads.prune(model, remove="50%", data=SENTENCES, tokens=768, inplace=True)
+    assert torch.equal(their_embeddings(model), before)
+
+
+def test_spearman_is_scipys_on_the_librarys_cosines(tmp_path):
+    model, rows = embedder(tmp_path), rated_pairs()
+    first, second = (
+        model.encode([row[name] for row in rows], normalize_embeddings=True)
+        for name in ("sentence1", "sentence2")
+    )
+    expected = spearmanr((first * second).sum(1), [row["score"] for row in rows]).statistic
+    assert manyheads.compare(model, model, data=rows).models[0].spearman == pytest.approx(expected, abs=2e-3)
+
+
+def test_a_cross_encoder_is_scored_and_comes_back_as_one(tmp_path):
+    folder = tiny_folder(tmp_path / "base", "bert", "ForSequenceClassification", num_labels=1)
+    model, rows = library.CrossEncoder(str(folder)), rated_pairs()
+    pairs = [(row["sentence1"], row["sentence2"]) for row in rows]
+    expected = spearmanr(model.predict(pairs), [row["score"] for row in rows]).statistic
+    assert manyheads.compare(model, model, data=rows).models[0].spearman == pytest.approx(expected, abs=2e-3)
+    manyheads.prune(model, remove_heads="L0H1", fit="none").save(tmp_path / "out")
+    with manyheads.mask(model, ["L0H1"]):
+        masked = model.predict(pairs)
+    close(library.CrossEncoder(str(tmp_path / "out"), trust_remote_code=True).predict(pairs), masked)
+
+
+def test_an_embedder_is_inspected_and_ranked(tmp_path):
+    model = full_embedder(tmp_path)
+    assert all(head.importance > 0 for head in manyheads.inspect(model, tokens=256).heads)
+    assert len(manyheads.rank(model, tokens=256).heads) == 8
+
+
+def test_the_graph_gives_the_librarys_embeddings(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model = embedder(tmp_path, after=[modules.Dense(32, 12), modules.Normalize()])
+    manyheads.export(model, tmp_path / "graph", to="onnx")
+    graph = onnxruntime.InferenceSession(tmp_path / "graph/model.onnx")
+    given = model.tokenizer(TEXTS, padding=True, truncation=True, return_tensors="np")
+    feed = {entry.name: given[entry.name] for entry in graph.get_inputs()}
+    close(torch.tensor(graph.run(["sentence_embedding"], feed)[0]), their_embeddings(model))
+
+
+def test_modules_that_are_not_understood_are_named(tmp_path):
+    embedder(tmp_path, after=[modules.LayerNorm(32)]).save(str(tmp_path / "saved"), create_model_card=False)
+    assert any("LayerNorm" in note for note in manyheads.inspect(tmp_path / "saved", tokens=64).notes)
