@@ -67,6 +67,7 @@ def heal(
         request = {"steps": count, "weights": weights, "seed": seed, "teacher": original.name}
         session = EditSession(working, "heal", request, data_options, seed, resume, original)
         session.read_text(required=True)
+        session.plan_fit(FitSettings(), steps=count)
         before = session.measure_before()
         fitter = session.calibrate(FitSettings())
         if not distil_from(original, fitter, count, all_weights=all_weights):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from manyheads.analysis.census import CensusOptions, take_census
-from manyheads.analysis.importance.registry import method_named
+from manyheads.analysis.importance.registry import DEFAULT_METHOD, method_named
 from manyheads.analysis.inspection import Inspection, LayerOutline
 from manyheads.analysis.media_census import take_media_census
 from manyheads.analysis.roles.registry import ROLES
@@ -17,10 +17,11 @@ from manyheads.analysis.statistics import all_statistics
 from manyheads.api.circuits import FoundCircuit
 from manyheads.api.result import Result, head_row, index_of, paths_among, require_plottable, with_ids
 from manyheads.api.trace import PromptSource, given_prompts
-from manyheads.data.corpus import DataOptions, read_corpus
+from manyheads.data.corpus import Corpus, DataOptions, read_corpus
 from manyheads.data.prompts import tokenize_prompts
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
+from manyheads.evaluation.estimate import announce_estimate
 from manyheads.files.atomic import write_file
 from manyheads.files.coref import read_coref
 from manyheads.files.csv_output import write_csv
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 
 _TOKENS = 2048
 _CONTEXT = 128
+_PROBE_TOKENS = 5000  # about as many as the roles' probes take
 
 
 @dataclass(frozen=True)
@@ -218,6 +220,7 @@ def inspect(
             shown_texts = prepare_texts(tokenizing, _listed(text), _listed(target))
             corpus = read_corpus(hooked, data_options, tokens=_TOKENS, context=_CONTEXT)
             tokenized, prompt_notes = tokenize_prompts(tokenizing, task_prompts) if task_prompts else ([], [])
+            _announce(hooked, corpus, methods, _PROBE_TOKENS)
             options = CensusOptions(sentences, pronouns, methods, tokenized, dtype)
             measured = take_census(tokenizing, corpus.examples, seed, options)
             notes += [*prompt_notes, *tokenizing.notes()]
@@ -225,6 +228,7 @@ def inspect(
         else:
             _refuse_text(hooked, text=text, target=target, treebank=treebank, coref=coref, prompts=prompts)
             corpus = read_corpus(hooked, data_options, tokens=_TOKENS, context=_CONTEXT)
+            _announce(hooked, corpus, methods, 2 * corpus.tokens)
             measured = take_media_census(hooked, corpus.examples, seed, methods)
             shown = shown_media(hooked, corpus.examples)
         outlines = [
@@ -247,6 +251,11 @@ def inspect(
             hooked.medium,
         )
     return Census(inspection, [model, data, treebank, coref, prompts])
+
+
+def _announce(hooked: HookedModel, corpus: Corpus, methods: Sequence[str], other_tokens: int) -> None:
+    passes = sum(method_named(method).passes(len(hooked.heads)) for method in {DEFAULT_METHOD, *methods})
+    announce_estimate(hooked, passes * corpus.tokens + other_tokens, corpus.context, "lower --tokens")
 
 
 def _refuse_text(hooked: HookedModel, **given: object) -> None:

@@ -99,6 +99,8 @@ def prune(
         session = EditSession(working, "prune", request, data_options, seed, resume)
         session.read_text(required=calibrates)
         _note_request(session, amount, rules, gone, counts)
+        if calibrates:
+            session.plan_fit(settings, searching=bool(amount.max_drop))
         before = session.measure_before()
         budget = Budget(session, before, amount.max_drop) if amount.max_drop else None
         specialists = _specialists(hooked, seed)

@@ -12,6 +12,7 @@ from manyheads.api.result import Result, head_row, index_of, paths_among, requir
 from manyheads.data.corpus import Corpus, DataOptions, read_corpus
 from manyheads.edit.pruning.curve import CurvePoint, quality_curve
 from manyheads.errors import ManyheadsError
+from manyheads.evaluation.estimate import announce_estimate
 from manyheads.evaluation.quality import held_out_tokens
 from manyheads.files.atomic import write_file
 from manyheads.files.outputs import check_outputs
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 _TOKENS = 2048
 _CONTEXT = 128
+_CURVE_PASSES = 40  # a repair and two scores at each point
 _CURVE_TOKENS = 4096  # the repair needs several tokens for each dimension
 
 
@@ -157,6 +159,8 @@ def rank(
             held_out = held_out_tokens(hooked) if curve else 0
             wanted = _CURVE_TOKENS if curve else _TOKENS
             corpus = read_corpus(hooked, data_options, tokens=wanted, context=_CONTEXT, held_out=held_out)
+        workload = (chosen.passes(len(hooked.heads)) + (_CURVE_PASSES if curve else 0)) * corpus.tokens
+        announce_estimate(hooked, workload, corpus.context, "lower --tokens")
         scores = Ranker(hooked, corpus.examples, seed, ablation == "zero").scores(method)
         ranking = Ranking(hooked.name, method, ablation, corpus.tokens, scores, [model, data])
         ranking.notes = [*hooked.notes, *corpus.notes]

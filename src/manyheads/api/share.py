@@ -105,6 +105,8 @@ def share(
         session = EditSession(working, "share", request, data_options, seed, resume)
         session.read_text(required=calibrates)
         _announce(session, layers, count, total)
+        if calibrates:
+            session.plan_fit(settings, merging=True)
         before = session.measure_before()
 
         # Calibrate.

@@ -22,7 +22,9 @@ from manyheads.edit.windowing.request import (
 from manyheads.edit.windowing.search import gather_effects, smallest_acceptable
 from manyheads.edit.windowing.settings import WindowSettings
 from manyheads.edit.working_copy import working_copy
+from manyheads.edit.workload import window_workload
 from manyheads.errors import ManyheadsError
+from manyheads.evaluation.estimate import announce_estimate
 from manyheads.files.records import Columns
 from manyheads.models.loading import LoadOptions
 from manyheads.models.opening import ModelSource
@@ -81,6 +83,7 @@ def window(
         data_options = replace(data_options, context=min(length, settings.longest_passage))
         session = EditSession(working, "window", request, data_options, seed, resume)
         corpus = session.read_text(required=True, tokens=text_tokens)
+        announce_estimate(hooked, window_workload(hooked, text_tokens), length, "lower --tokens or --context")
         before = session.measure_before(long_context=length)
         budget = Budget(session, before, limit) if limit else None
 

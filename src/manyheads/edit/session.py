@@ -17,9 +17,11 @@ from manyheads.edit.fit.fitter import Fitter, choose_precision, ends_by_distilli
 from manyheads.edit.journal import Journal
 from manyheads.edit.settings import Effort, FitSettings
 from manyheads.edit.working_copy import WorkingCopy
+from manyheads.edit.workload import fit_workload, heal_workload
 from manyheads.errors import ManyheadsError
 from manyheads.evaluation.abilities.exam import FULL_EXAM_TOKENS, Exam, prepare_exam
 from manyheads.evaluation.abilities.scores import Scores, ability_notes, ability_warnings, take_exam
+from manyheads.evaluation.estimate import announce_estimate
 from manyheads.evaluation.profile import Profile, collapse_warnings, profile
 from manyheads.evaluation.quality import Quality, held_out_tokens, measure_quality, record_passes
 from manyheads.evaluation.task import Task
@@ -114,6 +116,20 @@ class EditSession:
             self.corpus = Corpus([], prose.examples, prose.context)
         return self.corpus
 
+    def plan_fit(
+        self, settings: FitSettings, *, merging: bool = False, searching: bool = False, steps: int = 0
+    ) -> None:
+        """Refuse a fit that memory cannot hold, and say what a long one will take. `steps` are those of `heal`."""
+        hooked, corpus = self.working.hooked, self.corpus
+        size = require_room(hooked, corpus.tokens + self._sampled_tokens(settings), corpus.context, settings)
+        tokens = corpus.tokens or self._tokens()
+        if steps:
+            workload, shorter = heal_workload(hooked, tokens, steps), "lower --steps"
+        else:
+            workload = fit_workload(hooked, tokens, settings, merging=merging, searching=searching)
+            shorter = "lower --tokens" + (", or use --fit quick" if settings.effort == Effort.FULL else "")
+        announce_estimate(hooked, workload, corpus.context, shorter, size)
+
     def measure_before(self, long_context: int | None = None) -> Profile:
         """Record the intact model on the held-out text, and measure the model as it starts."""
         hooked = self.working.hooked
@@ -164,12 +180,7 @@ class EditSession:
     def calibrate(self, settings: FitSettings) -> Fitter:
         """Open the journal, and make the batches that a fit runs on."""
         hooked, corpus = self.working.hooked, self.corpus
-        if not corpus.examples:
-            sampled_tokens = self._tokens()
-        else:
-            # Gradient steps on the user's text alone would forget every other kind.
-            sampled_tokens = corpus.tokens if settings.effort == Effort.FULL else 0
-        require_room(hooked, corpus.tokens + sampled_tokens, corpus.context, settings)
+        sampled_tokens = self._sampled_tokens(settings)
         if settings.effort == Effort.FULL and not self.teacher and not ends_by_distilling(hooked, settings):
             self.notes.append(
                 "On a CPU a model of this size is fitted layer by layer only; heal can take it further."
@@ -198,6 +209,12 @@ class EditSession:
             request.setdefault("context", self.corpus.context)
         entry = {"command": self.command, "manyheads": version("manyheads"), "settings": request}
         return self.working.finish(entry | self._recorded | outcome)
+
+    def _sampled_tokens(self, settings: FitSettings) -> int:
+        if not self.corpus.examples:
+            return self._tokens()
+        # Gradient steps on the user's text alone would forget every other kind.
+        return self.corpus.tokens if settings.effort == Effort.FULL else 0
 
     def _quality(self, task: Task | None) -> Quality:
         return measure_quality(task, self.reference) if self.reference else Quality()

@@ -17,6 +17,11 @@ class Method:
     needs_text: bool = True  # and a task head to make predictions on it
     needs_weights: bool = False  # so the model's family must be known
     lowest_first: bool = False
+    by_head: bool = False  # it runs the model again for each head, and not once backward
+
+    def passes(self, heads: int) -> float:
+        """About how many forward passes over the text it costs. A pass for one head starts at that head's layer."""
+        return 1 + heads / 2 if self.by_head else 3.0 * self.needs_text
 
 
 DEFAULT_METHOD = "fisher"
@@ -33,6 +38,7 @@ METHODS = {
         "The divergence, in nats a prediction, when the head is ablated to {}.",
         "ablation:ablation",
         ablates=True,
+        by_head=True,
     ),
     "solo": Method(
         "Solo",
@@ -40,6 +46,7 @@ METHODS = {
         "ablation:solo",
         ablates=True,
         lowest_first=True,
+        by_head=True,
     ),
     "michel": Method(
         "Michel", "The mean absolute gradient at the head's gate, normalised in each layer.", "michel:michel"

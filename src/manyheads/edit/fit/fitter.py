@@ -12,6 +12,7 @@ from manyheads.edit.fit.distillation import distil
 from manyheads.edit.fit.layerwise import Plan, Schedule, apply_plan, fit_layerwise
 from manyheads.edit.journal import Journal
 from manyheads.edit.settings import Effort, FitSettings
+from manyheads.evaluation.estimate import ROWS_A_BACKWARD_TOKEN
 from manyheads.evaluation.task import Task
 from manyheads.models.batch import Batch, Example
 from manyheads.models.hooks.replay import blocks_of
@@ -23,9 +24,7 @@ from manyheads.models.weights.views import all_attention_parameters
 from manyheads.runtime.memory import free_memory, require_memory
 from manyheads.runtime.precision import BFloat16Matmul, has_native_bfloat16
 
-# In vectors as wide as the model: what one layer's fit holds, and what each layer keeps for a backward pass.
-_ROWS_A_TOKEN = 10
-_ROWS_A_BACKWARD_TOKEN = 24
+_ROWS_A_TOKEN = 10  # what one layer's fit holds, in vectors as wide as the model
 
 
 @dataclass(frozen=True)
@@ -109,15 +108,15 @@ def ends_by_distilling(hooked: HookedModel, settings: FitSettings) -> bool:
     return hooked.device.type != "cpu" or _attention_weights(hooked) <= settings.most_distilled_on_cpu
 
 
-def require_room(hooked: HookedModel, tokens: int, context: int, settings: FitSettings) -> None:
-    """Refuse a fit that cannot be held in memory, with a setting that could."""
+def require_room(hooked: HookedModel, tokens: int, context: int, settings: FitSettings) -> int:
+    """The bytes that a fit needs. It is refused if they are not free, with a setting that would fit."""
     row = 4 * hooked.d_model
     distils = ends_by_distilling(hooked, settings)
     for_tokens = _ROWS_A_TOKEN * row * tokens
     if distils or not has_rope(hooked):
         context = joined_length(hooked, context, settings)
     backward_tokens = max(_backward_tokens(hooked, settings), context)
-    for_backward = _ROWS_A_BACKWARD_TOKEN * row * len(hooked.layers) * backward_tokens
+    for_backward = ROWS_A_BACKWARD_TOKEN * row * len(hooked.layers) * backward_tokens
     # Gradients, Adam's two moments, and the copy that a stage falls back on.
     for_optimizer = 16 * _attention_weights(hooked) if distils and settings.effort == Effort.FULL else 0
     if hooked.pooling:
@@ -133,6 +132,7 @@ def require_room(hooked: HookedModel, tokens: int, context: int, settings: FitSe
     else:
         remedy = "try a shorter --context, or a larger machine"
     require_memory(fixed + for_tokens, hooked.device, f"fitting on {tokens:,} tokens", remedy)
+    return fixed + for_tokens
 
 
 def _attention_weights(hooked: HookedModel) -> int:

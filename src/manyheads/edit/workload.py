@@ -1,0 +1,63 @@
+"""How much work an edit is, in tokens that pass forward through the model. A backward pass counts as two."""
+
+from manyheads.edit.fit.fitter import ends_by_distilling
+from manyheads.edit.settings import Effort, FitSettings
+from manyheads.evaluation.quality import held_out_tokens
+from manyheads.models.kinds import Kind
+from manyheads.models.model import BATCH_TOKENS, HookedModel
+
+_TRAINING_PASSES = 3
+_LAYERWISE_PASSES = 3  # the teacher, the student, and each layer's attention again
+_WRITING_PASSES = 3  # a token that the model writes, one at a time
+_EXAM_TOKENS = 8000
+_WINDOW_PASSES = 4
+_SEARCH_FITS = 7  # the quick ones of `--max-drop`
+
+
+def fit_workload(
+    hooked: HookedModel, tokens: int, settings: FitSettings, *, merging: bool, searching: bool
+) -> float:
+    """`tokens` are those of the user's text, before the calibration's additions."""
+    calibration, written = _calibration(hooked, tokens, settings)
+    report = report_workload(hooked)
+    work = (
+        report + _WRITING_PASSES * written + _TRAINING_PASSES * min(calibration, settings.statistics_tokens)
+    )
+    if settings.effort == Effort.NONE:
+        return work
+    quick = _LAYERWISE_PASSES * calibration
+    steps = 0.0
+    if settings.effort == Effort.FULL:
+        # Attention is a third of a block, so a step on every layer costs one pass.
+        steps = settings.layer_steps * BATCH_TOKENS
+        if ends_by_distilling(hooked, settings):
+            # Merging starts far from the intact model, and then takes up to twice the steps.
+            steps += (1.5 if merging else 1) * settings.distil_passes * _TRAINING_PASSES * calibration
+    if searching:
+        return work + _SEARCH_FITS * (quick + report / 2) + 2 * steps
+    return work + quick + steps
+
+
+def heal_workload(hooked: HookedModel, tokens: int, steps: int) -> float:
+    _, written = _calibration(hooked, tokens, FitSettings())
+    return report_workload(hooked) + _WRITING_PASSES * written + (1 + _TRAINING_PASSES) * steps * BATCH_TOKENS
+
+
+def window_workload(hooked: HookedModel, tokens: int) -> float:
+    return 2 * report_workload(hooked) + _WINDOW_PASSES * tokens
+
+
+def report_workload(hooked: HookedModel) -> int:
+    """Before and after."""
+    return 2 * (held_out_tokens(hooked) + (_EXAM_TOKENS if hooked.kind == Kind.CAUSAL else 0))
+
+
+def _calibration(hooked: HookedModel, tokens: int, settings: FitSettings) -> tuple[float, float]:
+    """The tokens that are fitted on, and how many of them the model writes."""
+    if hooked.kind != Kind.CAUSAL:
+        return tokens * (1 + settings.wider_share if hooked.pooling else 1), 0
+    if settings.effort != Effort.FULL:
+        return tokens * (1 + settings.recall_share / 2 + settings.quick_repeat_share), 0
+    prose = tokens * (1 + settings.own_share)
+    calibration = prose * (1 + settings.fact_share + settings.recall_share / 2 + settings.repeat_share)
+    return calibration, prose * (1 + settings.fact_share) - tokens

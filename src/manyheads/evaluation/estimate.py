@@ -1,0 +1,80 @@
+"""Say how long a job will take before it starts. Work is counted in tokens that pass forward through the model."""
+
+import math
+import sys
+from time import perf_counter
+
+import torch
+
+from manyheads.launch import is_main_process
+from manyheads.models.hooks.replay import blocks_of
+from manyheads.models.kinds import LANGUAGE_MODELS
+from manyheads.models.media import Medium
+from manyheads.models.model import BATCH_TOKENS, HookedModel
+from manyheads.runtime.distributed import world_size
+from manyheads.runtime.precision import has_native_bfloat16
+from manyheads.units import format_bytes
+
+_WORTH_SAYING = 40  # seconds; less than a minute, since the estimate may be low
+_SURELY_QUICK = 5e11  # operations
+_LIBRARY_BYTES = 600 * 2**20
+# In vectors as wide as the model: what each layer keeps of a token for a backward pass.
+ROWS_A_BACKWARD_TOKEN = 24
+_LOGIT_COPIES = 4
+
+
+def announce_estimate(
+    hooked: HookedModel, tokens: float, context: int, shorter: str, working_bytes: int | None = None
+) -> None:
+    """`shorter` is the setting that would shorten it. `working_bytes` is that of one backward pass by default."""
+    operations = tokens * _operations_a_token(hooked, context) / world_size()
+    if operations < _SURELY_QUICK or not is_main_process() or sys.stderr is None:
+        return
+    seconds = operations * _seconds_an_operation(hooked)
+    if seconds < _WORTH_SAYING:
+        return
+    if working_bytes is None:
+        working_bytes = (
+            4 * ROWS_A_BACKWARD_TOKEN * hooked.d_model * len(hooked.layers) * max(BATCH_TOKENS, context)
+        )
+    if hooked.kind in LANGUAGE_MODELS:
+        working_bytes += 4 * _LOGIT_COPIES * BATCH_TOKENS * hooked.vocabulary_size
+    weights = sum(parameter.nbytes for parameter in hooked.model.parameters())
+    memory = format_bytes(_LIBRARY_BYTES + weights + working_bytes)
+    minutes = math.ceil(seconds / 60)
+    duration = "a minute" if minutes == 1 else f"{minutes:,} minutes"
+    print(
+        f"note: This will take about {duration} and {memory} of memory. For less time, {shorter}.",
+        file=sys.stderr,
+    )
+
+
+def _operations_a_token(hooked: HookedModel, context: int) -> int:
+    # Beside an image's patches or a recording's frames, the text is too short to count.
+    layers = [layer for layer in hooked.layers if hooked.medium == Medium.TEXT or not layer.in_decoder]
+    blocks = set(blocks_of(hooked)) & {layer.block for layer in layers}
+    weights = sum(parameter.numel() for block in blocks for parameter in block.parameters())
+    if hooked.kind in LANGUAGE_MODELS and hooked.medium == Medium.TEXT:
+        weights += hooked.vocabulary_size * hooked.d_model
+    return 2 * weights + 2 * context * sum(len(layer.head_ids) * layer.d_head for layer in layers)
+
+
+def _seconds_an_operation(hooked: HookedModel) -> float:
+    """Timed on one product of the model's own width. With bfloat16, about half of any job uses it."""
+    dtypes = [hooked.model.dtype]
+    if hooked.device.type == "cpu":
+        fast = has_native_bfloat16(hooked.device)
+        dtypes = [torch.bfloat16 if fast else torch.float32]
+        dtypes += [torch.float32] if hooked.model.dtype == torch.float32 else []
+    width = min(hooked.d_model, 1024)
+    total = 0.0
+    for dtype in dtypes:
+        rows = torch.ones(BATCH_TOKENS, width, dtype=dtype, device=hooked.device)
+        matrix = rows.new_ones(width, 2 * width)
+        seconds = []
+        for _ in range(4):
+            start = perf_counter()
+            (rows @ matrix)[0, 0].item()  # reading a number waits for an accelerator
+            seconds.append(perf_counter() - start)
+        total += min(seconds) / (2 * BATCH_TOKENS * matrix.numel())
+    return total / len(dtypes)
