@@ -11,12 +11,14 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import soundfile
 import transformers
 
 import manyheads
 from manyheads.cli.app import run
 
 from support.tiny import prose, tiny_folder, tiny_inputs, tiny_model, tiny_tokenizer
+from support.tiny_media import RATE, media_data, media_model, media_processor
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -54,8 +56,31 @@ def stand_ins(tmp_path_factory):
     chat = tiny_folder(home / "HuggingFaceTB/SmolLM2-135M-Instruct", "llama")
     (chat / "chat_template.jinja").write_text(CHAT_TEMPLATE)
 
+    embedder = tiny_folder(home / "sentence-transformers/all-MiniLM-L12-v2", "bert", "Base")
+    modules = [{"type": "Transformer", "path": ""}, {"type": "Pooling", "path": "1_Pooling"}]
+    (embedder / "modules.json").write_text(json.dumps(modules))
+    (embedder / "1_Pooling").mkdir()
+    (embedder / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode": "mean"}))
+    (home / "scored-pairs.csv").write_text(
+        "sentence1,sentence2,score\nA cat,A dog,3\nRain,A train,1\nNo,No,5\n"
+    )
+    for family, name in (("vit", "google/vit-base-patch16-224"), ("whisper", "openai/whisper-base")):
+        media_model(family).save_pretrained(home / name)
+        media_processor(family).save_pretrained(home / name)
+    (home / "photos").mkdir()
+    media_data("vit", 1)[0].save(home / "photos/first.jpg")
+    (home / "recordings").mkdir()
+    soundfile.write(home / "recordings/first.wav", media_data("whisper", 1)[0], RATE)
+
     (home / "notes").mkdir()
-    for name in ("notes.txt", "more-notes.txt", "other-notes.txt", "book.txt", "notes/monday.md"):
+    for name in (
+        "notes.txt",
+        "more-notes.txt",
+        "other-notes.txt",
+        "book.txt",
+        "sentences.txt",
+        "notes/monday.md",
+    ):
         (home / name).write_text("".join(prose()))
     rows = [
         f'"{text[:60].replace(chr(34), "")}";{("Positive", "Negative")[len(text) % 2]}' for text in prose()

@@ -15,7 +15,7 @@ from manyheads.edit.calibration.batches import calibrate
 from manyheads.edit.digest import input_digests, version_1_digest
 from manyheads.edit.fit.fitter import Fitter, choose_precision, ends_by_distilling, require_room
 from manyheads.edit.journal import Journal
-from manyheads.edit.settings import Effort, FitSettings
+from manyheads.edit.settings import FOR_EMBEDDINGS, FOR_IMAGES, Effort, FitSettings
 from manyheads.edit.working_copy import WorkingCopy
 from manyheads.edit.workload import fit_workload, heal_workload
 from manyheads.errors import ManyheadsError
@@ -161,7 +161,13 @@ class EditSession:
 
     def open_journal(self, settings: Any, sampled_tokens: int = 0) -> Journal:
         """`settings` is a dataclass with the method's own settings, which are also recorded with the edit."""
-        self._recorded = {"fit_settings": json.loads(json.dumps(asdict(settings)))}
+        hooked = self.working.hooked
+        # What only other kinds of model use is left out, so that it can change without discarding this one's work.
+        unused = (() if hooked.pooling else FOR_EMBEDDINGS) + (
+            () if hooked.medium == Medium.IMAGES else FOR_IMAGES
+        )
+        used = {name: value for name, value in asdict(settings).items() if name not in unused}
+        self._recorded = {"fit_settings": json.loads(json.dumps(used))}
         if self.resume is None:
             return Journal()
         # A later release must come to the same digests, or it would discard this one's unfinished work.

@@ -5,6 +5,10 @@ from enum import StrEnum
 
 from manyheads.errors import ManyheadsError
 
+# The settings that only one kind of model uses.
+FOR_EMBEDDINGS = ("wider_share", "embedding_rate")
+FOR_IMAGES = ("collage_share",)
+
 
 class Effort(StrEnum):
     NONE = "none"  # only change the shape
@@ -31,7 +35,6 @@ class FitSettings:
     repeat_share: float = 0.12  # random runs said twice, since prose hardly uses induction heads
     quick_repeat_share: float = 0.4  # the same where no gradient steps follow that could mend copying
     tokens_a_needle: int = 64  # in the recall documents
-    wider_share: float = 0.5  # what an embedding model's calibration gains, as a share of the user's text
     own_share: float = 0.75  # the model's own prose, as a share of the user's
     continued_share: float = 0.25  # of the model's own prose goes on from the user's
     wrapped_share: float = 0.3  # of the rest is hard-wrapped
@@ -41,6 +44,8 @@ class FitSettings:
     most_joined_windows: int = 4
     most_joined_tokens: int = 1024
     jump_reach: int = 4  # how far a jump in the positions takes a joined window, in its own lengths
+    wider_share: float = 0.5  # what an embedding model's calibration gains, as a share of the user's text
+    collage_share: float = 1.0  # the same for a vision model
 
     # Fitting layer by layer. Each rate is tried in turn, until one helps.
     layer_steps: int = 45
@@ -56,7 +61,7 @@ class FitSettings:
     distil_passes: int = 2  # over the text
     needle_weight: float = 3.0  # of a needle's answer, against any other token
     attention_rate: float = 0.002
-    embedding_rate: float = 0.004  # for an embedding model, whose MLPs are trained too
+    embedding_rate: float = 0.003  # for an embedding model, whose MLPs are trained too
     all_weights_rate: float = 0.0005  # for `heal --weights all`
     large_divergence: float = 0.2  # below this the steps shrink, or their noise would outweigh their gain
     huge_divergence: float = 0.6  # above this they grow in size and number, up to twice

@@ -64,7 +64,7 @@ def read_chat(
             return []
         cell = [cells[column]] if is_turn(cells[column]) else cells[column]
         # Among plain texts, "[]" is a text too, as the answer to a question about code may be.
-        no_turns = cell == "[]" and any(map(holds_chat, cells.values()))
+        no_turns = cell == "[]" and (columns.reply is None or any(map(holds_chat, cells.values())))
         if holds_chat(cell) or isinstance(cell, list | tuple) or no_turns:
             return list(read_messages(cell, where, notes))
         return [{"role": role, "content": cell_text(cell, column, where)}]

@@ -107,7 +107,13 @@ def test_gpt2s_shape_has_the_published_number_of_edges_and_any_size_is_connected
 
 
 def test_refining_brings_the_circuit_nearer_to_the_model_than_one_scoring():
-    with reading(tiny_model("llama")) as tokenizing:
+    # Over several models, since on any one the search turns on the machine's rounding.
+    once, refined = torch.tensor([errors_of_both_scorings(seed) for seed in range(5)]).sum(0)
+    assert refined < 0.95 * once
+
+
+def errors_of_both_scorings(seed):
+    with reading(tiny_model("llama", seed=seed)) as tokenizing:
         graph = Graph(Decoder(tokenizing.hooked, "a test"))
         runs = Runs(graph.decoder, tokenize_prompts(tokenizing, read_prompts([ROW]))[0], None, 1)
         strengths = score_edges(graph, runs).abs()
@@ -116,4 +122,4 @@ def test_refining_brings_the_circuit_nearer_to_the_model_than_one_scoring():
         for tried in (strengths, refined_strengths(graph, strengths, 20, runs, seed=0)):
             found = graph.decoder.logits(Subgraph(graph, graph.strongest(tried, 20)).run(runs[0]))
             errors.append((found.softmax(-1) - expected).abs().sum())
-    assert errors[1] < 0.95 * errors[0]
+    return errors

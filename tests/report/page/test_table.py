@@ -16,7 +16,7 @@ def test_it_sorts_all_heads_by_every_score(visit):
     assert set(tab.each("[data-column]", "node.dataset.column")) == {"head", *scores}
     for name, by_head in scores.items():
         tab.set("#sort", name)
-        highest_first = sorted(by_head, key=by_head.get, reverse=name != "idle")
+        highest_first = sorted(by_head, key=by_head.get, reverse=name not in ("idle", "local"))
         assert table_rows(tab) == [str(head) for head in highest_first], name
 
 

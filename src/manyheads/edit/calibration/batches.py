@@ -16,6 +16,7 @@ from manyheads.data.probes.repeats import repeating_windows
 from manyheads.data.sampling import spread_evenly
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.edit.calibration.additions import lengthened, recall_examples, varied_starts
+from manyheads.edit.calibration.collages import collages
 from manyheads.edit.calibration.own_text import own_lists, own_remarks, own_text
 from manyheads.edit.calibration.splices import spliced
 from manyheads.edit.calibration.wider_texts import wider_texts
@@ -114,6 +115,8 @@ def calibrate(
             spliced(texts, context, seed),
             [example for example in built_in if example not in corpus.held_out],
         ]
+    elif hooked.medium == Medium.IMAGES and settings.collage_share:
+        others = [collages(texts, math.ceil(settings.collage_share * len(texts)), seed)]
     elif hooked.pooling and settings.wider_share:
         others = wider_texts(Tokenizing(hooked), corpus, round(settings.wider_share * corpus.tokens), seed)
 

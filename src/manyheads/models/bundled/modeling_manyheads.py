@@ -92,7 +92,7 @@ class ReshapedAttention:
             z, pattern = hidden[..., :0], None
             if given.get("output_attentions"):
                 # Whisper's word timestamps look each layer up by its number.
-                pattern = hidden.new_zeros(len(hidden), 0, hidden.shape[1], key.shape[2])
+                pattern = hidden.new_zeros(hidden.shape[0], 0, hidden.shape[1], key.shape[2])
 
         output = getattr(self, self.out_name)(z) if self.out_name else z
         if self.traits["output_dropout"]:
@@ -127,7 +127,9 @@ class ReshapedAttention:
             past = past.self_attention_cache if source is None else past.cross_attention_cache
         if not self.kv_of_head:
             # The model reads its position from the cache, so even a layer without heads must advance it.
-            key = value = hidden.new_zeros(len(hidden), 1, (hidden if source is None else source).shape[1], 1)
+            key = value = hidden.new_zeros(
+                hidden.shape[0], 1, (hidden if source is None else source).shape[1], 1
+            )
             if past is not None and (source is None or not past.get_seq_length(self.layer_idx)):
                 key, value = past.update(key, value, self.layer_idx)
             return hidden, key, value
