@@ -25,6 +25,8 @@ def edited(model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_captured_tensors_are_the_eager_ones_under_the_default_backend(family, monkeypatch):
     eager, model = tiny_model(family, backend="eager"), tiny_model(family)
+    if family == "gemma2" and model.config._attn_implementation == "sdpa":
+        pytest.skip("this release of transformers runs Gemma 2 without its soft cap by default")
     inputs, layers, calls = tiny_inputs(model), find_layers(eager), {}
     source = sys.modules[type(layers[0].attention).__module__]
     stock = source.eager_attention_forward

@@ -33,6 +33,8 @@ from manyheads.progress import track
 from manyheads.runtime.distributed import all_sum
 from manyheads.runtime.memory import return_freed_memory
 
+_SINK_GROWTH = 5  # times the size that a token's stream has in the intact model
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -59,6 +61,17 @@ class LayerTarget:
 
     def error(self, call: AttentionCall, output: Tensor) -> Float[Tensor, "batch query d_model"]:
         return (self.stream - _carried(call) - output) * self.weight
+
+    def without_new_sinks(self, call: AttentionCall) -> "LayerTarget":
+        """Leave out the tokens that the edited layers below have turned into attention sinks.
+
+        Such a token's stream is hundreds of times too large. No layer can undo that, and trying ruins it for the rest.
+        """
+        carried = _carried(call)
+        if not isinstance(carried, Tensor):
+            return self
+        growth = carried.float().norm(dim=-1, keepdim=True) * self.weight
+        return LayerTarget(self.stream, torch.where(growth > _SINK_GROWTH, 0, self.weight))
 
 
 Samples = Split[tuple[AttentionCall, LayerTarget]]
@@ -150,6 +163,7 @@ def fit_layerwise(
 
     def fit(layer: Layer, passes: Split[Replay], targets: Split[LayerTarget], edited: bool) -> Tensors:
         samples = passes.map(partial(_call_of, layer)).beside(targets)
+        samples = samples.map(lambda sample: (sample[0], sample[1].without_new_sinks(sample[0])))
         refit_output(layer, samples)
         if schedule and edited and layer.head_ids:
             descend(layer, samples, schedule)

@@ -75,6 +75,11 @@ class Scoring:
         return torch.ones(1, 1, query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device).tril()
 
 
+def applied_softcap(backend: str, softcap: float | None) -> float | None:
+    """transformers leaves Gemma 2's soft cap out under sdpa, and a hook must not bring it back."""
+    return None if backend == "sdpa" else softcap
+
+
 def read_scoring(
     module: nn.Module, backend: str, query: Tensor, key: Tensor, mask: Any, options: Mapping[str, Any]
 ) -> Scoring:
@@ -96,8 +101,7 @@ def read_scoring(
         mask=mask,
         # The fused backends are given no mask where a plain causal one would do.
         causal=mask is None and backend != "eager" and is_causal and query.shape[2] > 1,
-        # transformers leaves Gemma 2's soft cap out under sdpa, and a hook must not bring it back.
-        softcap=None if backend == "sdpa" else options.get("softcap"),
+        softcap=applied_softcap(backend, options.get("softcap")),
         position_bias=options.get("position_bias"),
         sinks=options.get("s_aux"),
     )

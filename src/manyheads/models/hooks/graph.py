@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from manyheads.errors import ManyheadsError
 from manyheads.models.batch import Example
 from manyheads.models.bundled import modeling_manyheads as bundled
-from manyheads.models.hooks.attention import Scoring
+from manyheads.models.hooks.attention import Scoring, applied_softcap
 from manyheads.models.hooks.residual import has_mlp, recording_mlps
 from manyheads.models.hooks.sites import is_hooked, recording
 from manyheads.models.kinds import Kind
@@ -286,9 +286,8 @@ def _normed(norm: Norm, rows: Tensor) -> Tensor:
 def _scoring(layer: Layer, visible: Tensor) -> Scoring:
     traits = layer.traits
     scaling = layer.declared(traits.scaling) or layer.d_head**-0.5
-    return Scoring(
-        scaling, visible, softcap=layer.declared(traits.softcap), sinks=layer.declared(traits.sinks)
-    )
+    softcap = applied_softcap(text_config(layer.model)._attn_implementation, layer.declared(traits.softcap))
+    return Scoring(scaling, visible, softcap=softcap, sinks=layer.declared(traits.sinks))
 
 
 @contextmanager
