@@ -188,3 +188,13 @@ def test_whispers_decoder_shares_keys_and_values():
     features = media_inputs("whisper")["input_features"]
     generate = partial(fitted.model.generate, features, max_new_tokens=6)
     assert torch.equal(generate(use_cache=True), generate(use_cache=False))
+
+
+@pytest.mark.parametrize("family", ["vit", "dinov2"])
+def test_a_vision_model_loses_heads_evenly_even_where_a_whole_layer_looks_free(family):
+    model = media_model(family)
+    layers = find_layers(model)
+    layers[-1].out.weight *= 1e-4
+    removed = manyheads.prune(model, remove="50%", fit="quick", **given(family)).removed
+    lost = [sum(str(head) in removed for head in layer.heads) for layer in layers]
+    assert lost == [len(layer.heads) // 2 for layer in layers]

@@ -11,7 +11,9 @@ from manyheads.edit.fit.statistics import output_moments
 from manyheads.edit.pruning.surgeon import Surgeon
 from manyheads.edit.shapes import cheapest_picks, equal_shapes, groups_of, uniform_shapes
 from manyheads.heads import HeadId
+from manyheads.models.kinds import Kind
 from manyheads.models.layers import Layer
+from manyheads.models.media import Medium
 from manyheads.models.speech import timestamp_heads
 from manyheads.models.weights.views import bias_of
 
@@ -23,7 +25,9 @@ class Chooser:
         self, fitter: Fitter, *, repaired: bool, uniform: bool, rules: ShapeRules | None = None
     ) -> None:
         self._hooked = fitter.task.hooked
-        self._repaired = repaired
+        images = self._hooked.medium == Medium.IMAGES
+        # In an image encoder, heads seem to stand in for one another on a few photographs, and fail to on others.
+        self._repaired = repaired and not (images and self._hooked.kind == Kind.EMBEDDING)
         with fitter.fast():
             measure = partial(
                 output_moments,
@@ -36,7 +40,8 @@ class Chooser:
         self._rules = rules
         # The text does not show what word timestamps need, so the heads that give them are spared.
         spared = timestamp_heads(self._hooked.model, self._hooked.layers)
-        self._order = None if uniform or rules else removal_order(self._surgeons(), spared)
+        # A few photographs leave most of what the upper layers know unused, so whole layers would look free.
+        self._order = None if uniform or rules else removal_order(self._surgeons(), spared, evenly=images)
         self._picks = None
         if rules and not uniform:
             surgeons = self._surgeons()
@@ -69,8 +74,13 @@ class Chooser:
         return surgeons
 
 
-def removal_order(surgeons: Mapping[Layer, Surgeon], spared: Sequence[HeadId] = ()) -> list[HeadId]:
-    """All heads, as they go when the cheapest of any layer is always taken next. The `spared` go last."""
+def removal_order(
+    surgeons: Mapping[Layer, Surgeon], spared: Sequence[HeadId] = (), *, evenly: bool = False
+) -> list[HeadId]:
+    """All heads, as they go when the cheapest of any layer is always taken next. The `spared` go last.
+
+    With `evenly`, no layer loses another head before all have lost as many.
+    """
     costs = {
         layer: {index: surgeon.cost([index]) for index in range(len(layer.head_ids))}
         for layer, surgeon in surgeons.items()
@@ -81,7 +91,13 @@ def removal_order(surgeons: Mapping[Layer, Surgeon], spared: Sequence[HeadId] = 
         others = [
             (layer, index) for layer, index in candidates if not spared or layer.heads[index] not in spared
         ]
-        layer, index = min(others or candidates, key=lambda candidate: costs[candidate[0]][candidate[1]])
+        candidates = others or candidates
+        if evenly:
+            fewest = min(len(surgeons[layer].removed) for layer, _ in candidates)
+            candidates = [
+                (layer, index) for layer, index in candidates if len(surgeons[layer].removed) == fewest
+            ]
+        layer, index = min(candidates, key=lambda candidate: costs[candidate[0]][candidate[1]])
         order.append(layer.heads[index])
         surgeons[layer].remove([index])
         costs[layer] = {other: surgeons[layer].cost([other]) for other in costs[layer] if other != index}
