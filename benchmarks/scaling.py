@@ -32,6 +32,8 @@ def by_tokens(model: str, scratch: Path) -> None:
         "inspect": [model, "--output", scratch / "report.html"],
         "rank": [model],
         "circuits": [model],
+        "examples": [model, "--head=L2H1"],
+        "window": [model, "--cache=50%", "--context=512", *writing("windowed")],
         "prune": [model, "--remove=25%", "--fit=quick", *writing("pruned")],
         "share": [model, "--kv-heads=1", "--fit=quick", *writing("shared")],
         "heal": [scratch / "shared", "--teacher", model, "--steps=4", *writing("healed")],

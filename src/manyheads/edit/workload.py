@@ -4,6 +4,7 @@ from manyheads.edit.fit.fitter import ends_by_distilling
 from manyheads.edit.settings import Effort, FitSettings
 from manyheads.evaluation.quality import held_out_tokens
 from manyheads.models.kinds import Kind
+from manyheads.models.media import Medium
 from manyheads.models.model import BATCH_TOKENS, HookedModel
 
 _TRAINING_PASSES = 3
@@ -54,6 +55,8 @@ def report_workload(hooked: HookedModel) -> int:
 
 def _calibration(hooked: HookedModel, tokens: int, settings: FitSettings) -> tuple[float, float]:
     """The tokens that are fitted on, and how many of them the model writes."""
+    if hooked.medium == Medium.IMAGES:
+        return tokens * (1 + settings.collage_share), 0
     if hooked.kind != Kind.CAUSAL:
         return tokens * (1 + settings.wider_share if hooked.pooling else 1), 0
     if settings.effort != Effort.FULL:
