@@ -8,11 +8,13 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from torch.nn.functional import normalize
 
 import manyheads
 from manyheads import ManyheadsError
 
 from support.tiny import prose, tiny_model, tiny_tokenizer
+from support.tiny_media import media_data, media_model, media_processor
 
 
 def exported_session(model, tokenizer, folder):
@@ -44,6 +46,29 @@ def test_a_pruned_classifier_takes_padded_pairs_of_any_size(tmp_path, monkeypatc
         [found] = session.run(None, {name: tensor.numpy() for name, tensor in batch.items()})
         torch.testing.assert_close(torch.tensor(found), model(**batch).logits, atol=1e-4, rtol=0)
     assert b"manyheads/models" not in (exported.path / "model.onnx").read_bytes()
+    run_printed_line(exported, monkeypatch)
+    assert capsys.readouterr().out.startswith("[[")
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "answer"),
+    [
+        ("vit", "logits", lambda output: output.logits),
+        ("dinov2", "image_embedding", lambda output: output.pooler_output),
+        ("clip_vision_model", "image_embedding", lambda output: normalize(output.image_embeds)),
+    ],
+)
+def test_a_pruned_vision_model_takes_any_number_of_images(
+    family, name, answer, tmp_path, monkeypatch, capsys
+):
+    processor = media_processor(family)
+    gone = "L0H0,L0H1,L0H2,L0H3,L1H2"
+    model = manyheads.prune(media_model(family), tokenizer=processor, remove_heads=gone, fit="none").model
+    exported, session = exported_session(model, processor, tmp_path)
+    for count in (1, 5):
+        pixels = processor(images=media_data(family, count), return_tensors="pt").pixel_values
+        [found] = session.run([name], {"pixel_values": pixels.numpy()})
+        torch.testing.assert_close(torch.tensor(found), answer(model(pixel_values=pixels)), atol=1e-4, rtol=0)
     run_printed_line(exported, monkeypatch)
     assert capsys.readouterr().out.startswith("[[")
 

@@ -126,9 +126,12 @@ def test_verbs_for_text_refuse_by_name(family, tmp_path):
         partial(manyheads.examples, head=str(find_layers(model)[0].heads[0]), **given(family)),
         partial(manyheads.trace, prompts=prompts, tokenizer=media_processor(family)),
         partial(manyheads.window, cache="50%", **given(family)),
-        partial(manyheads.export, output=tmp_path / "out", to="onnx", tokenizer=media_processor(family)),
         partial(manyheads.export, output=tmp_path / "out.gguf", to="gguf", tokenizer=media_processor(family)),
     ]
+    if family != "vit":
+        calls.append(
+            partial(manyheads.export, output=tmp_path / "out", to="onnx", tokenizer=media_processor(family))
+        )
     for call in calls:
         with pytest.raises(manyheads.ManyheadsError, match=r"images|sound|encoder"):
             call(model)

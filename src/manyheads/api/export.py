@@ -79,9 +79,9 @@ def export(
     # GGUF is written from the weights as they are stored, so a 16-bit model is never widened as a whole.
     dtype = "stored" if to == "gguf" else "fp32"
     with open_model(model, tokenizer, LoadOptions(device, dtype, trust_remote_code, revision)) as hooked:
-        if hooked.medium != Medium.TEXT:
+        if hooked.medium == Medium.SOUND or (hooked.medium == Medium.IMAGES and to == "gguf"):
             raise ManyheadsError(
-                f"export writes models of text, and {hooked.name} reads {hooked.medium}; run it in transformers"
+                f"{hooked.name} reads {hooked.medium}, which --to {to} does not take; run it in transformers"
             )
         if is_quantised(hooked.model):
             raise ManyheadsError(f"{hooked.name} is quantised; export the model that it was made from")

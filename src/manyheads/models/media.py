@@ -69,6 +69,13 @@ def image_example(model: Any, pixels: Tensor, **others: Any) -> Example:
     return Example([0] * (1 + rows * columns), media=pixels, **others)
 
 
+def noise_pixels(processor: Any, count: int) -> Tensor:
+    """Random images as the processor gives them, whose size need not be the one in the model's config."""
+    generator = torch.Generator().manual_seed(0)
+    images = torch.randint(256, (count, 48, 48, 3), dtype=torch.uint8, generator=generator)
+    return processor(images=list(images.numpy()), return_tensors="pt")["pixel_values"]
+
+
 def noise_example(model: Any, medium: Medium, has_text: bool) -> Example:
     """An input of the model's own size, for checks and timing."""
     generator = torch.Generator().manual_seed(0)

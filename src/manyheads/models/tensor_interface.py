@@ -10,6 +10,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 from manyheads.errors import ManyheadsError
 from manyheads.models.generation import read
 from manyheads.models.kinds import Kind
+from manyheads.models.media import image_embedding, noise_pixels
 from manyheads.models.model import HookedModel
 
 _OUTPUTS = {
@@ -78,6 +79,26 @@ class TensorInterface(nn.Module):
             inputs["position_ids"] = positions.narrow(1, past[0].shape[2], ids.shape[1])
         logits = self.model(**inputs, use_cache=True, return_dict=True).logits
         return logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
+
+
+class ImageInterface(nn.Module):
+    """A vision model takes any number of images, of the size that its processor gives."""
+
+    def __init__(self, hooked: HookedModel) -> None:
+        super().__init__()
+        self.model = hooked.model
+        self.training = False
+        self._embeds = hooked.kind == Kind.EMBEDDING
+        self._example = noise_pixels(hooked.tokenizer, _EXAMPLE_SIZES["batch"])
+        self.inputs: dict[str, tuple[str | int, ...]] = {"pixel_values": ("batch", *self._example.shape[1:])}
+        self.output_names = ["image_embedding" if self._embeds else "logits"]
+
+    def example_inputs(self) -> tuple[Tensor, ...]:
+        return (self._example.to(self.model.device),)
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        output = self.model(pixel_values=tensors[0], return_dict=True)
+        return image_embedding(output) if self._embeds else output.logits
 
 
 def _cache_shapes(hooked: HookedModel) -> dict[str, tuple[int, int]]:

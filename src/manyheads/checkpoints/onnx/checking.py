@@ -14,6 +14,7 @@ from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
 from manyheads.models.batch import Batch, Example
 from manyheads.models.kinds import Kind
+from manyheads.models.media import Medium, image_example, noise_pixels
 from manyheads.models.model import HookedModel
 
 _TOLERANCE = 1e-3  # times the largest output, where that is above 1
@@ -88,6 +89,8 @@ def _outputs_of_both(hooked: HookedModel, session: Any) -> Iterator[tuple[Tensor
 
 
 def _examples(hooked: HookedModel) -> list[Example]:
+    if hooked.medium == Medium.IMAGES:
+        return [image_example(hooked.model, pixels) for pixels in noise_pixels(hooked.tokenizer, 3)]
     examples = []
     for text, pair in _TEXTS:
         encoding = hooked.tokenizer(
@@ -100,6 +103,8 @@ def _examples(hooked: HookedModel) -> list[Example]:
 
 def _feed(session: Any, batch: Batch) -> dict[str, Any]:
     """The graph's inputs for a batch, with an empty cache."""
+    if batch.media is not None:
+        return {"pixel_values": batch.media.cpu().numpy()}
     type_ids = torch.zeros_like(batch.ids) if batch.type_ids is None else batch.type_ids
     given = {"input_ids": batch.ids, "attention_mask": batch.mask.long(), "token_type_ids": type_ids}
     feed = {}

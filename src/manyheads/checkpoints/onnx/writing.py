@@ -15,8 +15,9 @@ from manyheads.errors import ManyheadsError
 from manyheads.models.bundled.windows import is_windowed
 from manyheads.models.families import family_name
 from manyheads.models.kinds import Kind
+from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
-from manyheads.models.tensor_interface import TensorInterface
+from manyheads.models.tensor_interface import ImageInterface, TensorInterface
 
 GRAPH_FILE = "model.onnx"
 _OPSET = 18
@@ -27,6 +28,8 @@ def require_traceable(hooked: HookedModel) -> None:
     rope_type = (hooked.config_fields().get("rope_parameters") or {}).get("rope_type")
     if is_windowed(hooked.layers):
         reason = "has a window for each head, which a graph's cache cannot keep"
+    elif hooked.medium == Medium.IMAGES and hooked.layers[-1].in_decoder:
+        reason = "has two towers, for images and text, and a graph holds one"
     elif hooked.has_decoder:
         reason = "is an encoder-decoder, which one graph cannot hold with its cache"
     elif hooked.kind == Kind.RANKER:
@@ -40,8 +43,8 @@ def require_traceable(hooked: HookedModel) -> None:
     raise ManyheadsError(f"{hooked.name} {reason}; run it in transformers")
 
 
-def write_onnx(hooked: HookedModel, folder: Path) -> TensorInterface:
-    interface = TensorInterface(hooked)
+def write_onnx(hooked: HookedModel, folder: Path) -> TensorInterface | ImageInterface:
+    interface = ImageInterface(hooked) if hooked.medium == Medium.IMAGES else TensorInterface(hooked)
     free_axes = tuple(
         {axis: size for axis, size in enumerate(shape) if isinstance(size, str)}
         for shape in interface.inputs.values()
@@ -67,13 +70,18 @@ def write_onnx(hooked: HookedModel, folder: Path) -> TensorInterface:
     # Each node would carry a stack trace, with the paths of this machine.
     ClearMetadataAndDocStringPass()(program.model)
     program.save(folder / GRAPH_FILE)
-    _write_tokenizer(hooked, interface, folder)
+    if isinstance(interface, ImageInterface):
+        hooked.tokenizer.save_pretrained(folder)
+    else:
+        _write_tokenizer(hooked, interface, folder)
     _write_config(hooked, folder)
     return interface
 
 
-def run_command(interface: TensorInterface, folder: Path) -> str:
-    """A shell line that prints the graph's first output for one text."""
+def run_command(interface: TensorInterface | ImageInterface, folder: Path) -> str:
+    """A shell line that prints the graph's first output for one text, or for a black image."""
+    if isinstance(interface, ImageInterface):
+        return _image_command(folder)
     lines = [
         "import sys, numpy, onnxruntime, transformers",
         f'graph = onnxruntime.InferenceSession(sys.argv[1] + "/{GRAPH_FILE}")',
@@ -84,6 +92,17 @@ def run_command(interface: TensorInterface, folder: Path) -> str:
         lines.append(f"feed |= {{past.name: {empty} for past in graph.get_inputs()[2:]}}")
     lines.append("print(graph.run(None, feed)[0])")
     return shlex.join(["python", "-c", "; ".join(lines), str(folder), "A fine day"])
+
+
+def _image_command(folder: Path) -> str:
+    lines = [
+        "import sys, onnxruntime, transformers, PIL.Image",
+        f'graph = onnxruntime.InferenceSession(sys.argv[1] + "/{GRAPH_FILE}")',
+        "processor = transformers.AutoProcessor.from_pretrained(sys.argv[1])",
+        'feed = dict(processor(images=PIL.Image.new("RGB", (256, 256)), return_tensors="np"))',
+        "print(graph.run(None, feed)[0])",
+    ]
+    return shlex.join(["python", "-c", "; ".join(lines), str(folder)])
 
 
 def _write_tokenizer(hooked: HookedModel, interface: TensorInterface, folder: Path) -> None:
