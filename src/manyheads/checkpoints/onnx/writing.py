@@ -70,44 +70,38 @@ def write_onnx(hooked: HookedModel, folder: Path) -> TensorInterface | ImageInte
     # Each node would carry a stack trace, with the paths of this machine.
     ClearMetadataAndDocStringPass()(program.model)
     program.save(folder / GRAPH_FILE)
-    if isinstance(interface, ImageInterface):
-        hooked.tokenizer.save_pretrained(folder)
-    else:
-        _write_tokenizer(hooked, interface, folder)
+    hooked.tokenizer.save_pretrained(folder)
+    if isinstance(interface, TensorInterface):
+        _name_tokenizer_inputs(interface, folder)
     _write_config(hooked, folder)
     return interface
 
 
 def run_command(interface: TensorInterface | ImageInterface, folder: Path) -> str:
     """A shell line that prints the graph's first output for one text, or for a black image."""
+    arguments = [str(folder)]
     if isinstance(interface, ImageInterface):
-        return _image_command(folder)
-    lines = [
-        "import sys, numpy, onnxruntime, transformers",
-        f'graph = onnxruntime.InferenceSession(sys.argv[1] + "/{GRAPH_FILE}")',
-        'feed = dict(transformers.AutoTokenizer.from_pretrained(sys.argv[1])(sys.argv[2], return_tensors="np"))',
-    ]
-    if interface.has_cache:
-        empty = 'numpy.zeros((1, past.shape[1], 0, past.shape[3]), "float32")'
-        lines.append(f"feed |= {{past.name: {empty} for past in graph.get_inputs()[2:]}}")
-    lines.append("print(graph.run(None, feed)[0])")
-    return shlex.join(["python", "-c", "; ".join(lines), str(folder), "A fine day"])
+        imports = "import sys, onnxruntime, transformers, PIL.Image"
+        feeding = [
+            "processor = transformers.AutoProcessor.from_pretrained(sys.argv[1])",
+            'feed = dict(processor(images=PIL.Image.new("RGB", (256, 256)), return_tensors="np"))',
+        ]
+    else:
+        arguments.append("A fine day")
+        imports = "import sys, numpy, onnxruntime, transformers"
+        feeding = [
+            'feed = dict(transformers.AutoTokenizer.from_pretrained(sys.argv[1])(sys.argv[2], return_tensors="np"))'
+        ]
+        if interface.has_cache:
+            empty = 'numpy.zeros((1, past.shape[1], 0, past.shape[3]), "float32")'
+            feeding.append(f"feed |= {{past.name: {empty} for past in graph.get_inputs()[2:]}}")
+    opening = f'graph = onnxruntime.InferenceSession(sys.argv[1] + "/{GRAPH_FILE}")'
+    lines = [imports, opening, *feeding, "print(graph.run(None, feed)[0])"]
+    return shlex.join(["python", "-c", "; ".join(lines), *arguments])
 
 
-def _image_command(folder: Path) -> str:
-    lines = [
-        "import sys, onnxruntime, transformers, PIL.Image",
-        f'graph = onnxruntime.InferenceSession(sys.argv[1] + "/{GRAPH_FILE}")',
-        "processor = transformers.AutoProcessor.from_pretrained(sys.argv[1])",
-        'feed = dict(processor(images=PIL.Image.new("RGB", (256, 256)), return_tensors="np"))',
-        "print(graph.run(None, feed)[0])",
-    ]
-    return shlex.join(["python", "-c", "; ".join(lines), str(folder)])
-
-
-def _write_tokenizer(hooked: HookedModel, interface: TensorInterface, folder: Path) -> None:
+def _name_tokenizer_inputs(interface: TensorInterface, folder: Path) -> None:
     """ONNX Runtime refuses an input that the graph lacks, so the saved tokenizer gives only the graph's own."""
-    hooked.tokenizer.save_pretrained(folder)
     path = folder / "tokenizer_config.json"
     settings = json.loads(path.read_bytes())
     settings["model_input_names"] = [name for name in interface.inputs if not name.startswith("past")]
