@@ -13,11 +13,19 @@ from manyheads.edit.fit.optimizer import RelativeAdam
 from manyheads.edit.journal import JOURNAL_VERSION, Journal
 from manyheads.record import RECORD_VERSION
 
-from support.saved_formats import FROZEN, formula_weights, journals, rebuild, run_verbs, some_logits
+from support.saved_formats import (
+    FROZEN,
+    formula_weights,
+    journals,
+    pinned_surface,
+    rebuild,
+    run_verbs,
+    some_logits,
+)
 from support.surface import surface
 from support.tiny import prose, tiny_folder, tiny_tokenizer
 
-PINNED = set((FROZEN / "surface.txt").read_text().splitlines())
+PINNED = pinned_surface()
 
 
 def frozen(kind, version):

@@ -117,3 +117,7 @@ def journals(source, scratch):
         stages = {path.stem: _shapes(path) for path in (scratch / verb).glob("*.safetensors")}
         found[verb] = {"manifest": manifest, "stages": stages}
     return found
+
+
+def pinned_surface():
+    return {line for path in FROZEN.glob("surface*.txt") for line in path.read_text().splitlines()}
