@@ -201,3 +201,21 @@ def test_a_vision_model_loses_heads_evenly_even_where_a_whole_layer_looks_free(f
     removed = manyheads.prune(model, remove="50%", fit="quick", **given(family)).removed
     lost = [sum(str(head) in removed for head in layer.heads) for layer in layers]
     assert lost == [len(layer.heads) // 2 for layer in layers]
+
+
+@pytest.mark.parametrize(
+    ("family", "flag", "other"), [("vit", "image", "audio"), ("whisper", "audio", "image")]
+)
+def test_the_page_shows_the_named_input_and_the_data_is_what_is_measured(family, flag, other):
+    inspect = partial(manyheads.inspect, media_model(family), tokenizer=media_processor(family))
+    *data, named = media_data(family, 3)
+    both, alone = inspect(data=data, **{flag: named}), inspect(**{flag: named})
+    as_data = inspect(data=[named])
+    assert both.heads == inspect(data=data).heads
+    assert alone.heads == as_data.heads
+    [(_, expected)] = as_data._inspection.texts
+    for census in (both, alone):
+        [(_, maps)] = census._inspection.texts
+        assert all((maps[layer] == expected[layer]).all() for layer in expected)
+    with pytest.raises(manyheads.ManyheadsError, match=f"--{other} is for models of"):
+        inspect(data=data, **{other: named})

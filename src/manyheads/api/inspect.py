@@ -1,7 +1,7 @@
 """`manyheads.inspect` and its result."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -177,6 +177,8 @@ def inspect(
     tokenizer: Any = None,
     text: str | Sequence[str] | None = None,
     target: str | Sequence[str] | None = None,
+    image: Any = None,
+    audio: Any = None,
     data: Any = None,
     column: str | None = None,
     pair_column: str | None = None,
@@ -202,6 +204,7 @@ def inspect(
     measured, in place of the built-in prose; `treebank` and `coref` likewise replace the built-in probes of syntax
     and coreference. `rank` names further methods of importance, and `prompts` adds what `trace` measures.
     For a vision or speech model, `data` holds the images or the sound, and the page shows the first of them.
+    `image` or `audio` is one to show instead. Without `data`, it is also what is measured.
     """
     columns = Columns(column, pair_column, target_column, label_column)
     data_options = DataOptions(data, columns, tokens, context, encoding)
@@ -215,6 +218,7 @@ def inspect(
     pronouns = None if coref is None else list(read_coref(Path(coref), encoding=encoding, notes=notes))
     task_prompts = None if prompts is None else given_prompts(prompts, encoding)
     with open_model(model, tokenizer, LoadOptions(device, dtype, trust_remote_code, revision)) as hooked:
+        to_show = _media_to_show(hooked, image, audio)
         if hooked.medium == Medium.TEXT:
             tokenizing = Tokenizing(hooked, bos)
             shown_texts = prepare_texts(tokenizing, _listed(text), _listed(target))
@@ -227,10 +231,16 @@ def inspect(
             shown = [(each, attention_maps(tokenizing, each)) for each in shown_texts]
         else:
             _refuse_text(hooked, text=text, target=target, treebank=treebank, coref=coref, prompts=prompts)
+            if data is None and to_show:
+                data_options = replace(data_options, data=to_show)
             corpus = read_corpus(hooked, data_options, tokens=_TOKENS, context=_CONTEXT)
+            shown_corpus = corpus
+            if data is not None and to_show:
+                shown_options = DataOptions(to_show, encoding=encoding)
+                shown_corpus = read_corpus(hooked, shown_options, tokens=_TOKENS, context=_CONTEXT)
             _announce(hooked, corpus, methods, 2 * corpus.tokens)
             measured = take_media_census(hooked, corpus.examples, seed, methods)
-            shown = shown_media(hooked, corpus.examples)
+            shown = shown_media(hooked, shown_corpus.examples)
         outlines = [
             LayerOutline(
                 layer.name, layer.stack, layer.heads, layer.kv_of_head, layer.causal, layer.sliding_window
@@ -245,17 +255,30 @@ def inspect(
             config,
             outlines,
             corpus.tokens,
-            data is None,
+            data_options.data is None,
             measured,
             shown,
             hooked.medium,
         )
-    return Census(inspection, [model, data, treebank, coref, prompts])
+    return Census(inspection, [model, data, image, audio, treebank, coref, prompts])
 
 
 def _announce(hooked: HookedModel, corpus: Corpus, methods: Sequence[str], other_tokens: int) -> None:
     passes = sum(method_named(method).passes(len(hooked.heads)) for method in {DEFAULT_METHOD, *methods})
     announce_estimate(hooked, passes * corpus.tokens + other_tokens, corpus.context, "lower --tokens")
+
+
+def _media_to_show(hooked: HookedModel, image: Any, audio: Any) -> list[Any]:
+    to_show = []
+    for flag, medium, value in (("image", Medium.IMAGES, image), ("audio", Medium.SOUND, audio)):
+        if value is None:
+            continue
+        if hooked.medium != medium:
+            raise ManyheadsError(
+                f"--{flag} is for models of {medium}, and {hooked.name} reads {hooked.medium}"
+            )
+        to_show.append(Path(value) if isinstance(value, str) else value)
+    return to_show
 
 
 def _refuse_text(hooked: HookedModel, **given: object) -> None:

@@ -21,6 +21,8 @@ def command(
     model: options.Model,
     text: Annotated[list[str] | None, Option(help="A sentence to show in the page. Repeatable.")] = None,
     target: Annotated[list[str] | None, Option(help="An encoder-decoder's output for each --text.")] = None,
+    image: Annotated[Path | None, Option(help="For a vision model, an image to show in the page.")] = None,
+    audio: Annotated[Path | None, Option(help="For a speech model, a recording to show in the page.")] = None,
     output: Annotated[Path, Option("--output", "-o", help="Where the page goes.")] = Path("report.html"),
     csv: Annotated[Path | None, Option(help="Also write one row a head to this file.")] = None,
     treebank: Annotated[Path | None, Option(help="Score syntax on this CoNLL-U file.")] = None,
@@ -38,13 +40,15 @@ def command(
     """Measure every head's roles, importance and circuits, and write a page to explore them."""
     for method in rank or ():
         method_named(method)
-    check_outputs([output, csv], [model, shared.get("data"), treebank, coref, prompts])
+    check_outputs([output, csv], [model, shared.get("data"), image, audio, treebank, coref, prompts])
     for path in filter(None, (output, csv)):
         check_writable(path)
     census = manyheads.inspect(
         model,
         text=text,
         target=target,
+        image=image,
+        audio=audio,
         treebank=treebank,
         coref=coref,
         rank=rank,
