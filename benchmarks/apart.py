@@ -18,8 +18,12 @@ class Finished:
 
 
 def run_module(*arguments: object) -> Finished:
+    return run_python(sys.executable, "-m", *arguments)
+
+
+def run_python(python: str, *arguments: object) -> Finished:
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", *map(str, arguments)], stdout=subprocess.PIPE)
+    process = subprocess.Popen([python, *map(str, arguments)], stdout=subprocess.PIPE)
     assert process.stdout is not None
     printed = process.stdout.read()
     _, status, usage = os.wait4(process.pid, 0)
