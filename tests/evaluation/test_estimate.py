@@ -13,7 +13,7 @@ from support.tiny import tiny_hooked, tiny_model, tiny_tokenizer
 def test_the_operations_of_a_token_are_those_that_torch_counts():
     with tiny_hooked("llama") as hooked, FlopCounterMode(display=False) as counter:
         hooked.outputs(hooked.batches([Example(range(3, 19))])[0])
-    assert estimate._operations_a_token(hooked, 16) == pytest.approx(counter.get_total_flops() / 16, rel=0.1)
+    assert estimate.operations_a_token(hooked, 16) == pytest.approx(counter.get_total_flops() / 16, rel=0.1)
 
 
 def test_a_long_job_is_announced_on_standard_error(capsys):
@@ -27,3 +27,35 @@ def test_a_long_job_is_announced_on_standard_error(capsys):
 def test_a_short_job_is_not(capsys):
     manyheads.rank(tiny_model("llama"), tokenizer=tiny_tokenizer("llama"), tokens=64)
     assert "will take" not in capsys.readouterr().err
+
+
+PROMPTS = [{"prompt": "the cat sat on the", "corrupt": "the dog sat on the", "answer": " a", "wrong": " b"}]
+
+
+@pytest.fixture
+def slow_machine(monkeypatch):
+    monkeypatch.setattr(estimate, "_SURELY_QUICK", 0)
+    monkeypatch.setattr(estimate, "_seconds_an_operation", lambda hooked: 1.0)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda model, **given: manyheads.trace(model, prompts=PROMPTS, **given),
+        lambda model, **given: manyheads.examples(model, head="L1H0", tokens=64, **given),
+        lambda model, **given: manyheads.circuits(model, tokens=64, **given),
+        lambda model, **given: manyheads.compare(model, model, tokens=64, **given),
+    ],
+    ids=["trace", "examples", "circuits", "compare"],
+)
+def test_every_analysis_that_can_be_long_is_announced_once(job, slow_machine, capsys):
+    job(tiny_model("llama"), tokenizer=tiny_tokenizer("llama"))
+    assert capsys.readouterr().err.count("This will take about") == 1
+
+
+def test_a_long_stream_gets_a_rate_and_is_still_read_whole(slow_machine, monkeypatch, capsys):
+    given = {"tokenizer": tiny_tokenizer("llama"), "head": "L1H0", "data": ["the cat sat on the mat"] * 300}
+    whole = manyheads.examples(tiny_model("llama"), **given)
+    monkeypatch.setattr("manyheads.api.examples._TOKENS_AHEAD", 10)
+    assert manyheads.examples(tiny_model("llama"), **given) == whole
+    assert re.search(r"Every [\d,]+ tokens of the data will take", capsys.readouterr().err)

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 from manyheads.analysis.circuits.assembly import CircuitOptions, require_circuits, study_circuits
 from manyheads.analysis.circuits.wiring import PORTS, HeadCircuit, Partner, Wiring
 from manyheads.analysis.statistics import all_statistics
+from manyheads.analysis.workload import circuits_workload
 from manyheads.api.result import Result, head_row, index_of, require_plottable, with_ids
 from manyheads.data.corpus import DataOptions, read_corpus
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
+from manyheads.evaluation.estimate import announce_estimate
 from manyheads.files.records import Columns
 from manyheads.heads import parse_heads, require_known
 from manyheads.models.loading import LoadOptions
@@ -199,6 +201,8 @@ def circuits(
         corpus = read_corpus(hooked, data_options, tokens=_TOKENS, context=_CONTEXT)
         tokenizing = Tokenizing(hooked, bos)
         options = CircuitOptions(chosen, None, None if chosen else CircuitOptions.words, offset)
+        workload = circuits_workload(hooked, corpus.tokens, corpus.context, options)
+        announce_estimate(hooked, workload, corpus.context, "lower --tokens, or name one --head")
         wiring = study_circuits(tokenizing, corpus.examples, seed, options)
         wiring.notes[:0] = [*hooked.notes, *corpus.notes, *tokenizing.notes()]
         return Circuits(hooked.name, wiring, offset if has_rope(hooked) else None)

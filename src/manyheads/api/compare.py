@@ -9,6 +9,7 @@ from manyheads.data.corpus import Corpus, DataOptions, read_corpus
 from manyheads.errors import ManyheadsError
 from manyheads.evaluation.abilities.exam import FULL_EXAM_TOKENS, Exam, prepare_exam
 from manyheads.evaluation.abilities.scores import ability_notes, ability_warnings, take_exam
+from manyheads.evaluation.estimate import announce_estimate
 from manyheads.evaluation.profile import Profile, profile
 from manyheads.evaluation.quality import Quality, held_out_tokens, measure_quality, record_passes
 from manyheads.evaluation.speed import decode_speed, prefill_speed
@@ -130,6 +131,8 @@ def compare(
     with open_source(model, revision) as first:
         task = _scorable(first)
         corpus = read_corpus(first, data_options, tokens=2 * held_out_tokens(first), context=_CONTEXT)
+        workload = (1 + len(others)) * (corpus.tokens + (exam_tokens if first.kind == Kind.CAUSAL else 0))
+        announce_estimate(first, workload, corpus.context, "lower --tokens")
         reference = record_passes(task, task.with_targets(corpus.examples, seed))
         exam = exam_for(first, corpus)
         first_scores = take_exam(first, exam)

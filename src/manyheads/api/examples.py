@@ -1,6 +1,8 @@
 """`manyheads.examples` and its result."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from manyheads.analysis.examples.measured import measured_passages
@@ -9,10 +11,13 @@ from manyheads.api.result import Result
 from manyheads.data.corpus import DataOptions, read_corpus, stream_corpus
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
+from manyheads.evaluation.estimate import announce_estimate
 from manyheads.evaluation.task import Task
 from manyheads.files.records import Columns
 from manyheads.heads import parse_head, require_known
+from manyheads.models.batch import Example
 from manyheads.models.loading import LoadOptions
+from manyheads.models.model import HookedModel
 from manyheads.models.opening import ModelSource, open_model
 from manyheads.report.summaries.blocks import summary_html
 from manyheads.report.summaries.examples import examples_summary, short_label
@@ -22,6 +27,8 @@ if TYPE_CHECKING:
 
 _CONTEXT = 128
 _MOST_BARS = 30
+_PASSES = 2  # with the head and without it
+_TOKENS_AHEAD = 2**18
 
 
 @dataclass(frozen=True)
@@ -133,9 +140,26 @@ def examples(
             corpus = read_corpus(hooked, data_options, tokens=0, context=_CONTEXT)
             notes += corpus.notes
             parts = iter([corpus.examples])
-        passages, read = measured_passages(Tokenizing(hooked), parts, chosen, top, seed)
+        passages, read = measured_passages(Tokenizing(hooked), _announced(hooked, parts), chosen, top, seed)
     if not passages:
         raise ManyheadsError(
             "the data is too short for any token to have a choice of where to look; give more"
         )
     return Examples(hooked.name, str(chosen), read, list(map(HeadExample._of, passages)), notes)
+
+
+def _announced(hooked: HookedModel, parts: Iterator[list[Example]]) -> Iterator[list[Example]]:
+    """The same parts, after an estimate of their time. A stream's length is unknown, so only its start is counted."""
+    ahead = []
+    tokens = 0
+    subject = "This"
+    for part in parts:
+        if tokens >= _TOKENS_AHEAD:
+            subject = f"Every {tokens:,} tokens of the data"
+            ahead.append(part)
+            break
+        ahead.append(part)
+        tokens += sum(map(len, part))
+    context = max(len(example) for example in ahead[0])
+    announce_estimate(hooked, _PASSES * tokens, context, "set a lower --tokens", subject=subject)
+    return chain(ahead, parts)

@@ -10,10 +10,12 @@ from manyheads.analysis.tracing.circuit import find_circuit
 from manyheads.analysis.tracing.effects import trace_effects
 from manyheads.analysis.tracing.shown import position_labels, show_prompts
 from manyheads.analysis.tracing.task import Metric
+from manyheads.analysis.workload import trace_workload
 from manyheads.api.traced import Trace
 from manyheads.data.prompts import tokenize_prompts
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
+from manyheads.evaluation.estimate import announce_estimate
 from manyheads.files.prompts import Prompt, read_prompts, require_corrupt
 from manyheads.models.hooks.graph import Decoder
 from manyheads.models.loading import LoadOptions
@@ -64,6 +66,9 @@ def trace(
         tokenizing = Tokenizing(hooked, bos)
         decoder = _decoder_for_edges(hooked) if edges else None
         tokenized, notes = tokenize_prompts(tokenizing, rows)
+        workload = trace_workload(hooked, tokenized, by_position=by_position, edges=edges)
+        longest = max(len(prompt.example) for prompt in tokenized)
+        announce_estimate(hooked, workload, longest, "give fewer --prompts")
         circuit = None
         shown = []
         if decoder:

@@ -24,10 +24,15 @@ _LOGIT_COPIES = 4
 
 
 def announce_estimate(
-    hooked: HookedModel, tokens: float, context: int, shorter: str, working_bytes: int | None = None
+    hooked: HookedModel,
+    tokens: float,
+    context: int,
+    shorter: str,
+    working_bytes: int | None = None,
+    subject: str = "This",
 ) -> None:
     """`shorter` is the setting that would shorten it. `working_bytes` is that of one backward pass by default."""
-    operations = tokens * _operations_a_token(hooked, context) / world_size()
+    operations = tokens * operations_a_token(hooked, context) / world_size()
     if operations < _SURELY_QUICK or not is_main_process() or sys.stderr is None:
         return
     seconds = operations * _seconds_an_operation(hooked)
@@ -44,12 +49,12 @@ def announce_estimate(
     minutes = math.ceil(seconds / 60)
     duration = "a minute" if minutes == 1 else f"{minutes:,} minutes"
     print(
-        f"note: This will take about {duration} and {memory} of memory. For less time, {shorter}.",
+        f"note: {subject} will take about {duration} and {memory} of memory. For less time, {shorter}.",
         file=sys.stderr,
     )
 
 
-def _operations_a_token(hooked: HookedModel, context: int) -> int:
+def operations_a_token(hooked: HookedModel, context: int) -> int:
     # Beside an image's patches or a recording's frames, the text is too short to count.
     layers = [layer for layer in hooked.layers if hooked.medium == Medium.TEXT or not layer.in_decoder]
     blocks = set(blocks_of(hooked)) & {layer.block for layer in layers}
