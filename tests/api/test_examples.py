@@ -62,7 +62,9 @@ def test_hand_built_heads_look_where_they_were_built_to_here_and_in_a_census():
     assert {passage.query - passage.key for passage in by_id["L0H0"]} == {1}
 
 
-def test_a_long_stream_is_read_to_its_end_without_being_held():
+def test_a_long_stream_is_read_to_its_end_without_being_held(monkeypatch):
+    # The time estimate reads a fixed number of tokens ahead, which would cover all of this stream.
+    monkeypatch.setattr("manyheads.api.examples._TOKENS_AHEAD", 10)
     held = []
 
     def rows():
