@@ -1,28 +1,30 @@
-"""When an analysis may multiply in bfloat16."""
+"""When an analysis may fuse activations and multiply in bfloat16."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 from manyheads.models.model import HookedModel
-from manyheads.runtime.precision import BFloat16Matmul, fuse_activations, has_native_bfloat16
-
-_FEWEST_PARAMETERS = 30_000_000  # a smaller model is fast enough as it is
+from manyheads.runtime.precision import (
+    FEWEST_PARAMETERS,
+    BFloat16Matmul,
+    fuse_activations,
+    has_native_bfloat16,
+)
 
 
 @contextmanager
 def fast_products(hooked: HookedModel, dtype: str | torch.dtype) -> Iterator[None]:
     """For averages and estimates, which rounding hardly moves. A `dtype` that the user named is left alone."""
-    large = hooked.parameter_count() >= _FEWEST_PARAMETERS
-    if dtype != "auto" or not large or not has_native_bfloat16(hooked.device):
+    if dtype != "auto" or hooked.parameter_count() < FEWEST_PARAMETERS or hooked.device.type != "cpu":
         yield
         return
     model = hooked.model
     originals = dict(model.named_modules())
     try:
         fuse_activations(model)
-        with BFloat16Matmul():
+        with BFloat16Matmul() if has_native_bfloat16(hooked.device) else nullcontext():
             yield
     finally:
         for path, module in originals.items():

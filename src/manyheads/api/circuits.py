@@ -20,6 +20,7 @@ from manyheads.models.opening import ModelSource, open_model
 from manyheads.models.weights.rotary import has_rope
 from manyheads.report.summaries.blocks import summary_html
 from manyheads.report.summaries.circuits import circuits_summary
+from manyheads.runtime.onednn import fast_float32
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -187,7 +188,10 @@ def circuits(
     if chosen == []:
         raise ManyheadsError("--head names no head; write L5H5, or leave it out for all")
     data_options = DataOptions(data, Columns(column, pair_column, target_column), tokens, context, encoding)
-    with open_model(model, tokenizer, LoadOptions(device, dtype, trust_remote_code, revision)) as hooked:
+    with (
+        open_model(model, tokenizer, LoadOptions(device, dtype, trust_remote_code, revision)) as hooked,
+        fast_float32(hooked.model),
+    ):
         require_circuits(hooked)
         require_known(chosen or (), hooked.heads)
         if offset and not has_rope(hooked):

@@ -21,6 +21,7 @@ from manyheads.models.model import HookedModel
 from manyheads.models.opening import ModelSource, open_model
 from manyheads.report.summaries.blocks import summary_html
 from manyheads.report.summaries.examples import examples_summary, short_label
+from manyheads.runtime.onednn import fast_float32
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -130,7 +131,10 @@ def examples(
         raise ManyheadsError(f"--top is a number of examples, 1 or more, not {top!r}")
     columns = Columns(column, pair_column, target_column, label_column)
     data_options = DataOptions(data, columns, tokens, context, encoding)
-    with open_model(model, tokenizer, LoadOptions(device, dtype, trust_remote_code, revision)) as hooked:
+    with (
+        open_model(model, tokenizer, LoadOptions(device, dtype, trust_remote_code, revision)) as hooked,
+        fast_float32(hooked.model),
+    ):
         require_known([chosen], hooked.heads)
         Task(hooked).require_scorable("examples")
         notes = list(hooked.notes)

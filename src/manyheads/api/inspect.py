@@ -34,6 +34,7 @@ from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
 from manyheads.models.opening import ModelSource, open_model
 from manyheads.report.page.data import notebook_html, page_html
+from manyheads.runtime.onednn import fast_float32
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -217,7 +218,10 @@ def inspect(
     )
     pronouns = None if coref is None else list(read_coref(Path(coref), encoding=encoding, notes=notes))
     task_prompts = None if prompts is None else given_prompts(prompts, encoding)
-    with open_model(model, tokenizer, LoadOptions(device, dtype, trust_remote_code, revision)) as hooked:
+    with (
+        open_model(model, tokenizer, LoadOptions(device, dtype, trust_remote_code, revision)) as hooked,
+        fast_float32(hooked.model),
+    ):
         to_show = _media_to_show(hooked, image, audio)
         if hooked.medium == Medium.TEXT:
             tokenizing = Tokenizing(hooked, bos)

@@ -24,6 +24,7 @@ from manyheads.report.summaries.blocks import summary_html
 from manyheads.report.summaries.ranking import ranking_summary
 from manyheads.report.tables import html_image
 from manyheads.runtime.distributed import process_group
+from manyheads.runtime.onednn import fast_float32
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -152,7 +153,11 @@ def rank(
     data_options = DataOptions(data, columns, tokens, context, encoding)
     reads_text = chosen.needs_text or curve
     load_options = LoadOptions(device, dtype, trust_remote_code, revision)
-    with process_group(), open_model(model, tokenizer, load_options, needs_text=reads_text) as hooked:
+    with (
+        process_group(),
+        open_model(model, tokenizer, load_options, needs_text=reads_text) as hooked,
+        fast_float32(hooked.model),
+    ):
         require_rankable(hooked, method)
         corpus = Corpus([], [], 0)
         if reads_text:

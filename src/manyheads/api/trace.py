@@ -21,6 +21,7 @@ from manyheads.models.hooks.graph import Decoder
 from manyheads.models.loading import LoadOptions
 from manyheads.models.model import HookedModel
 from manyheads.models.opening import ModelSource, open_model
+from manyheads.runtime.onednn import fast_float32
 
 __all__ = ["PromptSource", "Trace", "given_prompts", "trace"]
 
@@ -62,7 +63,7 @@ def trace(
     require_corrupt(rows, edges=edges, by_position=by_position)
 
     load_options = LoadOptions(device, dtype, trust_remote_code, revision=revision)
-    with open_model(model, tokenizer, load_options) as hooked:
+    with open_model(model, tokenizer, load_options) as hooked, fast_float32(hooked.model):
         tokenizing = Tokenizing(hooked, bos)
         decoder = _decoder_for_edges(hooked) if edges else None
         tokenized, notes = tokenize_prompts(tokenizing, rows)

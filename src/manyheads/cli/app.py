@@ -65,6 +65,8 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 
 def main() -> None:
+    # torch then asks Linux for huge pages, which makes a large new tensor far cheaper to fill.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if sys.stdout is None or not is_main_process():
         sys.stdout = io.StringIO()
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -21,6 +21,7 @@ from manyheads.models.speech import list_timestamp_heads, timestamp_heads
 from manyheads.models.weights.views import require_separable_heads, require_weights
 from manyheads.runtime.devices import choose_device, choose_dtype, is_spread
 from manyheads.runtime.distributed import process_group
+from manyheads.runtime.onednn import fast_float32
 from manyheads.runtime.precision import fuse_activations
 
 
@@ -134,7 +135,8 @@ def working_copy(
         fuse_activations(hooked.model.eval().requires_grad_(False))
         replaces = model if inplace and not named else None
         timing = timestamp_heads(hooked.model, hooked.layers)
-        yield WorkingCopy(hooked, states, training, replaces, companions.files, timing)
+        with fast_float32(hooked.model):
+            yield WorkingCopy(hooked, states, training, replaces, companions.files, timing)
 
 
 def scratch_copy(hooked: HookedModel) -> HookedModel:

@@ -194,7 +194,7 @@ class HookedModel:
         result = self._answer(output, batch)
         if positions is not None:
             # A replay may skip the unembedding, and with it the hook.
-            result = result[0] if narrowed else result[positions]
+            result = result.squeeze(0) if narrowed else result[positions]
         require_finite(result, "outputs")
         return result.float()
 

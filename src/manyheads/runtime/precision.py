@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.activations import NewGELUActivation
 
+FEWEST_PARAMETERS = 30_000_000  # a smaller model is fast enough as it is
 _FEWEST_ROWS = 32
 _FEWEST_WEIGHTS = 2**16
 _MOST_KEPT_WEIGHTS = 2**28
@@ -76,9 +77,9 @@ class BFloat16Matmul(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         if not kwargs and len(args) == 3:
-            if func is nn.functional.linear and _worthwhile(args[0], args[1]):
+            if func is nn.functional.linear and is_large_product(args[0], args[1]):
                 return _Product.apply(args[0], args[1].T, lambda: self._round(args[1]).T, args[2])
-            if func is torch.addmm and _worthwhile(args[1], args[2]):  # GPT-2's Conv1D
+            if func is torch.addmm and is_large_product(args[1], args[2]):  # GPT-2's Conv1D
                 return _Product.apply(args[1], args[2], lambda: self._round(args[2]), args[0])
         return func(*args, **(kwargs or {}))
 
@@ -95,7 +96,7 @@ class BFloat16Matmul(TorchFunctionMode):
         return rounded
 
 
-def _worthwhile(inputs: Tensor, weight: Tensor) -> bool:
+def is_large_product(inputs: Tensor, weight: Tensor) -> bool:
     large = weight.numel() >= _FEWEST_WEIGHTS and inputs.numel() >= _FEWEST_ROWS * inputs.shape[-1]
     return large and inputs.dtype == weight.dtype == torch.float32
 
