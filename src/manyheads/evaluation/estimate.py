@@ -75,11 +75,13 @@ def _seconds_an_operation(hooked: HookedModel) -> float:
     total = 0.0
     for dtype in dtypes:
         rows = torch.ones(BATCH_TOKENS, width, dtype=dtype, device=hooked.device)
-        matrix = rows.new_ones(width, 2 * width)
+        matrix = rows.new_ones(2 * width, width)
         seconds = []
         for _ in range(4):
             start = perf_counter()
-            (rows @ matrix)[0, 0].item()  # reading a number waits for an accelerator
+            # Called as a linear layer calls it, so that it takes the same route as the model's products.
+            product = torch.nn.functional.linear(rows, matrix, None)
+            product[0, 0].item()  # reading a number waits for an accelerator
             seconds.append(perf_counter() - start)
         total += min(seconds) / (2 * BATCH_TOKENS * matrix.numel())
     return total / len(dtypes)
