@@ -1,4 +1,4 @@
-"""Decoding with uneven groups, beside the stock model of the next larger even shape: `python -m benchmarks.uneven_groups`."""
+"""Decoding with uneven groups, beside the next larger even shape: `python -m benchmarks.uneven_groups`."""
 
 from contextlib import ExitStack
 
