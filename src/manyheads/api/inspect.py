@@ -218,10 +218,8 @@ def inspect(
     )
     pronouns = None if coref is None else list(read_coref(Path(coref), encoding=encoding, notes=notes))
     task_prompts = None if prompts is None else given_prompts(prompts, encoding)
-    with (
-        open_model(model, tokenizer, LoadOptions(device, dtype, trust_remote_code, revision)) as hooked,
-        fast_float32(hooked.model),
-    ):
+    load_options = LoadOptions(device, dtype, trust_remote_code, revision, read_only=True)
+    with open_model(model, tokenizer, load_options) as hooked, fast_float32(hooked.model):
         to_show = _media_to_show(hooked, image, audio)
         if hooked.medium == Medium.TEXT:
             tokenizing = Tokenizing(hooked, bos)

@@ -20,10 +20,11 @@ from manyheads.models.families import BUNDLED_PREFIX, family_name, family_named,
 from manyheads.models.isolation import BUILDING, isolated
 from manyheads.models.kinds import AUTO_CLASSES
 from manyheads.models.load_errors import explained
+from manyheads.models.placement import place, suits_narrow_weights
 from manyheads.models.source import Source
 from manyheads.record import read_record
-from manyheads.runtime.devices import choose_device, choose_dtype, free_memory_by_device, should_spread
-from manyheads.runtime.memory import require_memory
+from manyheads.runtime.devices import choose_device, choose_dtype
+from manyheads.runtime.narrow import widen_all_but_matrices
 
 # Masks and tables that older releases of transformers saved, and that hold nothing learned.
 _OLD_BUFFERS = re.compile(r"(attn|attention)\.(masked_)?bias$|inv_freq$|position_ids$")
@@ -37,6 +38,9 @@ class LoadOptions:
     dtype: str | torch.dtype = "auto"
     trust_remote_code: bool = False
     revision: str | None = None  # a branch, a tag or a commit on the Hub
+    read_only: bool = (
+        False  # no weight will be changed or saved, so a large model's may stay as they are stored
+    )
 
     def among(self, models: Sequence[Any]) -> list["LoadOptions"]:
         """The options for each of several models. The revision goes to those on the Hub, if any is."""
@@ -128,12 +132,17 @@ def _load_checkpoint(
     dtype = choose_dtype(load_options.dtype, device, stored_dtype)
     model_class = _model_class(config, load_options)
     with BUILDING, explained("weights", source):
-        placement = _placement(model_class, config, dtype, device, load_options) if check_memory else {}
+        may_be_narrow = load_options.read_only and load_options.dtype == "auto" and adapter is None
+        narrow = may_be_narrow and suits_narrow_weights(model_class, config, source, stored_dtype, device)
+        placement = {}
+        if check_memory:
+            may_spread = load_options.device == "auto"
+            placement = place(model_class, config, dtype, device, may_spread=may_spread, narrow=narrow)
         model, report = model_class.from_pretrained(
             source.location,
             **source.arguments,
             config=config,
-            dtype=dtype,
+            dtype=stored_dtype if narrow else dtype,
             **placement,
             trust_remote_code=load_options.trust_remote_code,
             output_loading_info=True,
@@ -149,6 +158,9 @@ def _load_checkpoint(
     _require_whole(model, source.name, missing, mismatched)
     untrained = f"the checkpoint lacks {missing[0]}, so its task head is untrained" if missing else None
     notes = _unused_tensor_notes(model, source.name, stored, report["unexpected_keys"])
+    if narrow:
+        widen_all_but_matrices(model)
+        model.config.dtype = dtype
     return Loaded(model, stored_dtype, untrained, source, source, notes)
 
 
@@ -250,21 +262,3 @@ def _model_class(config: Any, load_options: LoadOptions) -> Any:
         names = [AUTO_CLASSES[auto_name][1].get(family_name(config.model_type)) for auto_name in likeliest]
         stock = getattr(transformers, next(filter(None, names), "AutoModel"))
     return bundled.reshaped_class(stock) if is_bundled(config) else stock
-
-
-def _placement(
-    model_class: Any, config: Any, dtype: torch.dtype, device: torch.device, load_options: LoadOptions
-) -> dict[str, Any]:
-    """The arguments that put the model on `device`, or with "auto" on all accelerators if it would crowd one."""
-    whole = {} if device.type == "cpu" else {"device_map": device}
-    if not issubclass(model_class, transformers.PreTrainedModel) or "quantization_config" in config:
-        return whole
-    with torch.device("meta"):
-        parameters = model_class(type(config).from_dict(config.to_dict())).num_parameters()
-    size = parameters * dtype.itemsize
-    free = free_memory_by_device(device) if load_options.device == "auto" else {}
-    if should_spread(size, list(free.values())):
-        return {"device_map": "balanced", "max_memory": free}
-    remedy = "--dtype bf16 halves that" if dtype.itemsize > 2 else "use a larger machine"
-    require_memory(size, device, f"loading {parameters:,} parameters", remedy)
-    return whole

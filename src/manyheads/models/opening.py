@@ -31,6 +31,7 @@ from manyheads.models.pooling import read_pooling
 from manyheads.models.source import Source
 from manyheads.record import read_record
 from manyheads.runtime.devices import choose_device, choose_dtype
+from manyheads.runtime.narrow import is_narrow
 
 ModelSource = str | PathLike[str] | torch.nn.Module
 
@@ -183,7 +184,8 @@ def borrowed(model: Any, load_options: LoadOptions) -> Iterator[None]:
     dtype = choose_dtype(load_options.dtype, device, model.dtype)
     modes = {module: module.training for module in model.modules()}
     trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
-    fixed = is_quantised(model) or (load_options.device == "auto" and dtype == model.dtype)
+    as_wanted = load_options.device == "auto" and dtype == model.dtype
+    fixed = as_wanted or is_quantised(model) or is_narrow(model)
     tensors = {} if fixed else dict(chain(model.named_parameters(), model.named_buffers()))
     originals = {tensor: tensor.data for tensor in tensors.values()}
     dtypes = parameter_dtypes(model, dtype)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from manyheads.runtime.precision import FEWEST_PARAMETERS, is_large_product
+from manyheads.runtime.precision import FEWEST_PARAMETERS, LINEARS, is_large_product
 
 
 def fast_float32(model: nn.Module) -> AbstractContextManager[Any]:
@@ -31,7 +31,7 @@ class OneDnnMatmul(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         if not kwargs and len(args) == 3:
-            if func is nn.functional.linear and _suits(*args):
+            if func in LINEARS and _suits(*args):
                 inputs, weight, bias = args
                 return _Linear.apply(inputs.flatten(0, -2), weight, bias).unflatten(0, inputs.shape[:-1])
             if func is torch.addmm and _suits(args[1], args[2], args[0]):  # GPT-2's Conv1D
@@ -45,7 +45,7 @@ def _suits(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight.float(), bias, "none", [], "")
 
 
 class _Linear(torch.autograd.Function):

@@ -10,6 +10,9 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.activations import NewGELUActivation
 
+from manyheads.runtime.narrow import narrow_linear
+
+LINEARS = (nn.functional.linear, narrow_linear)
 FEWEST_PARAMETERS = 30_000_000  # a smaller model is fast enough as it is
 _FEWEST_ROWS = 32
 _FEWEST_WEIGHTS = 2**16
@@ -77,13 +80,15 @@ class BFloat16Matmul(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         if not kwargs and len(args) == 3:
-            if func is nn.functional.linear and is_large_product(args[0], args[1]):
+            if func in LINEARS and is_large_product(args[0], args[1]):
                 return _Product.apply(args[0], args[1].T, lambda: self._round(args[1]).T, args[2])
             if func is torch.addmm and is_large_product(args[1], args[2]):  # GPT-2's Conv1D
                 return _Product.apply(args[1], args[2], lambda: self._round(args[2]), args[0])
         return func(*args, **(kwargs or {}))
 
     def _round(self, weight: Tensor) -> Tensor:
+        if weight.dtype == torch.bfloat16:
+            return weight
         if weight.requires_grad:
             self._rounded.pop(weight, None)
             return weight.detach().bfloat16()
@@ -98,7 +103,7 @@ class BFloat16Matmul(TorchFunctionMode):
 
 def is_large_product(inputs: Tensor, weight: Tensor) -> bool:
     large = weight.numel() >= _FEWEST_WEIGHTS and inputs.numel() >= _FEWEST_ROWS * inputs.shape[-1]
-    return large and inputs.dtype == weight.dtype == torch.float32
+    return large and inputs.dtype == torch.float32
 
 
 class _Product(torch.autograd.Function):
@@ -112,7 +117,9 @@ class _Product(torch.autograd.Function):
         # Saved for the backward pass, the rounded matrices would add up to another half of the model.
         ctx.rounded = rounded
         ctx.save_for_backward(*((mean, varying) if ctx.needs_input_grad[1] else ()))
-        constant = mean @ matrix if bias is None else mean @ matrix + bias
+        constant = mean @ matrix.float()
+        if bias is not None:
+            constant += bias
         return (varying @ rounded()).unflatten(0, inputs.shape[:-1]).float().add_(constant)
 
     @staticmethod

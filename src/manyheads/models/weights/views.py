@@ -16,6 +16,7 @@ from manyheads.models.families import AttentionSpec, Family
 from manyheads.models.layers import Layer
 from manyheads.models.model import HookedModel, require_finite
 from manyheads.models.opening import is_quantised
+from manyheads.runtime.narrow import NarrowLinear
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,8 @@ def _undeclared_members(layer: Layer) -> list[str]:
 
 
 def is_plain(projection: nn.Module) -> bool:
+    if type(projection) is NarrowLinear:
+        return True
     if type(projection) not in (nn.Linear, Conv1D):
         return False
     return type(projection.weight) is nn.Parameter and not projection.weight.is_meta
@@ -133,7 +136,9 @@ def qkv_projections(layer: Layer) -> list[nn.Module]:
 
 
 def matrix_of(projection: nn.Module) -> Float[Tensor, "inputs outputs"]:
-    """A view of the projection's weight, which writes through to it."""
+    """A view of the projection's weight, which writes through to it. A narrow layer's is a copy."""
+    if isinstance(projection, NarrowLinear):
+        return projection.weight.detach().T
     weight = projection.get_parameter("weight").detach()
     return weight if isinstance(projection, Conv1D) else weight.T
 
