@@ -51,7 +51,7 @@ def test_the_verbs_give_the_same_results_through_it(family, monkeypatch):
         return torch.tensor(scores), pruned(torch.arange(3, 19)[None]).logits
 
     wanted = run()
-    monkeypatch.setattr(onednn, "_is_amd", lambda: True)
+    monkeypatch.setattr(onednn, "is_amd", lambda: True)
     monkeypatch.setattr(onednn, "FEWEST_PARAMETERS", 0)
     monkeypatch.setattr(onednn, "is_large_product", lambda inputs, weight: inputs.numel() > 0)
     torch.testing.assert_close(run(), wanted, atol=1e-3, rtol=1e-3)

@@ -12,6 +12,7 @@ from manyheads.errors import ManyheadsError
 from manyheads.nn.cache import KVCache
 from manyheads.nn.kernels import attend_explicitly, attend_fused
 from manyheads.nn.masks import AttentionMask, read_bias, read_masks
+from manyheads.nn.projection import project
 from manyheads.nn.rotary import rotate
 
 
@@ -113,12 +114,12 @@ class MultiHeadAttention(nn.Module):
         allowed = read_masks(mask, key_mask, shape)
         masks = AttentionMask(self.causal, self.window, allowed, read_bias(score_bias, shape))
 
-        q = self._split_heads(self.q_proj(x))
+        q = self._split_heads(project(self.q_proj, x))
         if cross and cache is not None and past:
             k, v = cache.keys, cache.values
         else:
-            k = self._split_heads(self.k_proj(source))
-            v = self._split_heads(self.v_proj(value_source))
+            k = self._split_heads(project(self.k_proj, source))
+            v = self._split_heads(project(self.v_proj, value_source))
             if self.rope_base is not None:
                 if positions is None:
                     positions = torch.arange(past, past + x.shape[1], device=x.device)
@@ -134,7 +135,7 @@ class MultiHeadAttention(nn.Module):
         if gates is not None:
             z = z * gates[..., None, None].to(z.dtype)
         z = z.transpose(1, 2)
-        output = self.o_proj(z.flatten(2))  # the heads, concatenated, times W_O
+        output = project(self.o_proj, z.flatten(2))  # the heads, concatenated, times W_O
         if not return_heads:
             return output
         return AttentionOutput(output, patterns, z, torch.einsum("bqhd,hdm->bqhm", z, self.W_O))

@@ -8,18 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from manyheads.nn.projection import is_amd
 from manyheads.runtime.precision import FEWEST_PARAMETERS, LINEARS, is_large_product
 
 
 def fast_float32(model: nn.Module) -> AbstractContextManager[Any]:
     """Within this, a model's linear layers multiply through oneDNN wherever that is known to be faster."""
     on_cpu = sum(parameter.numel() for parameter in model.parameters() if parameter.is_cpu)
-    return OneDnnMatmul() if on_cpu >= FEWEST_PARAMETERS and _is_amd() else nullcontext()
-
-
-def _is_amd() -> bool:
-    capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    return torch.backends.mkldnn.is_available() and capabilities.get("cpu_name", "").startswith("AMD")
+    faster = on_cpu >= FEWEST_PARAMETERS and is_amd() and torch.backends.mkldnn.is_available()
+    return OneDnnMatmul() if faster else nullcontext()
 
 
 class OneDnnMatmul(TorchFunctionMode):
