@@ -74,6 +74,13 @@ def test_inspect_and_rank_find_the_same(family, tmp_path, monkeypatch):
     assert findings() == expected
 
 
+def test_the_curve_of_a_large_model_is_the_same(tmp_path, monkeypatch):
+    folder = saved(tmp_path, "llama")
+    expected = manyheads.rank(folder, tokens=512, curve=True).to_dict()
+    monkeypatch.setattr(placement, "_FEWEST_NARROW_WEIGHTS", 0)
+    assert manyheads.rank(folder, tokens=512, curve=True).to_dict() == expected
+
+
 def test_a_named_dtype_and_a_small_model_are_loaded_as_usual(tmp_path, monkeypatch):
     folder = saved(tmp_path, "llama")
     assert not is_narrow(load_model(folder, READ_ONLY).model)

@@ -152,7 +152,8 @@ def rank(
     columns = Columns(column, pair_column, target_column, label_column)
     data_options = DataOptions(data, columns, tokens, context, encoding)
     reads_text = chosen.needs_text or curve
-    load_options = LoadOptions(device, dtype, trust_remote_code, revision, read_only=True)
+    # The curve prunes and refits a copy of the model.
+    load_options = LoadOptions(device, dtype, trust_remote_code, revision, read_only=not curve)
     with (
         process_group(),
         open_model(model, tokenizer, load_options, needs_text=reads_text) as hooked,
