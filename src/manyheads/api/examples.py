@@ -158,11 +158,10 @@ def _announced(hooked: HookedModel, parts: Iterator[list[Example]]) -> Iterator[
     tokens = 0
     subject = "This"
     for part in parts:
+        ahead.append(part)
         if tokens >= _TOKENS_AHEAD:
             subject = f"Every {tokens:,} tokens of the data"
-            ahead.append(part)
             break
-        ahead.append(part)
         tokens += sum(map(len, part))
     context = max(len(example) for example in ahead[0])
     announce_estimate(hooked, _PASSES * tokens, context, "set a lower --tokens", subject=subject)

@@ -38,9 +38,8 @@ class LoadOptions:
     dtype: str | torch.dtype = "auto"
     trust_remote_code: bool = False
     revision: str | None = None  # a branch, a tag or a commit on the Hub
-    read_only: bool = (
-        False  # no weight will be changed or saved, so a large model's may stay as they are stored
-    )
+    # No weight will be changed or saved, so a large model's may stay as they are stored.
+    read_only: bool = False
 
     def among(self, models: Sequence[Any]) -> list["LoadOptions"]:
         """The options for each of several models. The revision goes to those on the Hub, if any is."""
