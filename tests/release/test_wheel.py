@@ -14,6 +14,13 @@ from support.tiny import tiny_folder
 ROOT = Path(__file__).parents[2]
 
 
+def test_without_a_compiler_the_wheel_is_pure_python(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", str(tmp_path / "no-compiler"))
+    [wheel] = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
+    assert wheel.endswith("-py3-none-any.whl")
+    assert not [name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".so")]
+
+
 def test_the_wheel_holds_every_file_and_runs_outside_the_checkout(tmp_path):
     [wheel] = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
     sources = {

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from manyheads.nn.masks import AttentionMask
+from manyheads.nn.streaming import attend_streaming, can_stream
 
 Queries = Float[Tensor, "batch heads query d_head"]
 Keys = Float[Tensor, "batch kv_heads key d_head"]
@@ -54,12 +55,19 @@ def attend_fused(q: Queries, k: Keys, v: Keys, masks: AttentionMask, dropout: fl
     empty = None
     if additive is not None:
         additive, empty = _unmask_empty_rows(additive)
-    if grouped and queries <= MOST_FOLDED_QUERIES:
+    if queries <= MOST_FOLDED_QUERIES:
         folded = None if additive is None else _fold_mask(additive, heads, kv_heads, queries)
-        z = sdpa(_fold(q, kv_heads), k, v, folded, dropout).reshape(q.shape)
+        z = _attend_folded(_fold(q, kv_heads), k, v, folded, dropout).reshape(q.shape)
     else:
         z = sdpa(q, k, v, additive, dropout, enable_gqa=grouped)
     return z if empty is None else z.masked_fill(empty, 0)
+
+
+def _attend_folded(q: Tensor, k: Tensor, v: Tensor, additive: Tensor | None, dropout: float) -> Tensor:
+    learns_bias = additive is not None and additive.requires_grad
+    if not dropout and not learns_bias and can_stream(q, k, v):
+        return attend_streaming(q, k, v, additive)
+    return functional.scaled_dot_product_attention(q, k, v, additive, dropout)
 
 
 def _fold(per_head: Tensor, kv_heads: int) -> Tensor:
