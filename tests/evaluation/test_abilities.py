@@ -144,6 +144,11 @@ def test_the_error_is_students():
     assert margin(values) == pytest.approx((high - low) / 2, rel=0.01)
 
 
+def test_the_error_of_a_share_reaches_no_further_than_every_share():
+    [quoting] = [ability for ability in ABILITIES if ability.key == "quoting"]
+    assert quoting.error([0.57, 0.91]) == pytest.approx(0.74)
+
+
 def test_only_a_fall_beyond_the_error_is_warned_of():
     before = scores_of(needles=[1] * 30 + [0] * 10, facts=[1] * 200)
     by_chance = scores_of(needles=[0] * 3 + [1] * 29 + [0] * 8, facts=[1] * 199 + [0])

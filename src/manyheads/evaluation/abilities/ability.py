@@ -39,7 +39,9 @@ class Ability:
         if set(scores) <= {0, 1}:
             # Two more right and two more wrong, so that a perfect score has an error too (Agresti and Coull 1998).
             return margin([*scores, 0, 0, 1, 1])
-        return margin(scores)
+        error = margin(scores)
+        # From two or three items, Student's interval reaches far beyond every share that there is.
+        return None if error is None else min(error, max(self.figure(scores), 1 - self.figure(scores)))
 
     def change_error(self, before: Sequence[float], after: Sequence[float]) -> float | None:
         """The same for the change. Both models had the same items, so the items' own difficulty cancels."""
