@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import typer
 
 from manyheads.cli import commands
+from manyheads.cli.allocation import tune_allocation
 from manyheads.cli.printing import print_to_stderr
 from manyheads.errors import ManyheadsError
 from manyheads.launch import is_main_process
@@ -65,8 +66,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 
 def main() -> None:
-    # torch then asks Linux for huge pages, which makes a large new tensor far cheaper to fill.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    tune_allocation()
     if sys.stdout is None or not is_main_process():
         sys.stdout = io.StringIO()
     if isinstance(sys.stdout, io.TextIOWrapper):
