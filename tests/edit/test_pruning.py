@@ -6,7 +6,10 @@ import torch
 import manyheads
 from manyheads import ManyheadsError
 from manyheads.edit.budget import Budget
+from manyheads.edit.fit import fitter
 from manyheads.edit.fit.optimizer import RelativeAdam
+from manyheads.evaluation.quality import recorded_outputs
+from manyheads.models.batch import UNSCORED
 from manyheads.models.discovery import find_layers
 from manyheads.models.weights.views import read_weights, write_weights
 
@@ -34,6 +37,26 @@ def test_each_effort_comes_closer_to_the_intact_model(family):
     assert 0 < full.after.divergence < quick.after.divergence
     # Behind Gemma 3's norms the closed form does not help this random model, and so is not kept.
     assert quick.after.divergence <= (1 if family == "gemma3_text" else 0.6) * none.after.divergence
+
+
+def test_batches_that_the_layers_skip_are_distilled_toward_the_intact_model(monkeypatch):
+    intact = tiny_model("llama")
+    matches = []
+
+    def distil(task, parameters, teacher, *_):
+        for replay in teacher.fitting:
+            batch = replay.batch
+            logits = intact(batch.ids, batch.mask.long(), position_ids=batch.positions).logits
+            matches.append(
+                torch.allclose(recorded_outputs(replay), logits[batch.targets != UNSCORED], atol=1e-3)
+            )
+
+    monkeypatch.setattr(fitter, "distil", distil)
+    monkeypatch.setattr(fitter, "_FEWEST_RIDGE_BATCHES", 1)
+    monkeypatch.setattr(fitter, "_RIDGE_TOKENS_AN_INPUT", 0)
+    pruned("llama", remove=0.5)
+    assert len(matches) > 2
+    assert all(matches)
 
 
 @pytest.mark.parametrize(

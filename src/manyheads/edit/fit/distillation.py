@@ -1,14 +1,16 @@
 """Gradient steps on the whole model's divergence from the intact one."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from time import monotonic
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from manyheads.edit.calibration.additions import RecallExample
 from manyheads.edit.calibration.batches import Split
 from manyheads.edit.fit.optimizer import RelativeAdam, restore, snapshot
+from manyheads.edit.fit.shortlist import Shortlist, can_shortlist, token_likelihoods
 from manyheads.edit.journal import Journal
 from manyheads.edit.settings import FitSettings
 from manyheads.evaluation.quality import recorded_outputs
@@ -42,18 +44,18 @@ def distil(
         ]
         return all_sum(sum(each.sum().item() for each in divergences)) / all_sum(sum(map(len, divergences)))
 
+    likelihoods: dict[int, Tensor] = {}  # by batch; the teacher unembeds each one in full only once
+
     def backward(step: int) -> None:
-        if replay := teacher.fitting[step % len(teacher.fitting)]:
-            expected = recorded_outputs(replay)
-            with torch.enable_grad():
-                outputs = task.outputs(replay.batch)
-            rows, answers = _needle_answers(replay.batch)
-            if rows:
-                # The right answer gets half of the probability, since a small teacher misses many itself.
-                expected[rows, answers] = expected[rows, answers].logaddexp(expected[rows].logsumexp(-1))
-            gradient = task.distribution.divergence_gradient(expected, outputs.detach())
-            gradient[rows] *= settings.needle_weight
-            outputs.backward(gradient)
+        index = step % len(teacher.fitting)
+        if (replay := teacher.fitting[index]) is None:
+            return
+        shortlist = None
+        if can_shortlist(task.hooked, replay.batch) and can_shortlist(replay.hooked, replay.batch):
+            if index not in likelihoods:
+                likelihoods[index] = token_likelihoods(recorded_outputs(replay))
+            shortlist = Shortlist.drawn(likelihoods[index], replay.batch, step)
+        _backward(task, replay, shortlist, settings.needle_weight)
 
     before = max(0.0, check())
     start = snapshot(parameters)
@@ -67,6 +69,25 @@ def distil(
     if not helped:
         restore(parameters, start)
     return helped
+
+
+def _backward(task: Task, teacher: Replay, shortlist: Shortlist | None, needle_weight: float) -> None:
+    """Add the gradient of one batch's divergence to the weights that are learning."""
+    with shortlist.unembedding(teacher.hooked) if shortlist else nullcontext():
+        expected = recorded_outputs(teacher)
+    with shortlist.unembedding(task.hooked) if shortlist else nullcontext(), torch.enable_grad():
+        outputs = task.outputs(teacher.batch)
+    found = outputs.detach()
+    rows, answers = _needle_answers(teacher.batch)
+    if shortlist:
+        expected, found = expected + shortlist.offsets, found + shortlist.offsets
+        answers = shortlist.columns(answers)
+    if rows:
+        # The right answer gets half of the probability, since a small teacher misses many itself.
+        expected[rows, answers] = expected[rows, answers].logaddexp(expected[rows].logsumexp(-1))
+    gradient = task.distribution.divergence_gradient(expected, found)
+    gradient[rows] *= needle_weight
+    outputs.backward(gradient)
 
 
 def _needle_answers(batch: Batch) -> tuple[list[int], list[int]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from manyheads.edit.calibration.additions import joined_length
-from manyheads.edit.calibration.batches import Calibration, MatmulPrecision
+from manyheads.edit.calibration.batches import Calibration, MatmulPrecision, Split
 from manyheads.edit.fit.distillation import distil
 from manyheads.edit.fit.layerwise import Plan, Schedule, apply_plan, fit_layerwise
 from manyheads.edit.journal import Journal
@@ -15,15 +15,19 @@ from manyheads.edit.settings import Effort, FitSettings
 from manyheads.evaluation.estimate import ROWS_A_BACKWARD_TOKEN
 from manyheads.evaluation.task import Task
 from manyheads.models.batch import Batch, Example
-from manyheads.models.hooks.replay import blocks_of
+from manyheads.models.hooks.replay import Replay, blocks_of
 from manyheads.models.kinds import Kind
 from manyheads.models.media import Medium
 from manyheads.models.model import BATCH_TOKENS, HookedModel
 from manyheads.models.weights.rotary import has_rope
 from manyheads.models.weights.views import all_attention_parameters
+from manyheads.progress import track
 from manyheads.runtime.memory import free_memory, require_memory
 from manyheads.runtime.precision import BFloat16Matmul, has_native_bfloat16
 
+# What the closed form needs where a distillation follows: tokens for each input of a regression, and batches.
+_RIDGE_TOKENS_AN_INPUT = 32
+_FEWEST_RIDGE_BATCHES = 48
 _ROWS_A_TOKEN = 10  # what one layer's fit holds, in vectors as wide as the model
 
 
@@ -54,12 +58,21 @@ class Fitter:
             apply_plan(hooked, plan)
             return
         schedule = self._schedule(merging) if effort == Effort.FULL else None
+        batches = self.calibration.split(hooked)
         with self.fast():
-            teacher = fit_layerwise(hooked, plan, self.calibration, schedule, self.journal, stage)
-            if effort == Effort.FULL and ends_by_distilling(hooked, settings):
-                parameters = all_attention_parameters(hooked) + self.other_parameters()
-                rate = settings.embedding_rate if hooked.pooling else settings.attention_rate
-                distil(self.task, parameters, teacher, None, rate, settings, self.journal, f"{stage}-whole")
+            if schedule is None or not ends_by_distilling(hooked, settings):
+                fit_layerwise(hooked, plan, batches, schedule, self.journal, stage)
+                return
+            count = self._layerwise_batches(schedule)
+            # The intact model reads the batches that only the distillation uses, while it is still intact.
+            others = track(batches.fitting[count:], "Reading the text")
+            passes = [None if batch is None else Replay(hooked, batch).completed() for batch in others]
+            first = Split(batches.fitting[:count], batches.checking)
+            teacher = fit_layerwise(hooked, plan, first, schedule, self.journal, stage)
+            teacher = Split(teacher.fitting + passes, teacher.checking)
+            parameters = all_attention_parameters(hooked) + self.other_parameters()
+            rate = settings.embedding_rate if hooked.pooling else settings.attention_rate
+            distil(self.task, parameters, teacher, None, rate, settings, self.journal, f"{stage}-whole")
 
     def other_parameters(self) -> list[nn.Parameter]:
         """What a full fit trains beside the attention: an embedding model's MLPs and norms.
@@ -71,6 +84,14 @@ class Fitter:
             return []
         attention = set(all_attention_parameters(hooked))
         return [each for block in blocks_of(hooked) for each in block.parameters() if each not in attention]
+
+    def _layerwise_batches(self, schedule: Schedule) -> int:
+        """How many the layers are fitted on. A causal model's distillation needs no more than a fair start."""
+        hooked = self.task.hooked
+        if hooked.kind != Kind.CAUSAL:
+            return len(self.calibration.fitting)
+        for_ridge = max(_FEWEST_RIDGE_BATCHES, _RIDGE_TOKENS_AN_INPUT * hooked.d_model // BATCH_TOKENS)
+        return max(for_ridge, schedule.steps if schedule.rates else 0)
 
     def _schedule(self, merging: bool) -> Schedule:
         hooked, settings = self.task.hooked, self.settings

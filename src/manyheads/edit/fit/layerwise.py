@@ -12,11 +12,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from manyheads.edit.calibration.batches import Calibration, Split
+from manyheads.edit.calibration.batches import Split
 from manyheads.edit.fit.optimizer import RelativeAdam, restore, snapshot
 from manyheads.edit.fit.ridge import Regression, correction
 from manyheads.edit.fit.whitening import WHITENING_BATCHES, layer_whiteners
 from manyheads.edit.journal import Journal, Tensors
+from manyheads.models.batch import Batch
 from manyheads.models.hooks.attention_call import AttentionCall, catching
 from manyheads.models.hooks.replay import Replay, blocks_of
 from manyheads.models.layers import Layer
@@ -152,13 +153,13 @@ def apply_plan(hooked: HookedModel, plan: Plan) -> None:
 def fit_layerwise(
     hooked: HookedModel,
     plan: Plan,
-    calibration: Calibration,
+    batches: Split[Batch],
     schedule: Schedule | None,
     journal: Journal,
     stage: str,
 ) -> Split[Replay]:
     """Edit and repair every layer, with gradient steps if given a `schedule`. Returns the intact model's passes."""
-    teacher = calibration.split(hooked).map(partial(Replay, hooked))
+    teacher = batches.map(partial(Replay, hooked))
     student: Split[Replay] | None = None  # until the first change, the teacher's passes serve for both
 
     def fit(layer: Layer, passes: Split[Replay], targets: Split[LayerTarget], edited: bool) -> Tensors:

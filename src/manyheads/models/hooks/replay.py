@@ -1,7 +1,7 @@
 """Start a forward pass part of the way up, from what the blocks below gave last time."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,13 +63,17 @@ class Replay:
         return list({layer.block: layer.in_decoder for layer in self.hooked.layers}.items())
 
 
+def _returning(block: nn.Module, output: Any) -> AbstractContextManager[None]:
+    return replaced_forward(block, lambda *_, **__: output)
+
+
 @contextmanager
-def _returning(block: nn.Module, output: Any) -> Iterator[None]:
-    own_forward = vars(block).get("forward")  # accelerate installs one
-    vars(block)["forward"] = lambda *_, **__: output
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    own_forward = vars(module).get("forward")  # accelerate installs one
+    vars(module)["forward"] = forward
     try:
         yield
     finally:
-        del vars(block)["forward"]
+        del vars(module)["forward"]
         if own_forward is not None:
-            vars(block)["forward"] = own_forward
+            vars(module)["forward"] = own_forward
