@@ -1,5 +1,6 @@
 """The `manyheads` command."""
 
+import gc
 import importlib
 import io
 import os
@@ -76,4 +77,5 @@ def main() -> None:
     if status:
         # Python flushes once more as it exits, and would report a full or closed output again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    gc.freeze()  # or Python would spend a second collecting torch's objects as it exits
     sys.exit(status)

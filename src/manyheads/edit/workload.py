@@ -8,6 +8,7 @@ from manyheads.models.media import Medium
 from manyheads.models.model import BATCH_TOKENS, HookedModel
 
 _TRAINING_PASSES = 3
+_SHORTLIST_PASSES = 2  # a causal model's distillation unembeds only part of the vocabulary
 _LAYERWISE_PASSES = 3  # the teacher, the student, and each layer's attention again
 _WRITING_PASSES = 3  # a token that the model writes, one at a time
 _EXAM_TOKENS = 8000
@@ -32,8 +33,9 @@ def fit_workload(
         # Attention is a third of a block, so a step on every layer costs one pass.
         steps = settings.layer_steps * BATCH_TOKENS
         if ends_by_distilling(hooked, settings):
+            passes = _SHORTLIST_PASSES if hooked.kind == Kind.CAUSAL else _TRAINING_PASSES
             # Merging starts far from the intact model, and then takes up to twice the steps.
-            steps += (1.5 if merging else 1) * settings.distil_passes * _TRAINING_PASSES * calibration
+            steps += (1.5 if merging else 1) * settings.distil_passes * passes * calibration
     if searching:
         return work + _SEARCH_FITS * (quick + report / 2) + 2 * steps
     return work + quick + steps

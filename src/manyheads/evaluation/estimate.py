@@ -1,6 +1,5 @@
 """Say how long a job will take before it starts. Work is counted in tokens that pass forward through the model."""
 
-import math
 import sys
 from time import perf_counter
 
@@ -46,7 +45,7 @@ def announce_estimate(
         working_bytes += 4 * _LOGIT_COPIES * BATCH_TOKENS * hooked.vocabulary_size
     weights = sum(parameter.nbytes for parameter in hooked.model.parameters())
     memory = format_bytes(_LIBRARY_BYTES + weights + working_bytes)
-    minutes = math.ceil(seconds / 60)
+    minutes = round(seconds / 60)
     duration = "a minute" if minutes == 1 else f"{minutes:,} minutes"
     print(
         f"note: {subject} will take about {duration} and {memory} of memory. For less time, {shorter}.",
