@@ -6,11 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from safetensors import SafetensorError
-from safetensors.torch import load, save
+from safetensors.torch import load, save_file
 from torch import Tensor
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.atomic import write_file
+from manyheads.files.atomic import write_file, writing_file
 from manyheads.files.config import read_config
 from manyheads.runtime.distributed import on_main
 
@@ -84,7 +84,9 @@ class Journal:
         if not (folder / _MANIFEST).exists():
             self._write_manifest(folder)
         packed = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        write_file(folder / f"{stage}.safetensors", save(packed))
+        # Straight to the file: an optimiser's state is large, and a copy of it in bytes costs time and memory.
+        with writing_file(folder / f"{stage}.safetensors", overwrite=True) as staged:
+            save_file(packed, staged)
 
     def _write_manifest(self, folder: Path) -> None:
         write_file(
