@@ -149,6 +149,14 @@ def test_the_error_of_a_share_reaches_no_further_than_every_share():
     assert quoting.error([0.57, 0.91]) == pytest.approx(0.74)
 
 
+def test_two_passages_that_tie_have_no_known_error():
+    [quoting] = [ability for ability in ABILITIES if ability.key == "quoting"]
+    assert quoting.error([0.93, 0.93]) is None
+    assert not quoting.fell([1, 1], [0.93, 0.93])
+    assert quoting.fell([1, 1], [0, 0])
+    assert quoting.change_error([0.93, 0.93], [0.93, 0.93]) == 0
+
+
 def test_only_a_fall_beyond_the_error_is_warned_of():
     before = scores_of(needles=[1] * 30 + [0] * 10, facts=[1] * 200)
     by_chance = scores_of(needles=[0] * 3 + [1] * 29 + [0] * 8, facts=[1] * 199 + [0])

@@ -92,9 +92,11 @@ class Perplexity(Ability):
 
 
 def margin(values: Sequence[float]) -> float | None:
-    """Half the width of the 95% confidence interval of a mean; None for a single value."""
+    """Half the width of the 95% confidence interval of a mean; None where the values cannot show it."""
     freedom = len(values) - 1
-    if freedom < 1:
+    # Two short passages can score alike by chance, which does not show that there is no spread.
+    tied = freedom == 1 and values[0] == values[1] and 0 < abs(values[0]) < 1
+    if freedom < 1 or tied:
         return None
     # Student's t, by the first terms of its expansion around the normal quantile.
     quantile = _NORMAL_95 + 2.37 / freedom + 2.82 / freedom**2 + 2.56 / freedom**3
