@@ -1,6 +1,8 @@
 import re
+from types import SimpleNamespace
 
 import pytest
+import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import manyheads
@@ -29,13 +31,20 @@ def test_a_short_job_is_not(capsys):
     assert "will take" not in capsys.readouterr().err
 
 
+def test_only_an_edit_is_expected_to_gain_from_bfloat16(monkeypatch):
+    monkeypatch.setattr(estimate, "has_native_bfloat16", lambda device: True)
+    hooked = SimpleNamespace(device=torch.device("cpu"), model=SimpleNamespace(dtype=torch.float32))
+    assert estimate.product_dtypes(hooked, editing=False) == [torch.float32]
+    assert torch.bfloat16 in estimate.product_dtypes(hooked, editing=True)
+
+
 PROMPTS = [{"prompt": "the cat sat on the", "corrupt": "the dog sat on the", "answer": " a", "wrong": " b"}]
 
 
 @pytest.fixture
 def slow_machine(monkeypatch):
     monkeypatch.setattr(estimate, "_SURELY_QUICK", 0)
-    monkeypatch.setattr(estimate, "_seconds_an_operation", lambda hooked: 1.0)
+    monkeypatch.setattr(estimate, "_seconds_an_operation", lambda hooked, editing: 1.0)
 
 
 @pytest.mark.parametrize(

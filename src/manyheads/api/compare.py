@@ -131,7 +131,9 @@ def compare(
     with open_source(model, revision) as first:
         task = _scorable(first)
         corpus = read_corpus(first, data_options, tokens=2 * held_out_tokens(first), context=_CONTEXT)
-        workload = (1 + len(others)) * (corpus.tokens + (exam_tokens if first.kind == Kind.CAUSAL else 0))
+        # The exam unembeds only its answers, so one of its tokens costs about half as much.
+        exam_workload = exam_tokens / 2 if first.kind == Kind.CAUSAL else 0
+        workload = (1 + len(others)) * (corpus.tokens + exam_workload)
         announce_estimate(first, workload, corpus.context, "lower --tokens")
         reference = record_passes(task, task.with_targets(corpus.examples, seed))
         exam = exam_for(first, corpus)

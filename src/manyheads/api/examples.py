@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _CONTEXT = 128
 _MOST_BARS = 30
-_PASSES = 2  # with the head and without it
+_PASSES = 4  # with the head and without it, and as much again to compare the two and read the patterns
 _TOKENS_AHEAD = 2**18
 
 

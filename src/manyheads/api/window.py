@@ -83,7 +83,8 @@ def window(
         data_options = replace(data_options, context=min(length, settings.longest_passage))
         session = EditSession(working, "window", request, data_options, seed, resume)
         corpus = session.read_text(required=True, tokens=text_tokens)
-        announce_estimate(hooked, window_workload(hooked, text_tokens), length, "lower --tokens or --context")
+        workload = window_workload(hooked, text_tokens)
+        announce_estimate(hooked, workload, length, "lower --tokens or --context", editing=True)
         before = session.measure_before(long_context=length)
         budget = Budget(session, before, limit) if limit else None
 

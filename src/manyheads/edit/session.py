@@ -128,7 +128,7 @@ class EditSession:
         else:
             workload = fit_workload(hooked, tokens, settings, merging=merging, searching=searching)
             shorter = "lower --tokens" + (", or use --fit quick" if settings.effort == Effort.FULL else "")
-        announce_estimate(hooked, workload, corpus.context, shorter, size)
+        announce_estimate(hooked, workload, corpus.context, shorter, size, editing=True)
 
     def measure_before(self, long_context: int | None = None) -> Profile:
         """Record the intact model on the held-out text, and measure the model as it starts."""

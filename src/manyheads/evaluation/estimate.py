@@ -29,12 +29,14 @@ def announce_estimate(
     shorter: str,
     working_bytes: int | None = None,
     subject: str = "This",
+    *,
+    editing: bool = False,
 ) -> None:
     """`shorter` is the setting that would shorten it. `working_bytes` is that of one backward pass by default."""
     operations = tokens * operations_a_token(hooked, context) / world_size()
     if operations < _SURELY_QUICK or not is_main_process() or sys.stderr is None:
         return
-    seconds = operations * _seconds_an_operation(hooked)
+    seconds = operations * _seconds_an_operation(hooked, editing)
     if seconds < _WORTH_SAYING:
         return
     if working_bytes is None:
@@ -63,13 +65,21 @@ def operations_a_token(hooked: HookedModel, context: int) -> int:
     return 2 * weights + 2 * context * sum(len(layer.head_ids) * layer.d_head for layer in layers)
 
 
-def _seconds_an_operation(hooked: HookedModel) -> float:
-    """Timed on one product of the model's own width. With bfloat16, about half of any job uses it."""
-    dtypes = [hooked.model.dtype]
-    if hooked.device.type == "cpu":
-        fast = has_native_bfloat16(hooked.device)
-        dtypes = [torch.bfloat16 if fast else torch.float32]
-        dtypes += [torch.float32] if hooked.model.dtype == torch.float32 else []
+def product_dtypes(hooked: HookedModel, editing: bool) -> list[torch.dtype]:
+    """What a job multiplies in, about equally often."""
+    if hooked.device.type != "cpu":
+        return [hooked.model.dtype]
+    if not has_native_bfloat16(hooked.device):
+        return [torch.float32]
+    if hooked.model.dtype != torch.float32:
+        return [torch.bfloat16]
+    # An edit rounds about half of its products, and an analysis hardly any.
+    return [torch.bfloat16, torch.float32] if editing else [torch.float32]
+
+
+def _seconds_an_operation(hooked: HookedModel, editing: bool) -> float:
+    """Timed on one product of the model's own width."""
+    dtypes = product_dtypes(hooked, editing)
     width = min(hooked.d_model, 1024)
     total = 0.0
     for dtype in dtypes:
