@@ -131,7 +131,7 @@ def compare(
     with open_source(model, revision) as first:
         task = _scorable(first)
         corpus = read_corpus(first, data_options, tokens=2 * held_out_tokens(first), context=_CONTEXT)
-        # The exam unembeds only its answers, so one of its tokens costs about half as much.
+        # An exam is about half as much work as its budget of tokens.
         exam_workload = exam_tokens / 2 if first.kind == Kind.CAUSAL else 0
         workload = (1 + len(others)) * (corpus.tokens + exam_workload)
         announce_estimate(first, workload, corpus.context, "lower --tokens")
