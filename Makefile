@@ -29,7 +29,7 @@ lint: $(VENV)/installed
 # The tests on tiny models, on the oldest torch and transformers that pyproject.toml admits.
 floor = $(shell sed -n 's/.*"$(1)>=\([0-9.]*\).*/$(1)==\1/p' pyproject.toml)
 OLDEST := $(VENV)-oldest
-OLDEST_TESTS := tests/models tests/api tests/edit/test_slicing.py
+OLDEST_TESTS := tests/loading tests/modeling tests/models tests/api tests/edit/test_slicing.py
 
 $(OLDEST)/installed: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)

@@ -9,8 +9,8 @@ from manyheads.evaluation.abilities.exam import FULL_EXAM_TOKENS, prepare_exam
 from manyheads.evaluation.abilities.scores import take_exam
 from manyheads.evaluation.profile import profile
 from manyheads.evaluation.quality import Quality
-from manyheads.models.loading import LoadOptions
-from manyheads.models.opening import open_model
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import open_model
 from manyheads.report.profiles import profile_rows
 
 

@@ -13,8 +13,8 @@ from benchmarks.apart import run_module
 def ours(name: str) -> dict[str, float]:
     from manyheads.analysis.circuits.composition import LayerFactors, composition
     from manyheads.analysis.circuits.maps import layer_maps
-    from manyheads.models.loading import LoadOptions
-    from manyheads.models.opening import open_model
+    from manyheads.loading.checkpoint import LoadOptions
+    from manyheads.loading.opening import open_model
     from manyheads.models.weights.norms import Streams
 
     with open_model(name, None, LoadOptions("cpu")) as hooked:

@@ -27,10 +27,10 @@ def ours(name: str, count: int) -> dict[str, float]:
     from manyheads.analysis.tracing.runs import Runs
     from manyheads.data.prompts import tokenize_prompts
     from manyheads.data.tokenizing import Tokenizing
-    from manyheads.files.prompts import read_prompts
+    from manyheads.files.text.prompts import read_prompts
+    from manyheads.loading.checkpoint import LoadOptions
+    from manyheads.loading.opening import open_model
     from manyheads.models.hooks.graph import Decoder
-    from manyheads.models.loading import LoadOptions
-    from manyheads.models.opening import open_model
 
     with open_model(name, None, LoadOptions("cpu", "fp32")) as hooked:
         prompts, _ = tokenize_prompts(Tokenizing(hooked), read_prompts(tasks.ioi(count)))

@@ -42,8 +42,8 @@ def transformer_lens(name: str, tokens: int) -> dict[str, Any]:
     from transformer_lens.model_bridge import TransformerBridge
 
     from manyheads.data.corpus import DataOptions, read_corpus
-    from manyheads.models.loading import LoadOptions
-    from manyheads.models.opening import open_model
+    from manyheads.loading.checkpoint import LoadOptions
+    from manyheads.loading.opening import open_model
 
     with open_model(name, None, LoadOptions("cpu")) as hooked:
         examples = read_corpus(hooked, DataOptions(), tokens=tokens, context=CONTEXT).examples

@@ -18,10 +18,10 @@ from benchmarks.apart import run_edit
 from benchmarks.judging import CONTEXT, CORPORA, print_rows, scorer
 from manyheads.analysis.importance.ranker import Ranker
 from manyheads.data.corpus import DataOptions, read_corpus
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import open_model
 from manyheads.models.hooks.sites import ablated
-from manyheads.models.loading import LoadOptions
 from manyheads.models.model import HookedModel
-from manyheads.models.opening import open_model
 
 CASES = {
     "gpt2-25": ("openai-community/gpt2", 0.25),

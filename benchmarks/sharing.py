@@ -14,9 +14,9 @@ import torch
 
 from benchmarks.apart import run_edit
 from benchmarks.judging import CORPORA, LONG_CONTEXT, print_rows, scorer
-from manyheads.models.loading import LoadOptions
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import open_model
 from manyheads.models.model import HookedModel
-from manyheads.models.opening import open_model
 
 CASES = {
     "gpt2-6": ("openai-community/gpt2", 6, 16384),

@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 import manyheads
 from benchmarks.sharing import print_speed
-from manyheads.models.loading import LoadOptions
-from manyheads.models.opening import open_model
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import open_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # 30 layers of three groups of three heads
 LAYERS = 30

@@ -9,7 +9,7 @@ from manyheads.analysis.circuits.composition import LayerFactors, composition
 from manyheads.analysis.circuits.maps import Factored, layer_maps
 from manyheads.analysis.circuits.vocabulary import Vocabulary
 from manyheads.data.prompts import tokenize_prompts
-from manyheads.files.prompts import Prompt
+from manyheads.files.text.prompts import Prompt
 from manyheads.models.hooks.residual import watching_residual
 from manyheads.models.hooks.sites import recording
 from manyheads.models.weights.embeddings import embedding

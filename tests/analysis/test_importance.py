@@ -8,11 +8,11 @@ from scipy.stats import spearmanr
 from manyheads.analysis.gradients import head_gradients
 from manyheads.analysis.importance.ov_norm import writes_little
 from manyheads.analysis.importance.ranker import Ranker
+from manyheads.compute.distributed import sharded_batches
 from manyheads.evaluation.task import Task
 from manyheads.heads import HeadId
 from manyheads.models.hooks.relevance import propagating_relevance
 from manyheads.models.hooks.sites import ablated, add_hook
-from manyheads.runtime.distributed import sharded_batches
 
 from support.explained import reading, short_examples, without_biases
 from support.tiny import tiny_model

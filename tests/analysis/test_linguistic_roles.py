@@ -15,7 +15,7 @@ from manyheads.analysis.roles.evidence import RoleContext
 from manyheads.analysis.roles.syntax import syntactic_role
 from manyheads.data.probes.grammar import parsed_sentences, pronoun_pairs
 from manyheads.data.probes.templates import bracket_probes, ioi_probes, successor_probes
-from manyheads.files.treebank import read_treebank
+from manyheads.files.text.treebank import read_treebank
 
 from support.explained import reading, word_tokenizer
 from support.tiny import tiny_model, tiny_tokenizer

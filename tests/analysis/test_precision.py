@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from manyheads.analysis.precision import fast_products
-from manyheads.runtime.precision import has_native_bfloat16
+from manyheads.compute.precision import has_native_bfloat16
 
 from support.tiny import tiny_hooked
 

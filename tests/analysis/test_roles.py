@@ -8,12 +8,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 import manyheads
 from manyheads.analysis.roles.registry import ROLES
 from manyheads.analysis.roles.repeats import RepeatProbes, repeat_roles
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import open_model
 from manyheads.models.batch import Example
-from manyheads.models.bundled.windows import set_windows
 from manyheads.models.discovery import find_layers
-from manyheads.models.loading import LoadOptions
 from manyheads.models.model import HookedModel
-from manyheads.models.opening import open_model
+from manyheads.models.windows import set_windows
 
 from support.hand_built import hand_built
 from support.tiny import SETTINGS, VOCABULARY, prose, tiny_model, tiny_tokenizer

@@ -9,8 +9,8 @@ from transformers.masking_utils import flash_attention_mask
 
 from manyheads import ManyheadsError, prune
 from manyheads.api.capture import SITES, capture
-from manyheads.models.bundled.windows import set_windows
 from manyheads.models.discovery import find_layers
+from manyheads.models.windows import set_windows
 
 from support.tiny import FAMILIES, PAD, tiny_inputs, tiny_model, tiny_tokenizer
 

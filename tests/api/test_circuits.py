@@ -7,8 +7,8 @@ import manyheads
 from manyheads import ManyheadsError
 from manyheads.analysis.circuits.assembly import CircuitOptions, read_wiring
 from manyheads.data.tokenizing import Tokenizing
-from manyheads.models.loading import LoadOptions
-from manyheads.models.opening import open_model
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import open_model
 
 from support.hand_built import hand_built
 from support.tiny import tiny_folder, tiny_model, tiny_tokenizer

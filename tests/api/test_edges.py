@@ -4,8 +4,8 @@ import pytest
 
 import manyheads
 from manyheads import ManyheadsError
-from manyheads.models.bundled.windows import set_windows
 from manyheads.models.discovery import find_layers
+from manyheads.models.windows import set_windows
 
 from support.hand_built import hand_built
 from support.tiny import DECODERS, tiny_folder, tiny_model, tiny_tokenizer

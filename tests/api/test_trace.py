@@ -11,7 +11,7 @@ from manyheads import ManyheadsError
 from manyheads.analysis.tracing.patching import _Shortcut, _WholeModel
 from manyheads.analysis.tracing.task import PromptBatch
 from manyheads.data.prompts import tokenize_prompts
-from manyheads.files.prompts import read_prompts
+from manyheads.files.text.prompts import read_prompts
 from manyheads.models.hooks.graph import Decoder
 from manyheads.models.hooks.residual import add_mlp_hook
 from manyheads.models.hooks.sites import add_hook, recording

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from manyheads import ManyheadsError
 from manyheads.data.prompts import tokenize_prompts
 from manyheads.data.tokenizing import Tokenizing
-from manyheads.files.prompts import read_prompts
+from manyheads.files.text.prompts import read_prompts
 from manyheads.models.model import HookedModel
 
 from support.tiny import tiny_model, tiny_tokenizer

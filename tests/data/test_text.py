@@ -11,7 +11,7 @@ from manyheads.data.corpus import DataOptions, read_corpus, stream_corpus
 from manyheads.data.sampling import passages, spread_evenly, subsample
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.edit.calibration.splices import spliced
-from manyheads.files.records import Columns, Record
+from manyheads.files.text.records import Columns, Record
 from manyheads.models.batch import Example
 from manyheads.models.generation import sampled_text
 

@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from manyheads.compute import precision
+from manyheads.compute.precision import BFloat16Matmul
 from manyheads.edit.fit.optimizer import RelativeAdam
 from manyheads.edit.fit.ridge import Regression, correction
 from manyheads.edit.fit.whitening import Whitener, _inverse_root
 from manyheads.edit.pruning.surgeon import Surgeon
-from manyheads.runtime import precision
-from manyheads.runtime.precision import BFloat16Matmul
 
 HEADS, D_HEAD = 4, 3
 

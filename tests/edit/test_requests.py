@@ -12,10 +12,10 @@ from manyheads import ManyheadsError
 from manyheads.edit.session import EditSession
 from manyheads.edit.shapes import cheapest_picks
 from manyheads.edit.working_copy import working_copy
-from manyheads.models.bundled.windows import is_windowed, set_windows
+from manyheads.loading.checkpoint import LoadOptions
 from manyheads.models.discovery import find_layers
-from manyheads.models.loading import LoadOptions
 from manyheads.models.weights.views import read_weights, write_weights
+from manyheads.models.windows import is_windowed, set_windows
 
 from support.fit import SMALL_FIT
 from support.tiny import prose, tiny_folder, tiny_model, tiny_tokenizer

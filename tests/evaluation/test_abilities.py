@@ -24,8 +24,8 @@ from manyheads.evaluation.abilities.scores import (
 from manyheads.evaluation.profile import profile
 from manyheads.evaluation.quality import Quality
 from manyheads.models.batch import UNSCORED, Example
-from manyheads.models.bundled.windows import SINK_TOKENS, set_windows
 from manyheads.models.generation import read
+from manyheads.models.windows import SINK_TOKENS, set_windows
 from manyheads.report.card import model_card
 from manyheads.report.profiles import profile_rows
 

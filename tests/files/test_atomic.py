@@ -11,8 +11,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from manyheads.errors import ManyheadsError
-from manyheads.files import atomic
-from manyheads.files.atomic import check_output_folder, check_writable, write_file, writing_folder
+from manyheads.files.writing import atomic
+from manyheads.files.writing.atomic import check_output_folder, check_writable, write_file, writing_folder
 
 
 def save(folder, content, **options):
@@ -79,7 +79,7 @@ def test_a_full_disk_leaves_the_old_output(out):
 KILLED_SAVE = """
 import os, signal, sys
 from pathlib import Path
-from manyheads.files.atomic import writing_folder
+from manyheads.files.writing.atomic import writing_folder
 
 steps = int(sys.argv[2])
 def die_in_time(event, arguments):

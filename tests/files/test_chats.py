@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.records import Columns, Record, read_records
+from manyheads.files.text.records import Columns, Record, read_records
 
 FAULTS = Path(__file__).parents[1] / "faults"
 

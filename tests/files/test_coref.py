@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.coref import CorefExample, read_coref
+from manyheads.files.tables.coref import CorefExample, read_coref
 
 HEADER = "Text\tPronoun\tPronoun-offset\tA\tA-offset\tA-coref\tB\tB-offset\tB-coref\n"
 TEXT = '"Zoë met Ann; she left'

@@ -2,7 +2,7 @@ import csv
 
 import numpy as np
 
-from manyheads.files.csv_output import write_csv
+from manyheads.files.writing.csv_output import write_csv
 
 
 def test_text_stays_text_and_numbers_stay_numbers(tmp_path):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.decoding import RECORD_LIMIT, decode, read_bytes, split_lines
+from manyheads.files.text.decoding import RECORD_LIMIT, decode, read_bytes, split_lines
 
 WESTERN = "« Déjà vu » at the café — “naïve”, 5 €.\nEr sagte: „Größe, Maß“. ¿Qué año?\n\nHääyö, þjóðin\n"
 FILLER = b"plain words\n" * 10_000

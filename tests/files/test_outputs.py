@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.outputs import check_outputs
+from manyheads.files.writing.outputs import check_outputs
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.prompts import Prompt, read_prompts
+from manyheads.files.text.prompts import Prompt, read_prompts
 
 ROWS = [
     {"prompt": "France, capital:", "answer": " Paris", "wrong": " Rome", "corrupt": "Italy, capital:"},

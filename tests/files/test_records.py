@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.records import Columns, Record, read_records
+from manyheads.files.text.records import Columns, Record, read_records
 
 CHAT = ({"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"})
 

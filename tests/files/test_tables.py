@@ -16,8 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.json_rows import read_json
-from manyheads.files.records import Columns, Record, read_records
+from manyheads.files.tables.json_rows import read_json
+from manyheads.files.text.records import Columns, Record, read_records
 
 ROWS = [("A café, très bon", 1), ('He said "no"; twice', 0), ("two\nlines", 1)]
 RECORDS = [Record(text, label=str(label)) for text, label in ROWS]

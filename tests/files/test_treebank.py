@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.records import Record, read_records
-from manyheads.files.treebank import Sentence, read_treebank
+from manyheads.files.text.records import Record, read_records
+from manyheads.files.text.treebank import Sentence, read_treebank
 
 
 def word(index, form, head="_", relation="_", misc="_"):

@@ -9,19 +9,19 @@ import torch
 from torch.testing import assert_close
 
 import manyheads
-from manyheads.checkpoints.saving import save_checkpoint
 from manyheads.edit.working_copy import working_copy
-from manyheads.models.bundled.windows import SINK_TOKENS, set_windows
+from manyheads.loading.checkpoint import LoadOptions
 from manyheads.models.discovery import _discovered_layers, find_layers
 from manyheads.models.families import FAMILIES as TABLE
 from manyheads.models.generation import read
 from manyheads.models.hooks.attention_call import catching
 from manyheads.models.hooks.sites import recording
-from manyheads.models.loading import LoadOptions
 from manyheads.models.model import HookedModel
 from manyheads.models.weights.norms import output_norm, query_key_norms
 from manyheads.models.weights.rotary import rotated
 from manyheads.models.weights.views import read_weights, write_weights
+from manyheads.models.windows import SINK_TOKENS, set_windows
+from manyheads.runtimes.transformers.saving import save_checkpoint
 
 from support.tiny import (
     ENCODER_DECODERS,

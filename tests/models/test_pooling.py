@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import manyheads
 from manyheads.data.corpus import DataOptions, read_corpus
-from manyheads.models.loading import LoadOptions
-from manyheads.models.opening import open_model
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import open_model
 
 from support.tiny import prose, tiny_folder
 

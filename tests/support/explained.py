@@ -9,8 +9,8 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from manyheads.data.tokenizing import Tokenizing
-from manyheads.models.loading import LoadOptions
-from manyheads.models.opening import open_model
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import open_model
 
 from support.tiny import prose, tiny_tokenizer
 

@@ -7,8 +7,7 @@ from pathlib import Path
 from manyheads.edit.journal import JOURNAL_VERSION
 from manyheads.record import RECORD_VERSION
 
-from support.saved_formats import FROZEN, checkpoints, journals, pinned_surface
-from support.surface import surface
+from support.saved_formats import FROZEN, checkpoints, journals
 
 
 def _write_once(path, make):
@@ -24,6 +23,3 @@ if __name__ == "__main__":
         _write_once(FROZEN / f"checkpoints-{RECORD_VERSION}.json", lambda: checkpoints(Path(scratch)))
         source = json.loads((FROZEN / "checkpoints-1.json").read_text())["stock-llama-as-mistral"]
         _write_once(FROZEN / f"journals-{JOURNAL_VERSION}.json", lambda: journals(source, Path(scratch)))
-    if added := surface() - pinned_surface():
-        number = len(list(FROZEN.glob("surface*.txt"))) + 1
-        (FROZEN / f"surface-{number}.txt").write_text("".join(f"{line}\n" for line in sorted(added)))

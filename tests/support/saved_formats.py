@@ -15,9 +15,9 @@ from manyheads.api.edited import Edited
 from manyheads.data.corpus import DataOptions
 from manyheads.edit.session import EditSession
 from manyheads.edit.working_copy import working_copy
-from manyheads.models.bundled.windows import set_windows
+from manyheads.loading.checkpoint import LoadOptions
 from manyheads.models.kinds import auto_class_name
-from manyheads.models.loading import LoadOptions
+from manyheads.models.windows import set_windows
 
 from support.tiny import tiny_model
 
@@ -117,7 +117,3 @@ def journals(source, scratch):
         stages = {path.stem: _shapes(path) for path in (scratch / verb).glob("*.safetensors")}
         found[verb] = {"manifest": manifest, "stages": stages}
     return found
-
-
-def pinned_surface():
-    return {line for path in FROZEN.glob("surface*.txt") for line in path.read_text().splitlines()}

@@ -8,8 +8,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from manyheads.data.prose import built_in_prose
-from manyheads.models.loading import LoadOptions
-from manyheads.models.opening import open_model
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import open_model
 
 VOCABULARY, PAD, BOS, EOS = 512, 1, 0, 2
 _IDS = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from manyheads.files.records import Record, read_records
+from manyheads.files.text.records import Record, read_records
 from manyheads.models.batch import UNSCORED
 from manyheads.training.llama import byte_tokenizer, copy_into_llama, empty_llama, save_checkpoint
 from manyheads.training.recipes import RECIPES

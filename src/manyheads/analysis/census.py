@@ -20,8 +20,8 @@ from manyheads.analysis.tracing.effects import trace_effects
 from manyheads.data.prompts import TokenizedPrompt
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
-from manyheads.files.coref import CorefExample
-from manyheads.files.treebank import Sentence
+from manyheads.files.tables.coref import CorefExample
+from manyheads.files.text.treebank import Sentence
 from manyheads.models.batch import Example
 from manyheads.models.model import HookedModel
 

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from manyheads.analysis.reduction import by_head
+from manyheads.compute.distributed import all_sum, shard
 from manyheads.heads import HeadId
 from manyheads.models.batch import Batch
 from manyheads.models.hooks.residual import watching_output_scale, watching_residual
@@ -18,7 +19,6 @@ from manyheads.models.model import HookedModel, require_finite
 from manyheads.models.weights.norms import Streams, output_norm
 from manyheads.models.weights.views import is_plain, matrix_of
 from manyheads.progress import track
-from manyheads.runtime.distributed import all_sum, shard
 
 
 @dataclass

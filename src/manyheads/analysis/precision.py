@@ -5,13 +5,13 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
-from manyheads.models.model import HookedModel
-from manyheads.runtime.precision import (
+from manyheads.compute.precision import (
     FEWEST_PARAMETERS,
     BFloat16Matmul,
     fuse_activations,
     has_native_bfloat16,
 )
+from manyheads.models.model import HookedModel
 
 
 @contextmanager

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from manyheads.errors import ManyheadsError
 from manyheads.heads import HeadId, parse_head, parse_heads, require_known
+from manyheads.loading.opening import unwrap
 from manyheads.models.discovery import find_layers
 from manyheads.models.hooks.positions import Span, add_head_hook
 from manyheads.models.hooks.sites import Site, uncompiled
 from manyheads.models.layers import Layer
-from manyheads.models.opening import unwrap
 
 SITES: tuple[Site, ...] = ("q", "k", "v", "pattern", "z")
 

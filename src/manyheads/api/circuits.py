@@ -9,18 +9,18 @@ from manyheads.analysis.circuits.wiring import PORTS, HeadCircuit, Partner, Wiri
 from manyheads.analysis.statistics import all_statistics
 from manyheads.analysis.workload import circuits_workload
 from manyheads.api.result import Result, head_row, index_of, require_plottable, with_ids
+from manyheads.compute.onednn import fast_float32
 from manyheads.data.corpus import DataOptions, read_corpus
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
 from manyheads.evaluation.estimate import announce_estimate
-from manyheads.files.records import Columns
+from manyheads.files.text.records import Columns
 from manyheads.heads import parse_heads, require_known
-from manyheads.models.loading import LoadOptions
-from manyheads.models.opening import ModelSource, open_model
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import ModelSource, open_model
 from manyheads.models.weights.rotary import has_rope
 from manyheads.report.summaries.blocks import summary_html
 from manyheads.report.summaries.circuits import circuits_summary
-from manyheads.runtime.onednn import fast_float32
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

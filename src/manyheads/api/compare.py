@@ -14,12 +14,12 @@ from manyheads.evaluation.profile import Profile, profile
 from manyheads.evaluation.quality import Quality, held_out_tokens, measure_quality, record_passes
 from manyheads.evaluation.speed import decode_speed, prefill_speed
 from manyheads.evaluation.task import Task
-from manyheads.files.records import Columns
+from manyheads.files.text.records import Columns
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import ModelSource, open_model
 from manyheads.models.kinds import Kind
-from manyheads.models.loading import LoadOptions
 from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
-from manyheads.models.opening import ModelSource, open_model
 from manyheads.report.profiles import figure_titles, profile_rows, sample_rows
 from manyheads.report.tables import html_table
 from manyheads.units import parse_count

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from manyheads.api.result import Result, head_row, require_plottable
-from manyheads.checkpoints.saving import save_checkpoint
 from manyheads.edit.journal import discard_journal
 from manyheads.edit.lock import FolderInUse, claimed
 from manyheads.edit.session import EditSession
@@ -22,6 +21,7 @@ from manyheads.record import read_record
 from manyheads.report.card import model_card
 from manyheads.report.profiles import profile_rows, sample_rows
 from manyheads.report.tables import html_table
+from manyheads.runtimes.transformers.saving import save_checkpoint
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

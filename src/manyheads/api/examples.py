@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 from manyheads.analysis.examples.measured import measured_passages
 from manyheads.analysis.inspection import Passage
 from manyheads.api.result import Result
+from manyheads.compute.onednn import fast_float32
 from manyheads.data.corpus import DataOptions, read_corpus, stream_corpus
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
 from manyheads.evaluation.estimate import announce_estimate
 from manyheads.evaluation.task import Task
-from manyheads.files.records import Columns
+from manyheads.files.text.records import Columns
 from manyheads.heads import parse_head, require_known
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import ModelSource, open_model
 from manyheads.models.batch import Example
-from manyheads.models.loading import LoadOptions
 from manyheads.models.model import HookedModel
-from manyheads.models.opening import ModelSource, open_model
 from manyheads.report.summaries.blocks import summary_html
 from manyheads.report.summaries.examples import examples_summary, short_label
-from manyheads.runtime.onednn import fast_float32
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,19 +8,19 @@ from typing import Any
 
 from manyheads.api.edited import Edited
 from manyheads.api.result import Result
-from manyheads.checkpoints.gguf.architecture import choose_architecture
-from manyheads.checkpoints.gguf.checking import check_in_llama_cpp, read_back
-from manyheads.checkpoints.gguf.tensors import precision_notes
-from manyheads.checkpoints.gguf.writing import write_gguf
-from manyheads.checkpoints.targets import Target, checked_target
 from manyheads.errors import ManyheadsError
-from manyheads.files.atomic import writing_file, writing_folder
+from manyheads.files.writing.atomic import writing_file, writing_folder
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import ModelSource, is_quantised, open_model
 from manyheads.models.families import family_name
-from manyheads.models.loading import LoadOptions
 from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
-from manyheads.models.opening import ModelSource, is_quantised, open_model
 from manyheads.report.tables import html_table
+from manyheads.runtimes.llama_cpp.architecture import choose_architecture
+from manyheads.runtimes.llama_cpp.checking import check_in_llama_cpp, read_back
+from manyheads.runtimes.llama_cpp.tensors import precision_notes
+from manyheads.runtimes.llama_cpp.writing import write_gguf
+from manyheads.runtimes.targets import Target, checked_target
 from manyheads.units import format_bytes
 
 _UNCHECKED = "llama-perplexity is not on PATH, so the file was only read back, and not run."
@@ -115,8 +115,8 @@ def _export_gguf(hooked: HookedModel, target: Target) -> Exported:
 
 def _export_onnx(hooked: HookedModel, target: Target) -> Exported:
     # These two import the libraries of the onnx extra.
-    from manyheads.checkpoints.onnx.checking import check_in_onnx_runtime
-    from manyheads.checkpoints.onnx.writing import GRAPH_FILE, require_traceable, run_command, write_onnx
+    from manyheads.runtimes.onnx.checking import check_in_onnx_runtime
+    from manyheads.runtimes.onnx.writing import GRAPH_FILE, require_traceable, run_command, write_onnx
 
     require_traceable(hooked)
     with writing_folder(target.path, overwrite=target.overwrite, sources=[Path(hooked.name)]) as staged:

@@ -11,10 +11,10 @@ from manyheads.edit.session import EditSession
 from manyheads.edit.settings import FitSettings
 from manyheads.edit.working_copy import working_copy
 from manyheads.errors import ManyheadsError
-from manyheads.files.records import Columns
-from manyheads.models.loading import LoadOptions
+from manyheads.files.text.records import Columns
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import ModelSource, open_model
 from manyheads.models.model import BATCH_TOKENS
-from manyheads.models.opening import ModelSource, open_model
 from manyheads.units import parse_count
 
 # Half of the text in a fit is the model's own, so this many of the user's tokens give each step fresh ones.

@@ -17,24 +17,24 @@ from manyheads.analysis.statistics import all_statistics
 from manyheads.api.circuits import FoundCircuit
 from manyheads.api.result import Result, head_row, index_of, paths_among, require_plottable, with_ids
 from manyheads.api.trace import PromptSource, given_prompts
+from manyheads.compute.onednn import fast_float32
 from manyheads.data.corpus import Corpus, DataOptions, read_corpus
 from manyheads.data.prompts import tokenize_prompts
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
 from manyheads.evaluation.estimate import announce_estimate
-from manyheads.files.atomic import write_file
-from manyheads.files.coref import read_coref
-from manyheads.files.csv_output import write_csv
-from manyheads.files.outputs import check_outputs
-from manyheads.files.records import Columns
-from manyheads.files.treebank import read_treebank
+from manyheads.files.tables.coref import read_coref
+from manyheads.files.text.records import Columns
+from manyheads.files.text.treebank import read_treebank
+from manyheads.files.writing.atomic import write_file
+from manyheads.files.writing.csv_output import write_csv
+from manyheads.files.writing.outputs import check_outputs
 from manyheads.heads import HeadId
-from manyheads.models.loading import LoadOptions
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import ModelSource, open_model
 from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
-from manyheads.models.opening import ModelSource, open_model
 from manyheads.report.page.data import notebook_html, page_html
-from manyheads.runtime.onednn import fast_float32
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -4,7 +4,7 @@ import warnings
 from os import PathLike, fspath
 from typing import Any
 
-from manyheads.models.loading import LoadOptions, load_model
+from manyheads.loading.checkpoint import LoadOptions, load_model
 
 
 def load(

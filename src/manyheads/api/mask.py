@@ -14,15 +14,15 @@ from manyheads.data.chats import chat_text
 from manyheads.data.corpus import DataOptions, read_corpus
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
-from manyheads.files.records import Columns, Record, read_records
+from manyheads.files.text.records import Columns, Record, read_records
 from manyheads.heads import HeadId
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import open_model
 from manyheads.models.batch import Example
 from manyheads.models.hooks.positions import Span, add_head_hook
 from manyheads.models.hooks.sites import ablated, recording, uncompiled
 from manyheads.models.layers import Layer
-from manyheads.models.loading import LoadOptions
 from manyheads.models.model import HookedModel
-from manyheads.models.opening import open_model
 
 _TOKENS = 2048
 _CONTEXT = 128

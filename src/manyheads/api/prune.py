@@ -6,7 +6,6 @@ from typing import Any
 
 from manyheads.analysis.census import probe_roles
 from manyheads.api.edited import Edited
-from manyheads.checkpoints.runtimes import ShapeRules, require_runtime, shape_rules
 from manyheads.data.corpus import DataOptions
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.edit.budget import Budget
@@ -22,12 +21,13 @@ from manyheads.edit.settings import Effort, FitSettings
 from manyheads.edit.shapes import uniform_shapes
 from manyheads.edit.working_copy import working_copy
 from manyheads.errors import ManyheadsError
-from manyheads.files.records import Columns
+from manyheads.files.text.records import Columns
 from manyheads.heads import HeadId
-from manyheads.models.loading import LoadOptions
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import ModelSource
 from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
-from manyheads.models.opening import ModelSource
+from manyheads.runtimes.shapes import ShapeRules, require_runtime, shape_rules
 
 
 def prune(

@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Any, Literal
 from manyheads.analysis.importance.ranker import Ranker, require_rankable
 from manyheads.analysis.importance.registry import METHODS, method_named
 from manyheads.api.result import Result, head_row, index_of, paths_among, require_plottable
+from manyheads.compute.distributed import process_group
+from manyheads.compute.onednn import fast_float32
 from manyheads.data.corpus import Corpus, DataOptions, read_corpus
 from manyheads.edit.pruning.curve import CurvePoint, quality_curve
 from manyheads.errors import ManyheadsError
 from manyheads.evaluation.estimate import announce_estimate
 from manyheads.evaluation.quality import held_out_tokens
-from manyheads.files.atomic import write_file
-from manyheads.files.outputs import check_outputs
-from manyheads.files.records import Columns
+from manyheads.files.text.records import Columns
+from manyheads.files.writing.atomic import write_file
+from manyheads.files.writing.outputs import check_outputs
 from manyheads.heads import HeadId, parse_head
-from manyheads.models.loading import LoadOptions
-from manyheads.models.opening import ModelSource, open_model
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import ModelSource, open_model
 from manyheads.report.summaries.blocks import summary_html
 from manyheads.report.summaries.ranking import ranking_summary
 from manyheads.report.tables import html_image
-from manyheads.runtime.distributed import process_group
-from manyheads.runtime.onednn import fast_float32
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -4,7 +4,6 @@ from os import PathLike
 from typing import Any
 
 from manyheads.api.edited import Edited
-from manyheads.checkpoints.runtimes import require_runtime, shape_rules
 from manyheads.data.corpus import DataOptions
 from manyheads.edit.fit.layerwise import apply_plan
 from manyheads.edit.lock import claimed
@@ -22,11 +21,12 @@ from manyheads.edit.sharing.request import (
 )
 from manyheads.edit.working_copy import working_copy
 from manyheads.errors import ManyheadsError
-from manyheads.files.records import Columns
+from manyheads.files.text.records import Columns
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import ModelSource
 from manyheads.models.layers import Layer
-from manyheads.models.loading import LoadOptions
-from manyheads.models.opening import ModelSource
 from manyheads.progress import track
+from manyheads.runtimes.shapes import require_runtime, shape_rules
 from manyheads.units import parse_count, parse_share
 
 

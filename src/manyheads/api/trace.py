@@ -12,16 +12,16 @@ from manyheads.analysis.tracing.shown import position_labels, show_prompts
 from manyheads.analysis.tracing.task import Metric
 from manyheads.analysis.workload import trace_workload
 from manyheads.api.traced import Trace
+from manyheads.compute.onednn import fast_float32
 from manyheads.data.prompts import tokenize_prompts
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
 from manyheads.evaluation.estimate import announce_estimate
-from manyheads.files.prompts import Prompt, read_prompts, require_corrupt
+from manyheads.files.text.prompts import Prompt, read_prompts, require_corrupt
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import ModelSource, open_model
 from manyheads.models.hooks.graph import Decoder
-from manyheads.models.loading import LoadOptions
 from manyheads.models.model import HookedModel
-from manyheads.models.opening import ModelSource, open_model
-from manyheads.runtime.onednn import fast_float32
 
 __all__ = ["PromptSource", "Trace", "given_prompts", "trace"]
 

@@ -14,8 +14,8 @@ from manyheads.analysis.tracing.effects import Effects
 from manyheads.analysis.tracing.shown import ShownText
 from manyheads.api.result import Result, head_row, index_of, require_plottable
 from manyheads.errors import ManyheadsError
-from manyheads.files.atomic import write_file
-from manyheads.files.outputs import check_outputs
+from manyheads.files.writing.atomic import write_file
+from manyheads.files.writing.outputs import check_outputs
 from manyheads.report.circuit_page.render import circuit_page
 from manyheads.report.summaries.blocks import summary_html
 from manyheads.report.summaries.trace import trace_summary

@@ -11,10 +11,10 @@ import torch
 from matplotlib.figure import Figure
 
 from manyheads.api.result import Result
+from manyheads.compute.isolation import isolated
 from manyheads.errors import ManyheadsError
-from manyheads.files.atomic import writing_folder
-from manyheads.files.records import Columns, read_records
-from manyheads.models.isolation import isolated
+from manyheads.files.text.records import Columns, read_records
+from manyheads.files.writing.atomic import writing_folder
 from manyheads.report.plots.figures import png_of
 from manyheads.report.plots.training import shape_name, training_plot
 from manyheads.report.summaries.train import shown_metrics, training_table, training_title

@@ -10,9 +10,9 @@ from torch import Tensor
 from manyheads.api.capture import ByHead
 from manyheads.errors import ManyheadsError
 from manyheads.heads import HeadId
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import ModelSource, hooked_model
 from manyheads.models.layers import Layer
-from manyheads.models.loading import LoadOptions
-from manyheads.models.opening import ModelSource, hooked_model
 from manyheads.models.weights.views import read_weights, require_weights
 
 

@@ -25,9 +25,9 @@ from manyheads.edit.working_copy import working_copy
 from manyheads.edit.workload import window_workload
 from manyheads.errors import ManyheadsError
 from manyheads.evaluation.estimate import announce_estimate
-from manyheads.files.records import Columns
-from manyheads.models.loading import LoadOptions
-from manyheads.models.opening import ModelSource
+from manyheads.files.text.records import Columns
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import ModelSource
 from manyheads.units import parse_count, parse_share
 
 

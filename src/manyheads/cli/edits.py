@@ -8,8 +8,8 @@ from typer import Option
 
 from manyheads.cli.printing import print_json, print_table, print_text
 from manyheads.edit.lock import claimed
-from manyheads.files.atomic import check_output_folder
-from manyheads.files.outputs import check_outputs
+from manyheads.files.writing.atomic import check_output_folder
+from manyheads.files.writing.outputs import check_outputs
 from manyheads.report.profiles import profile_rows, sample_rows
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from typing import Any
 from manyheads.errors import ManyheadsError
 from manyheads.files.chats import message_text
 from manyheads.files.notes import add_note
-from manyheads.files.records import Record
+from manyheads.files.text.records import Record
 
 
 def chat_text(tokenizer: Any, record: Record, notes: list[str]) -> str:

@@ -8,6 +8,7 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
+from manyheads.compute.memory import free_memory, require_memory
 from manyheads.data.chats import chat_text
 from manyheads.data.labels import find_label, match_classes
 from manyheads.data.media import read_media
@@ -16,15 +17,14 @@ from manyheads.data.sampling import clipped, passages, spread_evenly, subsample
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
 from manyheads.files.chats import message_text
-from manyheads.files.decoding import STANDARD_INPUT, check_encoding
 from manyheads.files.media import holds_media
 from manyheads.files.notes import add_note
-from manyheads.files.records import Columns, Record, read_records
+from manyheads.files.text.decoding import STANDARD_INPUT, check_encoding
+from manyheads.files.text.records import Columns, Record, read_records
 from manyheads.models.batch import Example, Rating
 from manyheads.models.kinds import LANGUAGE_MODELS, Kind
 from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
-from manyheads.runtime.memory import free_memory, require_memory
 from manyheads.units import parse_count
 
 # Generous against the usual 4, so that a passage fills a window and a thinned sample still fills the budget.

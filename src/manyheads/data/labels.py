@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from manyheads.errors import ManyheadsError
 from manyheads.files.notes import add_note
-from manyheads.files.rows import list_names, plain_name
+from manyheads.files.tables.rows import list_names, plain_name
 
 _SHORTEST_ABBREVIATION = 3
 

@@ -9,7 +9,7 @@ from manyheads.data.answers import Continued, Tokens, agreement, continued
 from manyheads.data.corpus import label_number
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
-from manyheads.files.prompts import Chat, Prompt
+from manyheads.files.text.prompts import Chat, Prompt
 from manyheads.models.batch import Example
 from manyheads.models.kinds import LANGUAGE_MODELS, Kind
 

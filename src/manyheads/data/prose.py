@@ -2,7 +2,7 @@
 
 from importlib.resources import files
 
-from manyheads.files.records import Record
+from manyheads.files.text.records import Record
 
 
 def built_in_prose() -> list[Record]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import TypeVar
 
-from manyheads.files.records import Record
+from manyheads.files.text.records import Record
 
 Item = TypeVar("Item")
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from manyheads.compute.distributed import world_size
 from manyheads.data.corpus import Corpus
 from manyheads.data.prose import built_in_prose
 from manyheads.models.model import HookedModel
-from manyheads.runtime.distributed import world_size
 
 # These say where a config came from, and not what the model computes.
 _PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version")

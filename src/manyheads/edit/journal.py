@@ -9,10 +9,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save_file
 from torch import Tensor
 
+from manyheads.compute.distributed import on_main
 from manyheads.errors import ManyheadsError
-from manyheads.files.atomic import write_file, writing_file
 from manyheads.files.config import read_config
-from manyheads.runtime.distributed import on_main
+from manyheads.files.writing.atomic import write_file, writing_file
 
 JOURNAL_VERSION = 2
 _MANIFEST = "manyheads-resume.json"

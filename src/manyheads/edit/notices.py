@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from manyheads.checkpoints.formats import will_be_bundled
 from manyheads.errors import ManyheadsError
-from manyheads.models.bundled.windows import is_windowed
 from manyheads.models.kinds import Kind
 from manyheads.models.layers import Layer
 from manyheads.models.model import HookedModel
 from manyheads.models.weights.rotary import has_rope
+from manyheads.models.windows import is_windowed
+from manyheads.runtimes.transformers.formats import will_be_bundled
 
 # The shares of the KV heads at or below which GPT-2 and SmolLM2 lost much of what they could do.
 _DEEP_CUT = 1 / 4

@@ -25,7 +25,7 @@ from manyheads.evaluation.estimate import announce_estimate
 from manyheads.evaluation.profile import Profile, collapse_warnings, profile
 from manyheads.evaluation.quality import Quality, held_out_tokens, measure_quality, record_passes
 from manyheads.evaluation.task import Task
-from manyheads.files.outputs import check_outputs
+from manyheads.files.writing.outputs import check_outputs
 from manyheads.launch import is_main_process
 from manyheads.models.hooks.replay import Replay
 from manyheads.models.kinds import LANGUAGE_MODELS, Kind

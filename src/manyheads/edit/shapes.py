@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import TypeVar
 
-from manyheads.checkpoints.runtimes import ShapeRules
 from manyheads.models.layers import Layer
+from manyheads.runtimes.shapes import ShapeRules
 
 Option = TypeVar("Option")
 

@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyheads.checkpoints.companions import find_companions
-from manyheads.checkpoints.formats import choose_format, current_format
+from manyheads.compute.devices import choose_device, choose_dtype, is_spread
+from manyheads.compute.distributed import process_group
+from manyheads.compute.onednn import fast_float32
+from manyheads.compute.precision import fuse_activations
 from manyheads.heads import HeadId
-from manyheads.models.loading import LoadOptions
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import ModelSource, parameter_dtypes, pass_files_on, reserved_model
 from manyheads.models.model import HookedModel
-from manyheads.models.opening import ModelSource, parameter_dtypes, pass_files_on, reserved_model
 from manyheads.models.rebuilding import rebuilt, replace_in_place, stock_class_of
 from manyheads.models.speech import list_timestamp_heads, timestamp_heads
 from manyheads.models.weights.views import require_separable_heads, require_weights
-from manyheads.runtime.devices import choose_device, choose_dtype, is_spread
-from manyheads.runtime.distributed import process_group
-from manyheads.runtime.onednn import fast_float32
-from manyheads.runtime.precision import fuse_activations
+from manyheads.runtimes.transformers.companions import find_companions
+from manyheads.runtimes.transformers.formats import choose_format, current_format
 
 
 @dataclass(frozen=True)

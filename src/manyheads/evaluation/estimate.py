@@ -5,13 +5,13 @@ from time import perf_counter
 
 import torch
 
+from manyheads.compute.distributed import world_size
+from manyheads.compute.precision import has_native_bfloat16
 from manyheads.launch import is_main_process
 from manyheads.models.hooks.replay import blocks_of
 from manyheads.models.kinds import LANGUAGE_MODELS
 from manyheads.models.media import Medium
 from manyheads.models.model import BATCH_TOKENS, HookedModel
-from manyheads.runtime.distributed import world_size
-from manyheads.runtime.precision import has_native_bfloat16
 from manyheads.units import format_bytes
 
 _WORTH_SAYING = 40  # seconds; less than a minute, since the estimate may be low

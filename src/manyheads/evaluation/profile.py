@@ -11,8 +11,8 @@ from manyheads.evaluation.abilities.exam import LONG_CONTEXT
 from manyheads.evaluation.abilities.registry import ABILITIES
 from manyheads.evaluation.abilities.scores import Scores, ability_figures
 from manyheads.evaluation.quality import Quality
-from manyheads.models.bundled.windows import SINK_TOKENS, layer_windows
 from manyheads.models.model import HookedModel
+from manyheads.models.windows import SINK_TOKENS, layer_windows
 
 _COLLAPSED_PERPLEXITY_RATIO = 2.0
 _COLLAPSED_COPYING_RATIO = 0.5

@@ -8,7 +8,7 @@ from typing import Any
 
 from manyheads.errors import ManyheadsError
 from manyheads.files.notes import add_note
-from manyheads.files.rows import cell_text, is_blank, parse_literal, plain_name
+from manyheads.files.tables.rows import cell_text, is_blank, parse_literal, plain_name
 
 Message = dict[str, Any]
 """A `role` and a `content` that are text, and whatever else the turn had, such as `tool_calls`."""

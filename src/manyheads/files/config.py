@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.decoding import decode, file_name, read_bytes
 from manyheads.files.hub import hub_error, hub_location, is_hub_name
+from manyheads.files.text.decoding import decode, file_name, read_bytes
 
 CONFIG_NAME = "config.json"
 SIZE_LIMIT = 16 * 1024**2

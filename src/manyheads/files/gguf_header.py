@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.decoding import reporting_read_errors
+from manyheads.files.text.decoding import reporting_read_errors
 
 _MAGIC = b"GGUF"
 # No list of layers is longer. A vocabulary is, and the package takes seconds to parse one.

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.decoding import reporting_read_errors
 from manyheads.files.extras import import_extra
 from manyheads.files.notes import add_note
-from manyheads.files.records import read_records, visible_files
-from manyheads.files.rows import list_names
+from manyheads.files.tables.rows import list_names
+from manyheads.files.text.decoding import reporting_read_errors
+from manyheads.files.text.records import read_records, visible_files
 
 SUFFIXES = {
     "images": (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),

@@ -13,8 +13,8 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
 from manyheads.models.batch import Example
-from manyheads.models.bundled.windows import is_windowed
 from manyheads.models.model import HookedModel, require_finite
+from manyheads.models.windows import is_windowed
 from manyheads.progress import track
 
 _LONGEST_TARGET = 48

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from manyheads.errors import ManyheadsError
 from manyheads.heads import HeadId, layer_name
-from manyheads.models.bundled import modeling_manyheads as bundled
+from manyheads.modeling import modeling_manyheads as bundled
 from manyheads.models.families import AttentionSpec, Family, Traits, family_named, is_bundled
 from manyheads.record import read_record
 

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from manyheads.errors import ManyheadsError
 from manyheads.heads import HeadId
+from manyheads.loading.source import Source
 from manyheads.models.batch import Batch, Example
 from manyheads.models.discovery import find_layers
 from manyheads.models.kinds import LANGUAGE_MODELS, Kind, kind_of
 from manyheads.models.layers import Layer
 from manyheads.models.media import Medium, image_embedding, media_inputs, medium_of, noise_example
 from manyheads.models.pooling import Pooling
-from manyheads.models.source import Source
 
 BATCH_TOKENS = 512
 _UNLIMITED = 10**9

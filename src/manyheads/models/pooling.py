@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from transformers.modeling_utils import load_state_dict
 
 from manyheads.errors import ManyheadsError
-from manyheads.models.load_errors import explained
-from manyheads.models.source import Source
+from manyheads.loading.errors import explained
+from manyheads.loading.source import Source
 
 # Each mode with its switch in older configs, in the order in which those join their results.
 _MODES = {

@@ -10,13 +10,13 @@ from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from manyheads.compute.devices import spread_like
+from manyheads.compute.isolation import BUILDING
 from manyheads.errors import ManyheadsError
-from manyheads.models.bundled import modeling_manyheads as bundled
+from manyheads.modeling import modeling_manyheads as bundled
 from manyheads.models.discovery import find_layers
-from manyheads.models.isolation import BUILDING
 from manyheads.models.layers import Layer
 from manyheads.models.weights.views import attention_parameters, bias_columns, read_weights, write_weights
-from manyheads.runtime.devices import spread_like
 
 
 def stock_class_of(model: Any) -> Any:

@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from manyheads.models.isolation import BUILDING, quietly
+from manyheads.compute.isolation import BUILDING, quietly
 from manyheads.training.transformer import NORM_EPSILON, Architecture, Block, SmallTransformer
 
 BOS = 0

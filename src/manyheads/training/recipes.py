@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from manyheads.calculator.widths import divisors, head_width
+from manyheads.compute.memory import require_memory
 from manyheads.errors import ManyheadsError
-from manyheads.runtime.memory import require_memory
 from manyheads.training.tasks import TrainingData
 from manyheads.training.transformer import Architecture
 from manyheads.units import parse_count

@@ -9,7 +9,7 @@ from torch import Tensor
 from manyheads.data.sampling import passages, spread_evenly, subsample
 from manyheads.errors import ManyheadsError
 from manyheads.files.chats import message_text
-from manyheads.files.records import Record
+from manyheads.files.text.records import Record
 from manyheads.training.llama import FIRST_ORDINARY, byte_tokenizer
 from manyheads.training.recipes import Recipe
 from manyheads.training.tasks import Sequences, TrainingData

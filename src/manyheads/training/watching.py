@@ -6,8 +6,8 @@ import torch
 
 from manyheads.analysis.roles.repeats import repeat_probes, repeat_roles
 from manyheads.data.tokenizing import Tokenizing
-from manyheads.models.loading import LoadOptions
-from manyheads.models.opening import open_model
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import open_model
 
 WATCHED_ROLES = ("previous_token", "duplicate_token", "induction")
 

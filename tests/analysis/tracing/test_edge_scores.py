@@ -10,7 +10,7 @@ from manyheads.analysis.tracing.refining import refined_strengths
 from manyheads.analysis.tracing.runs import PairedRuns, Runs
 from manyheads.analysis.tracing.task import PromptBatch
 from manyheads.data.prompts import tokenize_prompts
-from manyheads.files.prompts import read_prompts
+from manyheads.files.text.prompts import read_prompts
 from manyheads.models.hooks.graph import Decoder
 
 from support.explained import reading

@@ -13,10 +13,10 @@ from manyheads.edit.windowing.effects import measure_effects
 from manyheads.edit.windowing.options import Options, install
 from manyheads.edit.windowing.settings import WindowSettings
 from manyheads.edit.working_copy import working_copy
+from manyheads.loading.checkpoint import LoadOptions
 from manyheads.models.batch import Example
 from manyheads.models.hooks.attention import Scoring
 from manyheads.models.hooks.own_attention import AttentionInputs
-from manyheads.models.loading import LoadOptions
 
 from support.tiny import DECODERS, prose, tiny_model, tiny_tokenizer
 

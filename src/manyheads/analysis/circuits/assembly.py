@@ -15,6 +15,7 @@ from manyheads.analysis.inspection import Findings
 from manyheads.analysis.outputs import head_outputs
 from manyheads.analysis.reduction import observe, require_heads
 from manyheads.analysis.roles.repeats import repeat_probes, repeat_roles
+from manyheads.compute.memory import require_memory
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
 from manyheads.heads import HeadId
@@ -26,7 +27,6 @@ from manyheads.models.weights.norms import Streams, output_norm, query_key_norms
 from manyheads.models.weights.rotary import has_rope
 from manyheads.models.weights.views import require_weights
 from manyheads.progress import track
-from manyheads.runtime.memory import require_memory
 
 _STRONGEST = 5
 

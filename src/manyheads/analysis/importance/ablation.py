@@ -6,13 +6,13 @@ import torch
 
 from manyheads.analysis.importance.ranker import Ranker
 from manyheads.analysis.sweep import Trial, sweep
+from manyheads.compute.distributed import all_sum, shard
 from manyheads.evaluation.distributions import Categorical, Outputs, rows_in_cache
 from manyheads.evaluation.task import Task
 from manyheads.heads import HeadId
 from manyheads.models.batch import Batch
 from manyheads.models.hooks.sites import ablated
 from manyheads.models.layers import Layer
-from manyheads.runtime.distributed import all_sum, shard
 
 
 def ablation(ranker: Ranker) -> dict[HeadId, float]:

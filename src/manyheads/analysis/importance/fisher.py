@@ -11,10 +11,10 @@ from torch.nn.functional import pad
 from manyheads.analysis.gradients import RecordedPass
 from manyheads.analysis.importance.ranker import Ranker
 from manyheads.analysis.reduction import by_head
+from manyheads.compute.distributed import all_sum, sharded_batches
 from manyheads.heads import HeadId
 from manyheads.models.batch import Batch
 from manyheads.models.layers import Layer
-from manyheads.runtime.distributed import all_sum, sharded_batches
 
 _WINDOW = 4
 

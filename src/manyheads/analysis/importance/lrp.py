@@ -6,11 +6,11 @@ from torch import Tensor
 from manyheads.analysis.gradients import head_gradients
 from manyheads.analysis.importance.ranker import Ranker
 from manyheads.analysis.reduction import by_head
+from manyheads.compute.distributed import all_sum, shard
 from manyheads.evaluation.distributions import Categorical
 from manyheads.heads import HeadId
 from manyheads.models.hooks.relevance import propagating_relevance
 from manyheads.progress import track
-from manyheads.runtime.distributed import all_sum, shard
 
 
 def lrp(ranker: Ranker) -> dict[HeadId, float]:

@@ -8,8 +8,8 @@ from torch.nn.functional import normalize
 from manyheads.analysis.gradients import head_gradients, loss_gradient
 from manyheads.analysis.importance.ranker import Ranker
 from manyheads.analysis.reduction import by_head
+from manyheads.compute.distributed import all_sum, sharded_batches
 from manyheads.heads import HeadId
-from manyheads.runtime.distributed import all_sum, sharded_batches
 
 
 def michel(ranker: Ranker) -> dict[HeadId, float]:

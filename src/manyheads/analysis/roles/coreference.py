@@ -16,7 +16,7 @@ from manyheads.analysis.roles.evidence import (
 from manyheads.analysis.roles.words import between_words, words_of
 from manyheads.data.probes.grammar import pronoun_pairs
 from manyheads.data.probes.templates import fits
-from manyheads.files.coref import CorefExample
+from manyheads.files.tables.coref import CorefExample
 from manyheads.heads import HeadId
 from manyheads.models.layers import Layer
 

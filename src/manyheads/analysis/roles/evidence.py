@@ -9,8 +9,8 @@ from manyheads.analysis.reduction import Mean
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
 from manyheads.evaluation.task import Task
-from manyheads.files.coref import CorefExample
-from manyheads.files.treebank import Sentence
+from manyheads.files.tables.coref import CorefExample
+from manyheads.files.text.treebank import Sentence
 from manyheads.heads import HeadId
 from manyheads.models.batch import Batch, Example
 from manyheads.models.model import HookedModel

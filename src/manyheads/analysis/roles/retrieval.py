@@ -13,8 +13,8 @@ from manyheads.analysis.roles.evidence import RoleContext, UnmeasurableError, ju
 from manyheads.data.probes.recall import RecallDocument, recall_documents
 from manyheads.heads import HeadId
 from manyheads.models.batch import Example
-from manyheads.models.bundled.windows import SINK_TOKENS
 from manyheads.models.layers import Layer
+from manyheads.models.windows import SINK_TOKENS
 
 _TOKENS = 1024
 _TOKENS_PER_NEEDLE = 56

@@ -16,7 +16,7 @@ from manyheads.analysis.roles.evidence import (
 from manyheads.analysis.roles.words import Words, between_words, words_of
 from manyheads.data.probes.grammar import parsed_sentences
 from manyheads.data.probes.templates import fits
-from manyheads.files.treebank import Sentence
+from manyheads.files.text.treebank import Sentence
 from manyheads.heads import HeadId
 from manyheads.models.layers import Layer
 

@@ -8,9 +8,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from manyheads.analysis.tracing.task import Metric, PromptBatch, continuations, group_prompts
+from manyheads.compute.memory import require_memory
 from manyheads.data.prompts import TokenizedPrompt
 from manyheads.models.hooks.graph import Decoder, take
-from manyheads.runtime.memory import require_memory
 
 _BATCH_BYTES = 2**30
 _BATCH_PROMPTS = 16

@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 from typer import Option
 
 import manyheads
-from manyheads.checkpoints.targets import checked_target
 from manyheads.cli import options
 from manyheads.cli.printing import print_json, print_text
+from manyheads.runtimes.targets import checked_target
 from manyheads.units import format_bytes
 
 

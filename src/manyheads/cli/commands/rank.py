@@ -11,8 +11,8 @@ from manyheads.cli import options
 from manyheads.cli.printing import print_json
 from manyheads.cli.summaries import print_summary
 from manyheads.errors import ManyheadsError
-from manyheads.files.atomic import check_writable
-from manyheads.files.outputs import check_outputs
+from manyheads.files.writing.atomic import check_writable
+from manyheads.files.writing.outputs import check_outputs
 from manyheads.report.summaries.ranking import ranking_summary
 
 

@@ -10,9 +10,9 @@ from manyheads.cli import options
 from manyheads.cli.printing import print_json
 from manyheads.cli.summaries import print_summary
 from manyheads.errors import ManyheadsError
-from manyheads.files.atomic import check_writable
-from manyheads.files.outputs import check_outputs
-from manyheads.files.prompts import read_prompts, require_corrupt
+from manyheads.files.text.prompts import read_prompts, require_corrupt
+from manyheads.files.writing.atomic import check_writable
+from manyheads.files.writing.outputs import check_outputs
 from manyheads.report.summaries.trace import trace_summary
 
 

@@ -7,7 +7,7 @@ from typer import Option
 
 from manyheads.cli import options
 from manyheads.cli.printing import print_json, print_table, print_text
-from manyheads.files.atomic import check_output_folder
+from manyheads.files.writing.atomic import check_output_folder
 
 
 def command(

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from random import Random
 
-from manyheads.files.coref import CorefExample
-from manyheads.files.treebank import Sentence
+from manyheads.files.tables.coref import CorefExample
+from manyheads.files.text.treebank import Sentence
 
 _PEOPLE = [
     "teacher", "farmer", "doctor", "captain", "manager", "student", "driver", "artist", "officer", "nurse", "judge",

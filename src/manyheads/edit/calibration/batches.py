@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from manyheads.compute.distributed import shard, world_size
 from manyheads.data.corpus import Corpus, DataOptions, read_corpus
 from manyheads.data.probes.repeats import repeating_windows
 from manyheads.data.sampling import spread_evenly
@@ -27,7 +28,6 @@ from manyheads.models.batch import Batch, Example
 from manyheads.models.kinds import Kind
 from manyheads.models.media import Medium
 from manyheads.models.model import BATCH_TOKENS, HookedModel
-from manyheads.runtime.distributed import shard, world_size
 
 MatmulPrecision = Callable[[], AbstractContextManager[Any]]
 Item = TypeVar("Item")

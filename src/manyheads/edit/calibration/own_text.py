@@ -13,12 +13,12 @@ from itertools import cycle, islice
 
 import torch
 
+from manyheads.compute.distributed import all_gather, shard
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.edit.settings import FitSettings
 from manyheads.models.batch import Example
 from manyheads.models.generation import sampled_text
 from manyheads.models.model import HookedModel
-from manyheads.runtime.distributed import all_gather, shard
 
 _MOST_AT_ONCE = 16384  # tokens
 _MOST_CACHE_BYTES = 3 * 2**29

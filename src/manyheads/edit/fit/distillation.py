@@ -7,6 +7,7 @@ from time import monotonic
 import torch
 from torch import Tensor, nn
 
+from manyheads.compute.distributed import all_gather, all_sum
 from manyheads.edit.calibration.additions import RecallExample
 from manyheads.edit.calibration.batches import Split
 from manyheads.edit.fit.optimizer import RelativeAdam, restore, snapshot
@@ -19,7 +20,6 @@ from manyheads.models.batch import Batch
 from manyheads.models.hooks.replay import Replay
 from manyheads.models.kinds import LANGUAGE_MODELS
 from manyheads.progress import track
-from manyheads.runtime.distributed import all_gather, all_sum
 
 _SECONDS_BETWEEN_SAVES = 60
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from manyheads.compute.memory import free_memory, require_memory
+from manyheads.compute.precision import BFloat16Matmul, has_native_bfloat16
 from manyheads.edit.calibration.additions import joined_length
 from manyheads.edit.calibration.batches import Calibration, MatmulPrecision, Split
 from manyheads.edit.fit.distillation import distil
@@ -22,8 +24,6 @@ from manyheads.models.model import BATCH_TOKENS, HookedModel
 from manyheads.models.weights.rotary import has_rope
 from manyheads.models.weights.views import all_attention_parameters
 from manyheads.progress import track
-from manyheads.runtime.memory import free_memory, require_memory
-from manyheads.runtime.precision import BFloat16Matmul, has_native_bfloat16
 
 # What the closed form needs where a distillation follows: tokens for each input of a regression, and batches.
 _RIDGE_TOKENS_AN_INPUT = 32

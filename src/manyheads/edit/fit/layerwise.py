@@ -12,6 +12,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from manyheads.compute.distributed import all_sum
+from manyheads.compute.memory import return_freed_memory
 from manyheads.edit.calibration.batches import Split
 from manyheads.edit.fit.optimizer import RelativeAdam, restore, snapshot
 from manyheads.edit.fit.ridge import Regression, correction
@@ -31,8 +33,6 @@ from manyheads.models.weights.views import (
     write_weights,
 )
 from manyheads.progress import track
-from manyheads.runtime.distributed import all_sum
-from manyheads.runtime.memory import return_freed_memory
 
 _SINK_GROWTH = 5  # times the size that a token's stream has in the intact model
 

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from manyheads.compute.distributed import sum_gradients
 from manyheads.edit.fit.whitening import Whiteners
 from manyheads.edit.journal import Tensors
-from manyheads.runtime.distributed import sum_gradients
 
 _WARM_UP = 0.05  # of the steps
 _COOL_DOWN = 0.6

@@ -9,14 +9,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from manyheads.analysis.gradients import head_gradients
+from manyheads.compute.distributed import all_sum, sharded_batches
+from manyheads.compute.memory import return_freed_memory
 from manyheads.evaluation.task import Task
 from manyheads.models.batch import Batch
 from manyheads.models.hooks.keys_values import keeping_projections, keys_and_values
 from manyheads.models.kinds import Kind
 from manyheads.models.layers import Layer
 from manyheads.models.model import require_finite
-from manyheads.runtime.distributed import all_sum, sharded_batches
-from manyheads.runtime.memory import return_freed_memory
 
 
 def output_moments(

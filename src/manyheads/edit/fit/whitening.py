@@ -12,10 +12,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from manyheads.compute.distributed import all_sum
 from manyheads.models.hooks.attention_call import AttentionCall
 from manyheads.models.layers import Layer
 from manyheads.models.weights.views import matrix_of, qkv_projections
-from manyheads.runtime.distributed import all_sum
 
 WHITENING_BATCHES = 10  # that the inputs' moments are taken on
 _LEAST_MEDIAN = 1e-3  # as a share of the mean variance, for inputs that span few directions

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from manyheads.checkpoints.runtimes import ShapeRules
 from manyheads.edit.shapes import cheapest_picks, equal_shapes, uniform_shapes
 from manyheads.errors import ManyheadsError
 from manyheads.heads import HeadId, parse_heads, require_known
 from manyheads.models.layers import Layer
+from manyheads.runtimes.shapes import ShapeRules
 from manyheads.units import parse_count, parse_share
 
 

@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import partial
 
-from manyheads.checkpoints.formats import shares_position_bias
-from manyheads.checkpoints.runtimes import ShapeRules
 from manyheads.edit.fit.fitter import Fitter
 from manyheads.edit.fit.statistics import output_moments
 from manyheads.edit.pruning.surgeon import Surgeon
@@ -16,6 +14,8 @@ from manyheads.models.layers import Layer
 from manyheads.models.media import Medium
 from manyheads.models.speech import timestamp_heads
 from manyheads.models.weights.views import bias_of
+from manyheads.runtimes.shapes import ShapeRules
+from manyheads.runtimes.transformers.formats import shares_position_bias
 
 
 class Chooser:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection, Sequence
 
-from manyheads.checkpoints.runtimes import ShapeRules
 from manyheads.edit.budget import Budget
 from manyheads.edit.fit.fitter import Fitter
 from manyheads.edit.fit.layerwise import Plan
@@ -16,6 +15,7 @@ from manyheads.errors import ManyheadsError
 from manyheads.heads import HeadId
 from manyheads.models.layers import Layer
 from manyheads.models.weights.views import HeadWeights, read_weights, write_weights
+from manyheads.runtimes.shapes import ShapeRules
 
 _FULL_TRIALS = 2
 _HOPELESS = 4  # a full fit does not mend a quick fit's drop of this many times the limit

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from manyheads.calculator.widths import divisors
-from manyheads.checkpoints.runtimes import ShapeRules
 from manyheads.edit.shapes import groups_of, is_loadable
 from manyheads.errors import ManyheadsError
 from manyheads.models.layers import Layer
 from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
+from manyheads.runtimes.shapes import ShapeRules
 
 
 def caching_layers(hooked: HookedModel) -> list[Layer]:

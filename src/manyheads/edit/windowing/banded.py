@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from manyheads.models.bundled.windows import SINK_TOKENS
 from manyheads.models.hooks.own_attention import AttentionInputs
+from manyheads.models.windows import SINK_TOKENS
 
 # Queries are taken in blocks, and each block reads the first tokens, the window before it, and itself.
 _SMALLEST_BLOCK = 64

@@ -17,6 +17,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn.functional import cross_entropy, logsigmoid
 
+from manyheads.compute.memory import return_freed_memory
 from manyheads.data.probes.recall import RecallDocument
 from manyheads.edit.windowing.banded import in_bfloat16, windowed_attention
 from manyheads.edit.windowing.options import Choice, Options, Window, Windows
@@ -25,7 +26,6 @@ from manyheads.models.generation import Reading, read
 from manyheads.models.hooks.own_attention import AttentionInputs, attending_with
 from manyheads.models.layers import Layer
 from manyheads.models.model import HookedModel
-from manyheads.runtime.memory import return_freed_memory
 
 _SUREST = 30  # log-odds. Far beyond this, a probability cannot be told from one.
 

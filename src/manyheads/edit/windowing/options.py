@@ -9,8 +9,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from manyheads.errors import ManyheadsError
-from manyheads.models.bundled.windows import SINK_TOKENS, layer_windows, set_windows
 from manyheads.models.layers import Layer
+from manyheads.models.windows import SINK_TOKENS, layer_windows, set_windows
 
 Window = int | None  # None is the whole context
 Windows = dict[Layer, list[Window]]  # one for each KV head

@@ -4,9 +4,9 @@ from collections import Counter
 
 from manyheads.edit.windowing.options import Choice, Options
 from manyheads.errors import ManyheadsError
-from manyheads.models.bundled.windows import SINK_TOKENS
 from manyheads.models.kinds import Kind
 from manyheads.models.model import HookedModel
+from manyheads.models.windows import SINK_TOKENS
 from manyheads.units import parse_count
 
 DEFAULT_CONTEXT = 2048

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 
+from manyheads.compute.memory import return_freed_memory
 from manyheads.data.probes.recall import RecallDocument
 from manyheads.edit.fit.fitter import choose_precision
 from manyheads.edit.journal import Journal, Tensors
@@ -16,7 +17,6 @@ from manyheads.evaluation.task import Task
 from manyheads.models.batch import Example
 from manyheads.models.model import HookedModel
 from manyheads.progress import track
-from manyheads.runtime.memory import return_freed_memory
 
 _PRECISION_SAMPLE = 256  # tokens
 

@@ -16,8 +16,8 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from manyheads.errors import ManyheadsError
+from manyheads.modeling import modeling_manyheads as bundled
 from manyheads.models.batch import Example
-from manyheads.models.bundled import modeling_manyheads as bundled
 from manyheads.models.hooks.attention import Scoring, applied_softcap
 from manyheads.models.hooks.residual import has_mlp, recording_mlps
 from manyheads.models.hooks.sites import is_hooked, recording

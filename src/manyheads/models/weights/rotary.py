@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from manyheads.models.bundled import modeling_manyheads as bundled
+from manyheads.modeling import modeling_manyheads as bundled
 from manyheads.models.layers import Layer, text_config
 from manyheads.models.model import HookedModel
 from manyheads.models.weights.norms import stack_of

@@ -10,13 +10,13 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from manyheads.compute.half_weights import NarrowLinear
 from manyheads.errors import ManyheadsError
-from manyheads.models.bundled import modeling_manyheads as bundled
+from manyheads.loading.opening import is_quantised
+from manyheads.modeling import modeling_manyheads as bundled
 from manyheads.models.families import AttentionSpec, Family
 from manyheads.models.layers import Layer
 from manyheads.models.model import HookedModel, require_finite
-from manyheads.models.opening import is_quantised
-from manyheads.runtime.narrow import NarrowLinear
 
 
 @dataclass(frozen=True)

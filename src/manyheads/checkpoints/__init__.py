@@ -1,1 +1,0 @@
-"""Choosing a format for an edited model, saving it, and verifying what was saved."""

@@ -1,0 +1,1 @@
+"""The files that travel inside a checkpoint whose plan no stock config can hold."""

@@ -1,1 +1,0 @@
-"""The code that travels inside a checkpoint whose shape no stock config can state."""

@@ -1,0 +1,1 @@
+"""Checkpoints that transformers loads: their format, and saving and verifying them."""
