@@ -9,7 +9,6 @@ import typer
 
 import manyheads
 from manyheads.cli.app import app
-from manyheads.record import RECORD_VERSION
 
 from support.saved_formats import (
     FROZEN,
@@ -37,7 +36,7 @@ def test_the_manual_names_every_public_name_and_flag():
     "description",
     [
         pytest.param(description, id=f"{name}-{version}")
-        for version in range(1, RECORD_VERSION + 1)
+        for version in (1, 2)
         for name, description in frozen("checkpoints", version).items()
     ],
 )

@@ -121,7 +121,7 @@ def test_a_bundled_checkpoint_asks_stock_loaders_for_trust(tmp_path):
 def test_a_newer_format_is_refused(cli, tmp_path):
     sliced(tiny_model("gpt2")).save(tmp_path / "out")
     config = json.loads((tmp_path / "out/config.json").read_text())
-    config["manyheads"]["format_version"] = 3
+    config["manyheads"]["format_version"] = 99
     (tmp_path / "out/config.json").write_text(json.dumps(config))
     assert "upgrade manyheads" in cli("inspect", "out").error
 

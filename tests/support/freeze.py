@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from manyheads.edit.journal import JOURNAL_VERSION
-from manyheads.record import RECORD_VERSION
+from manyheads.plan import RECORD_VERSION
 
 from support.saved_formats import FROZEN, checkpoints, journals
 

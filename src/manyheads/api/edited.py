@@ -17,7 +17,7 @@ from manyheads.heads import parse_head
 from manyheads.launch import is_main_process
 from manyheads.models.kinds import auto_class_name
 from manyheads.models.media import Medium
-from manyheads.record import read_record
+from manyheads.plan import read_record
 from manyheads.report.card import model_card
 from manyheads.report.profiles import profile_rows, sample_rows
 from manyheads.report.tables import html_table

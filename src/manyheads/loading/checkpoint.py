@@ -24,7 +24,7 @@ from manyheads.loading.source import Source
 from manyheads.modeling import modeling_manyheads as bundled
 from manyheads.models.families import BUNDLED_PREFIX, family_name, family_named, is_bundled
 from manyheads.models.kinds import AUTO_CLASSES
-from manyheads.record import read_record
+from manyheads.plan import read_record
 
 # Masks and tables that older releases of transformers saved, and that hold nothing learned.
 _OLD_BUFFERS = re.compile(r"(attn|attention)\.(masked_)?bias$|inv_freq$|position_ids$")

@@ -31,7 +31,7 @@ from manyheads.models.kinds import LANGUAGE_MODELS, Kind, kind_of, kind_of_class
 from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
 from manyheads.models.pooling import read_pooling
-from manyheads.record import read_record
+from manyheads.plan import read_record
 
 ModelSource = str | PathLike[str] | torch.nn.Module
 

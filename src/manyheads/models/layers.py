@@ -1,6 +1,6 @@
 """A model's attention layers, found through the family table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from itertools import count
@@ -15,7 +15,7 @@ from manyheads.errors import ManyheadsError
 from manyheads.heads import HeadId, layer_name
 from manyheads.modeling import modeling_manyheads as bundled
 from manyheads.models.families import AttentionSpec, Family, Traits, family_named, is_bundled
-from manyheads.record import read_record
+from manyheads.plan import Keep, LayerPlan, Plan, read_record
 
 
 @dataclass(eq=False)
@@ -85,6 +85,17 @@ class Layer:
         return self.declared(self.family.traits.window) if self.family else None
 
     @property
+    def keeps(self) -> tuple[Keep, ...]:
+        """What each KV head keeps."""
+        return tuple(map(Keep, vars(self.attention).get("windows") or [None] * self.kv_heads))
+
+    @property
+    def plan(self) -> LayerPlan:
+        name = layer_name(self.spec.stack, self.index) if self.spec else self.name
+        heads = self.original_count, self.head_ids, self.kv_of_head
+        return LayerPlan(name, self.d_head, *heads, self.keeps, self.sliding_window)
+
+    @property
     def residual_scale(self) -> float:
         """The factor on what its block adds to the residual stream."""
         name = self.family and self.family.residual_scale
@@ -117,6 +128,11 @@ class Layer:
         """For each call of the layer's modules, whether that call is this layer's."""
         mine, every = self.turn
         return (call % every == mine for call in count())
+
+
+def plan_of(layers: Sequence[Layer]) -> Plan:
+    """The plan that a live model follows now. In the middle of an edit, its config's record is out of date."""
+    return Plan(tuple(layer.plan for layer in layers))
 
 
 def even_groups(heads: int, kv_heads: int) -> tuple[int, ...]:
@@ -154,6 +170,8 @@ def listed_layers(model: Any, family: Family) -> list[Layer]:
     specs = [spec for spec in family.specs if blocks_path(model, spec)]
     if not any(spec.stack == "enc" for spec in specs):
         specs = [spec for spec in specs if spec.stack != "cross"]
+    record = read_record(model.config)
+    recorded = Plan.from_record(record) if record else None
     layers = []
     for spec in specs:
         # A decoder or an encoder opened alone has one kind of head, which needs no prefix.
@@ -163,23 +181,24 @@ def listed_layers(model: Any, family: Family) -> list[Layer]:
             if family.no_attention_in and text_config(model).layer_types[index] == family.no_attention_in:
                 passed.append(block)
                 continue
-            layers.append(_listed_layer(model, family, spec, stack, index, block))
+            layers.append(_listed_layer(model, family, spec, stack, index, block, recorded))
             layers[-1].blocks_before = tuple(passed)
             passed.clear()
     return sorted(layers, key=lambda layer: (layer.in_decoder, layer.index, layer.stack == "cross"))
 
 
 def _listed_layer(
-    model: Any, family: Family, spec: AttentionSpec, stack: str, index: int, block: Any
+    model: Any, family: Family, spec: AttentionSpec, stack: str, index: int, block: Any, recorded: Plan | None
 ) -> Layer:
     attention = block.get_submodule(spec.attention)
     d_head = attrgetter(family.traits.d_head)(attention)
-    if record := read_record(model.config):
-        entry = record["layers"][layer_name(spec.stack, index)]
+    if recorded:
+        own = recorded.layer(layer_name(spec.stack, index))
+        heads, head_ids, kv_of_head = own.original_heads, own.heads, own.kv_of_head
     else:
         heads = in_features(block.get_submodule(spec.out)) // d_head
         kv_heads = heads // attention.num_key_value_groups if family.grouped else heads
-        entry = {"heads": range(heads), "kv_of_head": even_groups(heads, kv_heads), "original_heads": heads}
+        head_ids, kv_of_head = tuple(range(heads)), even_groups(heads, kv_heads)
     # Any decoder attends in both directions once its config says so.
     made_bidirectional = getattr(text_config(model), "is_causal", True) is False
     return Layer(
@@ -189,8 +208,8 @@ def _listed_layer(
         block,
         attention,
         spec.out,
-        head_ids=tuple(entry["heads"]),
-        kv_of_head=tuple(entry["kv_of_head"]),
+        head_ids=head_ids,
+        kv_of_head=kv_of_head,
         d_head=d_head,
         causal=spec.causal
         or (family.traits.uses_interface and attention.is_causal and not made_bidirectional),
@@ -199,7 +218,7 @@ def _listed_layer(
         pre_norm=getattr(model.config, family.pre_norm)
         if isinstance(family.pre_norm, str)
         else family.pre_norm,
-        original_count=entry["original_heads"],
+        original_count=heads,
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from manyheads.calculator.configs.fields import Fields
 from manyheads.calculator.layers import AttentionLayer, HeadWindow
 from manyheads.errors import ManyheadsError
-from manyheads.record import RECORD_VERSION
+from manyheads.plan import RECORD_VERSION
 
 RECORD = "manyheads"
 

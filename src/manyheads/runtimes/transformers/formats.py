@@ -11,15 +11,13 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 
-from manyheads.heads import layer_name
 from manyheads.modeling import modeling_manyheads as bundled
 from manyheads.models.families import Family
 from manyheads.models.kinds import AUTO_CLASSES, twin_class
-from manyheads.models.layers import Layer, blocks_path, even_groups, family_of
+from manyheads.models.layers import Layer, blocks_path, even_groups, family_of, plan_of
 from manyheads.models.rebuilding import config_fields, stock_class_of
 from manyheads.models.weights.views import bias_columns, spec_of
-from manyheads.models.windows import is_windowed, layer_windows
-from manyheads.record import read_record
+from manyheads.plan import read_record
 
 # A stock class, the changes to its config, and the tensors that change with them.
 _Candidate = tuple[Any, dict[str, Any], dict[str, Tensor]]
@@ -106,30 +104,20 @@ def _build(
 
 
 def _layout(model: Any, layers: Sequence[Layer]) -> dict[str, Any]:
-    entries = {}
-    for layer in layers:
+    """The plan's record, and where the bundled code finds each layer's modules."""
+    record = plan_of(layers).to_record()
+    for layer, entry in zip(layers, record["layers"].values(), strict=True):
         spec = spec_of(layer)
         block = f"{blocks_path(model, spec)}.{layer.index}"
-        entries[layer_name(spec.stack, layer.index)] = {
-            "heads": list(layer.head_ids),
-            "kv_of_head": list(layer.kv_of_head),
-            "original_heads": layer.original_count,
-            "bias_columns": list(bias_columns(layer)),
-            "attention": f"{block}.{spec.attention}",
-            "qkv": list(spec.qkv),
-            "out": f"{block}.{spec.out}",
-        }
-        if is_windowed([layer]):
-            entries[layer_name(spec.stack, layer.index)]["windows"] = list(layer_windows(layer))
-    # The lowest version that can state the model, so that earlier releases open all that they can.
-    layout = {"format_version": 1, "d_head": layers[0].d_head, "layers": entries}
-    if is_windowed(layers):
-        layout |= {"format_version": 2, "sink_tokens": bundled.SINK_TOKENS}
-    return layout
+        entry["bias_columns"] = list(bias_columns(layer))
+        entry["attention"] = f"{block}.{spec.attention}"
+        entry["qkv"] = list(spec.qkv)
+        entry["out"] = f"{block}.{spec.out}"
+    return record
 
 
 def _stock_candidates(model: Any, layers: Sequence[Layer], stock: Any) -> Iterator[_Candidate]:
-    if is_windowed(layers):
+    if plan_of(layers).is_windowed:
         return
     family = _family(model)
     heads = len(layers[0].head_ids)
