@@ -43,16 +43,45 @@ def out(tmp_path):
 
 
 @pytest.mark.parametrize("can_exchange", [True, False])
-def test_overwriting_replaces_the_whole_folder(out, monkeypatch, can_exchange):
+def test_overwriting_replaces_all_that_manyheads_wrote(out, monkeypatch, can_exchange):
     if not can_exchange:
         monkeypatch.setattr(atomic, "_exchange", lambda *paths: False)
-    (out / "stale").touch()
+    with writing_folder(out, overwrite=True) as staging:
+        (staging / "stale").touch()
     with pytest.raises(ManyheadsError, match="pass --overwrite"):
         save(out, "new", overwrite=False)
     save(out, "new")
     assert contents(out) == ["new", "new"]
     assert not (out / "stale").exists()
     assert list(out.parent.iterdir()) == [out]
+
+
+def test_overwriting_keeps_what_the_user_added(out):
+    (out / "results").mkdir()
+    for name in ("results/scores.json", "c"):
+        (out / name).write_text("mine")
+    for _ in range(2):
+        with writing_folder(out, overwrite=True) as staging:
+            (staging / "c").write_text("new")
+    files = sorted(path for path in out.rglob("[!.]*") if path.is_file())
+    assert [(path.name[:6], path.read_text()) for path in files] == [
+        ("c", "new"),
+        ("c.old-", "mine"),
+        ("scores", "mine"),
+    ]
+
+
+def test_a_folder_with_the_first_marker_loses_only_its_checkpoint(out):
+    (out / atomic.MARKER).write_text('{"written_by": "manyheads", "format_version": 1}\n')
+    for name in (
+        "model-00001-of-00002.safetensors",
+        "model.safetensors.index.json",
+        "modeling_manyheads.py",
+        "notes.md",
+    ):
+        (out / name).touch()
+    save(out, "old")
+    assert sorted(path.name for path in out.iterdir()) == [atomic.MARKER, "a", "b", "notes.md"]
 
 
 def test_ctrl_c_leaves_the_old_folder(out):

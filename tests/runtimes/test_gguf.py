@@ -139,11 +139,15 @@ def test_lower_precisions_are_smaller_and_still_close(export):
 
 def test_a_file_that_fails_its_check_does_not_replace_the_earlier_one(export, tmp_path):
     model = tiny_model("llama")
-    (tmp_path / "model.gguf").write_bytes(b"earlier")
+    (tmp_path / "model.gguf").write_bytes(b"GGUF of someone else's")
+    with pytest.raises(ManyheadsError, match="did not write"):
+        export(model, overwrite=True)
+    (tmp_path / "model.gguf").unlink()
+    earlier = export(model).path.read_bytes()
     model.model.layers[0].self_attn.o_proj.register_forward_hook(lambda *given: 0 * given[2])
     with pytest.raises(ManyheadsError, match="nothing was written"):
         export(model, overwrite=True)
-    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [earlier]
 
 
 def test_llama_server_chats_through_the_files_template(export):

@@ -1,8 +1,10 @@
 """What every result object has in common."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from manyheads.errors import ManyheadsError
@@ -70,4 +72,6 @@ def paths_among(inputs: Sequence[object]) -> list[object]:
     # A string in a list is a text, and not the name of a file.
     listed = [item for group in inputs if isinstance(group, list | tuple) for item in group]
     names = [item for item in inputs if isinstance(item, str | PathLike)]
-    return [*names, *(item for item in listed if isinstance(item, PathLike))]
+    paths = [*names, *(item for item in listed if isinstance(item, PathLike))]
+    # The working folder may change before the result is saved.
+    return [Path(path).resolve() if os.path.exists(path) else path for path in paths]  # noqa: PTH110

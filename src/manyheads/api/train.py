@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
-from manyheads.api.result import Result
+from manyheads.api.result import Result, paths_among
 from manyheads.compute.isolation import isolated
 from manyheads.errors import ManyheadsError
 from manyheads.files.text.records import Columns, read_records
 from manyheads.files.writing.atomic import writing_folder
+from manyheads.files.writing.outputs import check_outputs
 from manyheads.report.plots.figures import png_of
 from manyheads.report.plots.training import shape_name, training_plot
 from manyheads.report.summaries.train import shown_metrics, training_table, training_title
@@ -48,6 +49,7 @@ class Training(Result):
     runs: list[Run]
     tokenizer: Any = field(repr=False, compare=False)
     notes: list[str] = field(default_factory=list)  # on how the data was read
+    _inputs: list[object] = field(default_factory=list, repr=False, compare=False)
 
     def plot(self) -> Figure:
         """The training curves, with one colour a shape and one line a seed."""
@@ -55,6 +57,7 @@ class Training(Result):
 
     def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
         """Write the history, the plot and the checkpoints: one run's in `folder` itself, several in subfolders."""
+        check_outputs([folder], self._inputs)
         with writing_folder(Path(folder), overwrite=overwrite) as staging:
             (staging / HISTORY_FILE).write_text(json.dumps(self.to_dict(), indent=1) + "\n")
             (staging / PLOT_FILE).write_bytes(png_of(self.plot()))
@@ -130,9 +133,8 @@ def train(
         for number, (shape, run_seed) in enumerate(planned, start=1):
             description = f"Run {number} of {len(planned)}: {shape_name(shape.heads, shape.kv_heads)}"
             runs.append(train_run(shape, recipe, dataset, run_seed, description))
-    return Training(
-        task, recipe.layers, recipe.d_model, dataset.context, recipe.steps, runs, dataset.tokenizer, notes
-    )
+    settings = (task, recipe.layers, recipe.d_model, dataset.context, recipe.steps)
+    return Training(*settings, runs, dataset.tokenizer, notes, paths_among([data]))
 
 
 def _check_data_flags(task: str, **flags: Any) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from manyheads.errors import ManyheadsError
 from manyheads.files.writing.atomic import check_output_file, check_output_folder
+from manyheads.files.writing.outputs import check_outputs
 
 # The first precision of each format is its default.
 PRECISIONS = {"gguf": ("f16", "f32", "q8_0"), "onnx": ("f32",)}
@@ -37,6 +38,7 @@ def checked_target(
         if path.suffix.lower() != ".gguf":
             raise ManyheadsError(f"--to gguf writes one file, so give a name that ends in .gguf, not {path}")
         check_output_file(path, overwrite=overwrite)
+        check_outputs([path], [model])
     else:
         if path.suffix.lower() in (".onnx", ".gguf"):
             raise ManyheadsError(

@@ -1,6 +1,7 @@
 """Writing so that a kill or a full disk leaves the complete old output or the complete new one."""
 
 import ctypes
+import filecmp
 import json
 import os
 import platform
@@ -12,13 +13,19 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from manyheads.errors import ManyheadsError
 
 MARKER = ".manyheads.json"
-_MARKER_CONTENT = {"written_by": "manyheads", "format_version": 1}
+_MARKER_VERSION = 2
+# Version 1 of the marker has no list of files. These are the names that such a folder was written with.
+_UNLISTED = re.compile(
+    r"(.*/)?(model([-.].*)?\.(safetensors|onnx)(\.index\.json|\.data)?|modeling_manyheads\.py|README\.md"
+    r"|(\w+_)?config\.json|tokenizer\.(json|model)|chat_template\.jinja|history\.json|training\.png)"
+)
 
 
 def check_writable(path: Path) -> None:
@@ -28,7 +35,7 @@ def check_writable(path: Path) -> None:
             raise ManyheadsError(f"{path} is a folder; give the name of a file to write")
         if path.exists() and not os.access(path, os.W_OK):
             raise ManyheadsError(f"cannot write {path}: it is read-only; choose another name")
-        if not _is_device(path):
+        if not is_device(path):
             _try_creating(_real(path))
 
 
@@ -36,7 +43,7 @@ def write_file(path: Path, content: str | bytes) -> None:
     """Write a whole file, as UTF-8 if it is text. A link is followed, and missing folders are made."""
     check_writable(path)
     payload = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-    if _is_device(path):
+    if is_device(path):
         with _reporting(path):
             path.write_bytes(payload)
         return
@@ -47,7 +54,7 @@ def write_file(path: Path, content: str | bytes) -> None:
 def check_output_file(path: Path, *, overwrite: bool) -> None:
     """Refuse now an output that `writing_file` would refuse."""
     check_writable(path)
-    if _is_device(path):
+    if is_device(path):
         raise ManyheadsError(f"{path} is a device or a pipe; give the name of a file to write")
     if path.exists() and not overwrite:
         raise ManyheadsError(f"{path} exists; pass --overwrite to replace it, or choose another name")
@@ -89,13 +96,15 @@ def writing_folder(folder: Path, *, overwrite: bool, sources: Sequence[Path] = (
         staging = workspace / "new"
         staging.mkdir()
         yield staging
-        (staging / MARKER).write_text(json.dumps(_MARKER_CONTENT) + "\n")
+        marker = {"written_by": "manyheads", "format_version": _MARKER_VERSION, "files": _file_names(staging)}
+        (staging / MARKER).write_text(json.dumps(marker) + "\n")
         for path in (*staging.rglob("*"), staging):
             if not path.is_symlink():
                 _flush(path)
         if target.exists():
             # The work may have taken hours, and the folder may have changed meanwhile.
             _check_replaceable(folder, overwrite, sources)
+            _keep_added_files(target, staging)
             shutil.copymode(target, staging)
             _replace_folder(staging, target)
         else:
@@ -114,7 +123,7 @@ def _check_replaceable(folder: Path, overwrite: bool, sources: Sequence[Path]) -
     if not target.is_dir():
         raise ManyheadsError(f"{folder} is a file; give the name of a folder to write")
     if any(target.iterdir()):
-        if not _is_ours(target):
+        if not _marker(target):
             raise ManyheadsError(
                 f"{folder} holds files that manyheads did not write, so even --overwrite will not "
                 "replace it; choose another folder"
@@ -135,18 +144,46 @@ def _holds(folder: Path, path: Path) -> bool:
     return any(folder.samefile(ancestor) for ancestor in (real, *real.parents))
 
 
-def _is_ours(folder: Path) -> bool:
-    try:
-        return json.loads((folder / MARKER).read_bytes())["written_by"] == _MARKER_CONTENT["written_by"]
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
+def _marker(folder: Path) -> dict[str, Any]:
+    """What manyheads noted when it wrote this folder. Anyone else's folder has nothing."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        marker = json.loads((folder / MARKER).read_bytes())
+        if marker["written_by"] == "manyheads":
+            return marker
+    return {}
+
+
+def _file_names(folder: Path) -> list[str]:
+    files = (path for path in folder.rglob("*") if path.is_symlink() or path.is_file())
+    return sorted({path.relative_to(folder).as_posix() for path in files} - {MARKER})
+
+
+def _keep_added_files(old: Path, new: Path) -> None:
+    """Whatever the user has put into the old folder goes into the new one too."""
+    names = _file_names(old)
+    written = _marker(old).get("files", filter(_UNLISTED.fullmatch, names))
+    for name in set(names) - set(written):
+        kept = new / name
+        if kept.exists():
+            if filecmp.cmp(old / name, kept, shallow=False):
+                continue
+            kept = _old_name(kept)
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(old / name, kept, follow_symlinks=False)
+        except (OSError, NotImplementedError):  # Not every file system has hard links.
+            shutil.copy2(old / name, kept, follow_symlinks=False)
+
+
+def _old_name(path: Path) -> Path:
+    return path.with_name(f"{path.name}.old-{secrets.token_hex(4)}")
 
 
 def _replace_folder(staging: Path, target: Path) -> None:
     if _exchange(staging, target):
         return
     # Two renames. The old folder waits outside the workspace, where no clean-up can take it after a kill.
-    old = target.with_name(f"{target.name}.old-{secrets.token_hex(4)}")
+    old = _old_name(target)
     try:
         target.rename(old)
         staging.rename(target)
@@ -209,10 +246,10 @@ def _real(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
-def _is_device(path: Path) -> bool:
+def is_device(path: Path) -> bool:
     """Whether this is the likes of /dev/stdout or a pipe, which must be written to and never replaced."""
     stream = re.fullmatch(r"/dev/(stdout|stderr|fd/[0-9]+)", path.as_posix())
-    return path.exists() and (stream is not None or not path.is_file())
+    return os.path.exists(path) and (stream is not None or not (path.is_file() or path.is_dir()))  # noqa: PTH110
 
 
 @contextmanager

@@ -1,7 +1,8 @@
-"""No output may be one of the inputs."""
+"""No output replaces one of the inputs, or a file that manyheads did not write."""
 
 import io
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -9,30 +10,47 @@ from itertools import combinations
 from pathlib import Path
 
 from manyheads.errors import ManyheadsError
+from manyheads.files.writing.atomic import is_device
 
-# No reader takes these from a folder, so last run's report may be replaced in the folder of a model or its data.
-_NEVER_READ = (".html", ".htm", ".png", ".svg", ".pdf", ".gguf", ".onnx")
+# How each kind of file that manyheads writes starts. A new kind of output needs a row here to be written twice.
+_OWN_FILES = {
+    "page": rb"<!doctype html>\n.{0,1000}<title>[^<]* \xc2\xb7 manyheads</title>",
+    "plot": rb"\x89PNG.{37}Software\0manyheads",
+    # All of it is matched, so that a table with the user's remarks added is the user's.
+    "table": rb"id,roles,importance[\w,]*\r\n([\w.]+,[\w ]*(,[-+.\deinfa]*)+\r\n)+\Z",
+    # llama.cpp's own tools write these keys in another order, also when they quantise an export.
+    "export": rb"GGUF.{28}general\.architecture.{20,60}general\.name.{20,300}general\.file_type.{16}general\.quant",
+}
+_START_BYTES = 16 * 1024**2
+
+
+def own_kind(path: Path, size: int = _START_BYTES) -> str | None:
+    """The kind of output that this file is, if its first `size` bytes show that manyheads wrote it."""
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(size)
+        return next((kind for kind, mark in _OWN_FILES.items() if re.match(mark, start, re.DOTALL)), None)
+    return None
 
 
 def check_outputs(outputs: Iterable[str | os.PathLike[str] | None], inputs: Iterable[object]) -> None:
-    """Refuse an output that is an input, holds one, replaces a file of an input folder, or is another output.
+    """Refuse an output that would replace an input, another output, or a file that manyheads did not write.
 
     Links are followed. `inputs` may hold lists; whatever is not an existing path, such as a Hub name, is passed over.
     """
-    targets = [Path(output) for output in outputs if output is not None]
-    # Devices and pipes, such as /dev/null, are written to and never replaced.
-    targets = [path for path in targets if path.is_file() or path.is_dir() or not path.exists()]
+    targets = [Path(output) for output in outputs if output is not None and not is_device(Path(output))]
     for first, second in combinations(targets, 2):
         if os.path.realpath(first) == os.path.realpath(second):
             raise ManyheadsError(f"two outputs would both be written to {first}; give each its own name")
     sources = list(_existing_paths(inputs))
-    for target in filter(Path.exists, targets):
-        for source in sources:
-            relation = _relation(target, source)
-            if relation:
-                raise ManyheadsError(
-                    f"the output {target} {relation}, which would be lost; choose another name"
-                )
+    for target in filter(os.path.exists, targets):
+        kind = own_kind(target)
+        relation = next(filter(None, (_relation(target, kind, source) for source in sources)), None)
+        if relation:
+            raise ManyheadsError(f"the output {target} {relation}, which would be lost; choose another name")
+        if kind is None and target.is_file() and target.stat().st_size:
+            raise ManyheadsError(
+                f"{target} exists, and manyheads did not write it as it is; delete it, or choose another name"
+            )
 
 
 def _existing_paths(inputs: Iterable[object]) -> Iterator[Path]:
@@ -46,22 +64,18 @@ def _existing_paths(inputs: Iterable[object]) -> Iterator[Path]:
                 yield Path(path)
 
 
-def _relation(target: Path, source: Path) -> str | None:
+def _relation(target: Path, kind: str | None, source: Path) -> str | None:
     if source == Path("-"):
-        return "is the file on standard input" if _is_standard_input(target) else None
-    if target.samefile(source):
+        with suppress(io.UnsupportedOperation):  # It has been replaced by an object in memory.
+            if os.path.samestat(os.fstat(sys.stdin.fileno()), target.stat()):
+                return "is the file on standard input"
+    elif target.samefile(source):
         return f"is the input {source}"
-    if target.is_dir():
-        inside = any(target.samefile(parent) for parent in source.resolve().parents)
-        return f"holds the input {source}" if inside else None
-    if source.is_dir():
+    elif target.is_dir():
+        if any(target.samefile(parent) for parent in source.resolve().parents):
+            return f"holds the input {source}"
+    elif kind in (None, "table"):  # No reader takes our pages, plots or exports from a folder.
         for path in source.rglob("*"):
-            if path.suffix.lower() not in _NEVER_READ and path.is_file() and path.samefile(target):
+            if path.is_file() and path.samefile(target):
                 return f"is {path}, a file of the input folder {source}"
     return None
-
-
-def _is_standard_input(path: Path) -> bool:
-    with suppress(io.UnsupportedOperation):  # It has been replaced by an object in memory.
-        return os.path.samestat(os.fstat(sys.stdin.fileno()), path.stat())
-    return False

@@ -55,7 +55,8 @@ def new_figure(
 
 def png_of(figure: Figure) -> bytes:
     image = BytesIO()
-    figure.savefig(image, format="png")
+    # By this name a later run knows the file as one that it may replace.
+    figure.savefig(image, format="png", metadata={"Software": "manyheads"})
     return image.getvalue()
 
 
