@@ -17,7 +17,8 @@ from PIL import Image
 
 import manyheads
 from benchmarks.judging import CORPORA
-from manyheads.files.media import MediaItem, read_sound
+from manyheads.files.media.items import MediaItem
+from manyheads.files.media.sound import read_sound
 
 FITTED_PHOTOS = (
     "astronaut.png",

@@ -11,7 +11,9 @@ from manyheads.data.labels import find_label
 from manyheads.data.prose import built_in_prose
 from manyheads.data.sampling import spread_evenly
 from manyheads.errors import ManyheadsError
-from manyheads.files.media import MediaItem, find_media, read_image, read_sound, sound_seconds
+from manyheads.files.media.images import read_image
+from manyheads.files.media.items import MediaItem, find_media
+from manyheads.files.media.sound import read_sound, sound_seconds
 from manyheads.files.notes import add_note
 from manyheads.models.batch import Example
 from manyheads.models.kinds import Kind
@@ -99,7 +101,7 @@ class _Images:
         examples = []
         for place, number in enumerate(track(numbers, "Reading images")):
             item = self.sources[number]
-            image = read_image(item)
+            image = read_image(item, self._notes)
             examples.append(self._example(item, image, self._labels.get(item.label)))
             rng = random.Random(number)
             for _ in range(place + len(numbers), count, len(numbers)):

@@ -1,0 +1,1 @@
+"""Users' images and sound. Nothing is decoded until it is asked for."""
