@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from manyheads import ManyheadsError
 from manyheads.data.corpus import DataOptions, read_corpus, stream_corpus
-from manyheads.data.sampling import passages, spread_evenly, subsample
+from manyheads.data.sampling import pieces, spread_evenly, subsample
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.edit.calibration.splices import spliced
 from manyheads.files.text.records import Columns, Record
@@ -25,8 +25,8 @@ def test_a_causal_probe_starts_with_exactly_one_bos(family):
         assert Tokenizing(hooked).encode("the cat").ids == [BOS, *bare]
         assert Tokenizing(hooked).encode("<s>the cat").ids == [BOS, *bare]
         assert Tokenizing(hooked, bos=False).encode("the cat").ids == bare
-        windows = read_corpus(hooked, DataOptions(), tokens=256, context=32).examples
-        assert {window.ids.count(BOS) for window in windows} == {family == "llama"}
+        passages = read_corpus(hooked, DataOptions(), tokens=256, context=32).examples
+        assert {passage.ids.count(BOS) for passage in passages} == {family == "llama"}
 
 
 def test_an_encoder_keeps_its_frame():
@@ -75,7 +75,7 @@ def test_an_even_choice_fits_the_budget_and_spans_the_input(sizes, budget):
 
 @given(st.lists(st.text("ab \n", max_size=400)), st.integers(5, 100))
 def test_passages_lose_no_text(lines, characters):
-    found = list(passages((Record(line, running=True) for line in lines), characters))
+    found = list(pieces((Record(line, running=True) for line in lines), characters))
     assert "".join(passage.text for passage in found) == "".join(lines)
     assert all(len(passage.text) <= characters + 100 for passage in found)
 
@@ -154,7 +154,7 @@ def test_a_data_sets_classes_are_matched_by_name(names, expected, noted):
     assert any("taken in order" in note for note in corpus.notes) == noted
 
 
-def test_token_ids_are_cut_into_windows_and_otherwise_left_alone():
+def test_token_ids_are_cut_into_passages_and_otherwise_left_alone():
     ids = [10 + index % 90 for index in range(100)]
     with tiny_hooked("llama") as hooked:
         corpus = read_corpus(hooked, DataOptions([{"input_ids": ids, "label": 1}]), tokens=999, context=8)

@@ -11,7 +11,7 @@ from manyheads.models.batch import UNSCORED
 from manyheads.training.llama import byte_tokenizer, copy_into_llama, empty_llama, save_checkpoint
 from manyheads.training.recipes import RECIPES
 from manyheads.training.tasks import induction_data, lookup_data
-from manyheads.training.text import byte_windows, text_data
+from manyheads.training.text import byte_passages, text_data
 from manyheads.training.transformer import Architecture, SmallTransformer
 
 
@@ -72,13 +72,13 @@ def rows(windows):
 @given(lines=st.integers(10, 600), copies=st.integers(1, 3), budget=st.integers(8, 3000))
 def test_held_out_windows_are_never_trained_on(lines, copies, budget):
     records = [Record(f"{number:07}\n", running=True) for number in range(lines)] * copies
-    training, held_out = byte_windows(records, 8, budget)
+    training, held_out = byte_passages(records, 8, budget)
     assert len(held_out) == lines // 10 and 0 < training.numel() <= budget
     assert not set(rows(training)) & set(rows(held_out))
 
 
 def test_a_small_budget_is_spread_over_the_whole_text():
-    training, _ = byte_windows((Record(f"{number:07}\n", running=True) for number in range(50_000)), 8, 80)
+    training, _ = byte_passages((Record(f"{number:07}\n", running=True) for number in range(50_000)), 8, 80)
     assert [int(row) // 5000 for row in rows(training)] == list(range(10))
 
 

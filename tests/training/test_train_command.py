@@ -156,7 +156,7 @@ def test_equal_seeds_give_equal_runs_and_the_callers_state_is_kept():
         ("--task text --data missing.txt", "missing.txt"),
         ("--task text --data a.txt", "give more text"),
         ("--task text --data a.txt --context 4", "at least 8"),
-        ("--task text --data a.txt --tokens 100", "less than one window"),
+        ("--task text --data a.txt --tokens 100", "less than one passage"),
         ("-o a.txt", "is a file"),
         ("-o . --overwrite", "did not write"),
     ],

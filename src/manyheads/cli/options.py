@@ -30,7 +30,7 @@ Tokens = Annotated[
         metavar="N", help="Use this many tokens, evenly over the input: 4096, 32k.", rich_help_panel=_DATA
     ),
 ]
-Context = Annotated[str | None, Option(metavar="N", help="Tokens in one window.", rich_help_panel=_DATA)]
+Context = Annotated[str | None, Option(metavar="N", help="Tokens in one passage.", rich_help_panel=_DATA)]
 Encoding = Annotated[
     str | None,
     Option(

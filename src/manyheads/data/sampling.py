@@ -36,8 +36,8 @@ def spread_evenly(sizes: Sequence[int], budget: int) -> list[int]:
         count -= 1 + count // 200
 
 
-def passages(records: Iterable[Record], characters: int) -> Iterator[Record]:
-    """Join lines of running text, and cut long texts, into passages of about this many characters."""
+def pieces(records: Iterable[Record], characters: int) -> Iterator[Record]:
+    """Join lines of running text, and cut long texts, into pieces of about this many characters."""
     pending: list[str] = []
     length = 0
     for record in records:

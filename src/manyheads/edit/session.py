@@ -9,7 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from manyheads.data.corpus import Corpus, DataOptions, read_corpus, window_length
+from manyheads.data.corpus import Corpus, DataOptions, passage_length, read_corpus
 from manyheads.data.probes.recall import Purpose
 from manyheads.edit.calibration.batches import calibrate
 from manyheads.edit.digest import input_digests, version_1_digest
@@ -111,7 +111,7 @@ class EditSession:
                     "The data is too short to keep any out of the fitting, so quality was not measured."
                 )
         elif hooked.kind in LANGUAGE_MODELS and hooked.medium == Medium.TEXT:
-            context = window_length(hooked, self.data_options, context)
+            context = passage_length(hooked, self.data_options, context)
             prose = read_corpus(hooked, DataOptions(), tokens=max(held_out, context), context=context)
             self.corpus = Corpus([], prose.examples, prose.context)
         return self.corpus

@@ -1,4 +1,4 @@
-"""The user's text as windows of UTF-8 bytes, with some kept out of the training."""
+"""The user's text as passages of UTF-8 bytes, with some kept out of the training."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,7 +6,7 @@ import torch
 from jaxtyping import UInt8
 from torch import Tensor
 
-from manyheads.data.sampling import passages, spread_evenly, subsample
+from manyheads.data.sampling import pieces, spread_evenly, subsample
 from manyheads.errors import ManyheadsError
 from manyheads.files.chats import message_text
 from manyheads.files.text.records import Record
@@ -15,13 +15,13 @@ from manyheads.training.recipes import Recipe
 from manyheads.training.tasks import Sequences, TrainingData
 from manyheads.units import parse_count
 
-Windows = UInt8[Tensor, "_windows context"]
+Passages = UInt8[Tensor, "_passages context"]
 
 _DEFAULT_CONTEXT = 128
 _SHORTEST_CONTEXT = 8
 HELD_OUT_BYTES = 16_384
-_HELD_OUT_SHARE = 10  # of a short text, one window in this many
-_WINDOWS_PER_PASSAGE = 8
+_HELD_OUT_SHARE = 10  # of a short text, one passage in this many
+_PASSAGES_PER_PIECE = 8
 
 
 def text_data(
@@ -34,12 +34,12 @@ def text_data(
     budget = recipe.steps * recipe.batch * context if tokens is None else parse_count(tokens, "--tokens")
     if budget < context:
         raise ManyheadsError(
-            f"--tokens {budget} is less than one window of {context}; raise it, or lower --context"
+            f"--tokens {budget} is less than one passage of {context}; raise it, or lower --context"
         )
-    training, held_out = byte_windows(records, context, budget)
+    training, held_out = byte_passages(records, context, budget)
 
-    def as_sequences(windows: Windows) -> Sequences:
-        return Sequences.predicting(FIRST_ORDINARY + windows.long())
+    def as_sequences(passages: Passages) -> Sequences:
+        return Sequences.predicting(FIRST_ORDINARY + passages.long())
 
     def draw(count: int, generator: torch.Generator) -> Sequences:
         return as_sequences(training[torch.randint(len(training), (count,), generator=generator)])
@@ -47,27 +47,27 @@ def text_data(
     return TrainingData(byte_tokenizer(), draw, as_sequences(held_out))
 
 
-def byte_windows(records: Iterable[Record], context: int, budget: int) -> tuple[Windows, Windows]:
-    """Up to `budget` bytes to train on, and the held-out windows, both spread evenly over the input."""
-    pieces = passages(_as_running_text(records), _WINDOWS_PER_PASSAGE * context)
+def byte_passages(records: Iterable[Record], context: int, budget: int) -> tuple[Passages, Passages]:
+    """Up to `budget` bytes to train on, and the held-out passages, both spread evenly over the input."""
+    cut = pieces(_as_running_text(records), _PASSAGES_PER_PIECE * context)
     # Thinning can halve the sample, so it aims at more than is needed.
     sample, _ = subsample(
-        (piece.text.encode(errors="replace") for piece in pieces), len, 3 * (budget + HELD_OUT_BYTES)
+        (piece.text.encode(errors="replace") for piece in cut), len, 3 * (budget + HELD_OUT_BYTES)
     )
     text = b"".join(sample)
-    # A window that occurs twice counts once, so that none is both trained on and scored.
+    # A passage that occurs twice counts once, so that none is both trained on and scored.
     starts = range(0, len(text) - context + 1, context)
-    windows = list(dict.fromkeys(text[start : start + context] for start in starts))
-    if len(windows) < 2:
+    passages = list(dict.fromkeys(text[start : start + context] for start in starts))
+    if len(passages) < 2:
         raise ManyheadsError(
-            f"training needs at least two different windows of {context} bytes, one of them to hold out, and "
-            f"the data has {len(windows)}; give more text or a smaller --context"
+            f"training needs at least two different passages of {context} bytes, one of them to hold out, and "
+            f"the data has {len(passages)}; give more text or a smaller --context"
         )
-    held_out_bytes = min(HELD_OUT_BYTES, context * len(windows) // _HELD_OUT_SHARE)
-    held_out = set(spread_evenly([context] * len(windows), held_out_bytes))
-    rest = [window for index, window in enumerate(windows) if index not in held_out]
+    held_out_bytes = min(HELD_OUT_BYTES, context * len(passages) // _HELD_OUT_SHARE)
+    held_out = set(spread_evenly([context] * len(passages), held_out_bytes))
+    rest = [passage for index, passage in enumerate(passages) if index not in held_out]
     training = [rest[index] for index in spread_evenly([context] * len(rest), budget)]
-    return _stacked(training), _stacked([windows[index] for index in sorted(held_out)])
+    return _stacked(training), _stacked([passages[index] for index in sorted(held_out)])
 
 
 def _as_running_text(records: Iterable[Record]) -> Iterator[Record]:
@@ -84,5 +84,5 @@ def _as_running_text(records: Iterable[Record]) -> Iterator[Record]:
             yield Record("".join(f"{part}\n" for part in parts if part), running=True)
 
 
-def _stacked(windows: list[bytes]) -> Windows:
-    return torch.frombuffer(bytearray().join(windows), dtype=torch.uint8).view(len(windows), -1)
+def _stacked(passages: list[bytes]) -> Passages:
+    return torch.frombuffer(bytearray().join(passages), dtype=torch.uint8).view(len(passages), -1)
