@@ -12,7 +12,7 @@ from selenium import webdriver
 from selenium.webdriver import ActionChains
 from selenium.webdriver.common.by import By
 
-from manyheads.report.page.render import framed
+from manyheads.report.web.render import framed
 
 BROWSERS = ("chromium", "firefox")
 

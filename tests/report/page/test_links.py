@@ -1,7 +1,7 @@
 """The address holds what the reader sees, and Back retraces their steps."""
 
 from report.page.made_up import PRUNED, made_up
-from report.page.reading import cell, selected, tab_button
+from report.page.reading import cell, lit, selected, tab_button
 from selenium.webdriver import Keys
 
 # What a reader can see of each view: its text, and the state of its controls.
@@ -68,7 +68,8 @@ def test_a_heads_link_keeps_the_text_the_colour_and_the_filter(visit, known):
     tab = visit(known, "#1.0&text=1&colour=induction")
     tab.click('.chip[data-role="induction"]')
     wanted = "#L0H0&text=1&colour=induction&role=induction"
-    assert set(tab.each('a[data-head="L0H0"]', "node.getAttribute('href')")) == {wanted}
+    tab.hover(".earned .head-link", "L0H0")
+    assert tab.each('.earned a[data-head="L0H0"]', "node.getAttribute('href')") == [wanted]
     tab.click(".earned .head-link", "L0H0")
     assert tab.fragment() == wanted
     tab.click(tab_button("cache"))
@@ -96,3 +97,17 @@ def test_on_a_phone_a_link_opens_at_its_head_and_back_returns_to_the_map(visit, 
     assert 0 <= tab.box("#panel h2")["top"] < 740
     tab.back()
     assert selected(tab) == "L0H1"
+
+
+def test_back_undoes_a_filter_a_search_and_even_a_first_key_press_before_it_leaves_the_page(visit, known):
+    tab = visit(known)
+    opened = tab.driver.current_url
+    tab.press("l")
+    tab.click('.chip[data-role="previous_token"]')
+    tab.press("layer 0", on="#search")
+    for undone in ("#L0H0&role=previous_token", "#L1H1", ""):
+        tab.back()
+        tab.wait(f"location.hash === {undone!r}").settle()
+    assert (tab.driver.current_url, selected(tab), len(lit(tab))) == (opened, "L1H0", len(known.heads))
+    tab.press("b", on=cell("L1H0"))
+    assert tab.driver.current_url == opened

@@ -4,25 +4,13 @@ from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
-
 from manyheads.analysis.tracing.shown import ShownText
-from manyheads.report.escaping import displayable, visible
+from manyheads.report.web.render import render_page
 
 FORMAT_VERSION = 1
 
 _SHOWN_KEYS = ("model", "metric", "logit_difference", "corrupt_logit_difference", "edges", "circuit", "notes")
 _EFFECT_KEYS = ("direct_effect", "direct_error", "patch_effect", "patch_error")
-
-# The colours and the small helpers are those of the page that `inspect` writes.
-_TEMPLATES = Environment(
-    loader=ChoiceLoader(
-        [PackageLoader(f"manyheads.report.{page}", "assets") for page in ("circuit_page", "page")]
-    ),
-    autoescape=True,
-    undefined=StrictUndefined,
-)
-_TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
 
 
 def circuit_page(traced: Mapping[str, Any], shown: Sequence[ShownText]) -> str:
@@ -39,6 +27,5 @@ def circuit_page(traced: Mapping[str, Any], shown: Sequence[ShownText]) -> str:
         }
         for text in shown
     ]
-    return _TEMPLATES.get_template("circuit.html").render(
-        title=visible(traced["model"]), data={"format_version": FORMAT_VERSION, **displayable(data)}
-    )
+    data["format_version"] = FORMAT_VERSION
+    return render_page("manyheads.report.circuit_page", "circuit.html", traced["model"], data)

@@ -10,7 +10,9 @@ from manyheads.analysis.statistics import all_statistics
 from manyheads.heads import HeadId
 from manyheads.report.page.cache import ENCODER_ONLY, cache_data
 from manyheads.report.page.findings import findings, opening_head, opening_text
-from manyheads.report.page.render import framed, render_page
+from manyheads.report.web.render import framed, render_page
+
+FORMAT_VERSION = 1
 
 
 def page_html(inspection: Inspection) -> str:
@@ -19,7 +21,7 @@ def page_html(inspection: Inspection) -> str:
         for number, (_, layers) in enumerate(inspection.texts)
         for name, values in layers.items()
     }
-    return render_page(_page_data(inspection), maps)
+    return render_page("manyheads.report.page", "page.html", inspection.model, _page_data(inspection), maps)
 
 
 def notebook_html(inspection: Inspection) -> str:
@@ -32,6 +34,7 @@ def _page_data(inspection: Inspection) -> dict[str, Any]:
     record = inspection.config.get("manyheads") or {}
     windowed = any(any(layer.get("windows", ())) for layer in record.get("layers", {}).values())
     return {
+        "format_version": FORMAT_VERSION,
         "model": inspection.model,
         "kind": str(inspection.kind),
         "medium": str(inspection.medium),

@@ -5,7 +5,7 @@ const MAP_MARGINS = 31; // the layers' names and the padding, as in map.css
 const widest = Math.max(...heads.map((head) => head.number)) + 1;
 
 function colourPicker() {
-  const select = measureSelect("colour", measures, (colour) => update({ colour }));
+  const select = measureSelect("colour", measures, (colour) => navigate({ colour }));
   const key = el("div");
   const meaning = el("p.note.meaning");
   watch(["colour", "theme"], () => {
@@ -18,6 +18,8 @@ function colourPicker() {
   return [el("div.map-controls", el("label.field", el("span", "Colour by"), select), key), meaning];
 }
 
+const panelIsBesideMap = () => byId("panel").offsetLeft > byId("map").offsetWidth;
+
 function mapCell(head) {
   const hint = () => {
     const { title, valueOf, show } = measures.get(colourName());
@@ -26,7 +28,7 @@ function mapCell(head) {
   };
   const onclick = () => {
     // Beside the map the panel keeps its place, so that one part of it can be compared from head to head.
-    if (byId("panel").offsetLeft > byId("map").offsetWidth) navigate({ head });
+    if (panelIsBesideMap()) navigate({ head });
     else openHead(head);
   };
   const label = [head.id, roleTitles(head)].filter(Boolean).join(", ");
@@ -119,8 +121,8 @@ function roleFilter() {
   const missing = roles.filter((role) => !held.includes(role));
   const buttons = held.map((role) => {
     const onclick = () => {
-      if (state.role === role) return update({ role: null });
-      update({ role, head: state.head.roles.includes(role) ? state.head : clearestFirst(role)[0] });
+      if (state.role === role) return navigate({ role: null });
+      navigate({ role, head: state.head.roles.includes(role) ? state.head : clearestFirst(role)[0] });
     };
     return el(
       "button.chip",

@@ -15,7 +15,7 @@ const sortableColumns = new Map([["head", HEAD_COLUMN], ...measures]);
 
 const sortName = () => state.sort ?? (measures.has("importance") ? "importance" : "head");
 const sortOrder = () => state.order ?? (sortableColumns.get(sortName()).low ? "ascending" : "descending");
-const reverseOrder = () => update({ order: sortOrder() === "ascending" ? "descending" : "ascending" });
+const reverseOrder = () => navigate({ order: sortOrder() === "ascending" ? "descending" : "ascending" });
 
 function openTable(sort, order = null) {
   navigate({ view: "table", sort, order, role: null, query: "" });
@@ -55,17 +55,17 @@ function headRow(head) {
 }
 
 function columnHeader(name, { title }) {
-  const onclick = () => (name === sortName() ? reverseOrder() : update({ sort: name, order: null }));
+  const onclick = () => (name === sortName() ? reverseOrder() : navigate({ sort: name, order: null }));
   return el("th", { scope: "col", "data-column": name }, el("button", { onclick }, title));
 }
 
 function tableControls() {
-  const sort = measureSelect("sort", sortableColumns, (name) => update({ sort: name, order: null }));
+  const sort = measureSelect("sort", sortableColumns, (name) => navigate({ sort: name, order: null }));
   const order = el("button.plain-button", { id: "order", onclick: reverseOrder });
   const roles = Object.keys(report.roles).filter((role) => holdersOf(role).length || role === state.role);
   const role = el(
     "select",
-    { id: "role", onchange: () => update({ role: role.value || null }) },
+    { id: "role", onchange: () => navigate({ role: role.value || null }) },
     el("option", { value: "" }, "Any"),
     roles.map((value) => el("option", { value }, report.roles[value].title)),
   );
@@ -101,7 +101,6 @@ function tableView() {
     if (!rows.has(head)) rows.set(head, headRow(head));
     const row = rows.get(head);
     row.setAttribute("aria-current", head === state.head);
-    row.querySelector("a").setAttribute(...linkTarget(head));
     row.querySelector("[style]")?.removeAttribute("style");
     const { valueOf, level } = sortableColumns.get(sortName());
     if (level && isValue(valueOf(head))) {

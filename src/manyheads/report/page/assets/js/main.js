@@ -55,11 +55,8 @@ function startViews() {
 
 fill(byId("facts"), modelFacts());
 fill(byId("footer"), footer());
-followTheme();
-followWidth();
-followAddress();
+
+startPage({ ...CHOICES, ...KEYS });
 startViews();
-followLinks();
-startSharing();
 startSearch();
-startKeyboard();
+watch(["view"], refocusFollowedLink);

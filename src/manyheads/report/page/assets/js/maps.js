@@ -4,20 +4,12 @@
 const KEPT_LAYERS = 6;
 const inflated = new Map();
 
-async function inflate(packed) {
-  const text = atob(packed);
-  const bytes = new Uint8Array(text.length);
-  for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
-  const stream = new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"));
-  return new Uint8Array(await new Response(stream).arrayBuffer());
-}
-
 const weightOf = (level) => (level / 255) ** 2;
 
 /** For each head of a layer: its tokens, and `row(query)`, the levels that a query gives to the keys. */
 async function patternsOf(layer, textNumber) {
-  const name = `maps-${textNumber}-${layer.name}`;
-  const pending = inflated.get(name) ?? inflate(byId(name).textContent);
+  const name = `${textNumber}-${layer.name}`;
+  const pending = inflated.get(name) ?? embeddedArray(name);
   inflated.delete(name);
   inflated.set(name, pending);
   if (inflated.size > KEPT_LAYERS) inflated.delete(inflated.keys().next().value);

@@ -4,10 +4,10 @@ function patternControls() {
   const option = ({ text }, value) => el("option", { value, dir: "auto" }, [...text].slice(0, 120).join(""));
   const select = el(
     "select",
-    { id: "text", "aria-label": "Text", onchange: () => update({ text: Number(select.value) }) },
+    { id: "text", "aria-label": "Text", onchange: () => navigate({ text: Number(select.value) }) },
     report.texts.map(option),
   );
-  const box = el("input", { type: "checkbox", onchange: () => update({ hideFirst: box.checked }) });
+  const box = el("input", { type: "checkbox", onchange: () => navigate({ hideFirst: box.checked }) });
   const key = el("div");
   watch(["text"], () => (select.value = state.text));
   watch(["hideFirst"], () => (box.checked = state.hideFirst));

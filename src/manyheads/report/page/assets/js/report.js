@@ -1,6 +1,6 @@
 // The embedded data, with each head tied to its layer.
 
-const report = JSON.parse(byId("data").textContent);
+const report = embeddedData();
 
 const STACK_TITLES = { enc: "Encoder", dec: "Decoder", cross: "Cross-attention", vision: "Vision", text: "Text" };
 const stacks = groupBy(report.layers, (layer) => layer.stack);

@@ -95,17 +95,15 @@ function searchOptions(found) {
   const headOption = (head) => ({
     label: [el("strong", head.id), el("span.note", roleTitles(head))],
     choose() {
-      update({ query: "" });
-      openHead(head);
-      document.querySelector(`.cell[data-head="${head.id}"]`).focus({ preventScroll: true });
+      openHead(head, { query: "" });
+      // Beside the map the arrow keys go on from its cell. On a phone the map is now out of sight.
+      const next = panelIsBesideMap() ? document.querySelector(`.cell[data-head="${head.id}"]`) : byId("panel");
+      next.focus({ preventScroll: true });
     },
   });
   const sortOption = (name) => ({
     label: el("span", "Sort all heads by ", el("strong", measures.get(name).title)),
-    choose() {
-      update({ query: "" });
-      openTable(name);
-    },
+    choose: () => openTable(name),
   });
   return [
     ...found.heads.slice(0, LISTED_RESULTS).map(headOption),
@@ -144,7 +142,8 @@ function startSearch() {
 
   // The field must keep its focus through a click on a result, or the list would close first.
   results.addEventListener("mousedown", (event) => event.preventDefault());
-  input.addEventListener("input", () => update({ query: input.value }));
+  // A search is one step for Back, however many letters it has.
+  input.addEventListener("input", () => (state.query ? update : navigate)({ query: input.value }));
   input.addEventListener("focus", draw);
   input.addEventListener("blur", () => setOpen(false));
   input.addEventListener("keydown", (event) => {
@@ -167,3 +166,6 @@ function startSearch() {
     draw();
   });
 }
+
+const clearFiltersButton = () =>
+  el("button.text-button", { onclick: () => navigate({ role: null, query: "" }) }, "Clear the filter");

@@ -1,32 +1,13 @@
 // What the reader has chosen. Parts of the page watch the fields that they draw from.
 
-/** The choices that an address holds, as they are when the page opens. Null stands for the first on offer. */
-const OPENING = {
-  head: headsById.get(report.opening.head),
-  view: "heads",
-  text: report.opening.text,
-  pinned: null, // a token's position
-  hideFirst: false,
-  colour: null,
-  role: null,
-  query: "",
-  sort: null,
-  order: null,
-  port: "k",
-  linkCount: 20,
-  writing: null,
-  context: report.cache.context,
-  batch: 1,
-  dtype: report.cache.dtype,
-  design: report.cache.designs?.find((design) => design.current).name,
-};
-
 const state = {
-  ...OPENING,
-  cameFrom: null, // the name of the head or view to which Back returns
+  cameFrom: null, // {name, stepsAgo}: the place to which `backButton` returns
   theme: "light",
   width: 0,
 };
+
+/** What a page says of itself. `startPage` fills it in. */
+const page = {};
 
 const NARROWEST = 160;
 const watchers = [];
@@ -46,13 +27,8 @@ function whenShown(view, fields, redraw) {
 
 const changedFields = (changes) => Object.keys(changes).filter((field) => state[field] !== changes[field]);
 
-/** A pin is a position, which means nothing among other tokens. */
-function keepsTokens({ text = state.text, head = state.head }) {
-  return text === state.text && head.layer.stack === state.head.layer.stack;
-}
-
 function update(wanted) {
-  const changes = keepsTokens(wanted) ? wanted : { pinned: null, ...wanted };
+  const changes = { ...page.implied(wanted), ...wanted };
   const changed = changedFields(changes);
   Object.assign(state, changes);
   // Drawing a view for the first time adds watchers, which have then already drawn.

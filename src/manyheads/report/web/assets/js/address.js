@@ -2,7 +2,7 @@
 
 const framed = window.top !== window;
 
-// Each kind of field has `read`, which gives undefined for what this report lacks, and may have `write`.
+// Each kind of field has `read`, which gives undefined for what this page lacks, and may have `write`.
 const oneOf = (offered) => ({ read: (text) => offered().find((value) => value === text) });
 const countUpTo = (most) => ({
   read: (text) => (/^\d+$/.test(text) && text >= 1 && text <= most() ? Number(text) : undefined),
@@ -12,66 +12,43 @@ const countedFromOne = (most) => ({
   write: (index) => index + 1,
 });
 
-/** By the name in the address. A field may depend on those before it. */
-const ADDRESS_FIELDS = {
-  view: oneOf(() => VIEWS.map((view) => view.name)),
-  text: countedFromOne(() => report.texts.length),
-  token: {
-    field: "pinned",
-    ...countedFromOne(({ head, text }) => tokensOf(head.layer, text).queries.length),
-  },
-  first: { field: "hideFirst", read: (text) => text === "hidden" || undefined, write: () => "hidden" },
-  colour: oneOf(() => [...measures.keys()]),
-  role: oneOf(() => Object.keys(report.roles)),
-  search: { field: "query", read: (text) => text },
-  sort: oneOf(() => [...sortableColumns.keys()]),
-  order: oneOf(() => ["ascending", "descending"]),
-  through: { field: "port", ...oneOf(() => Object.keys(PORT_TITLES)) },
-  links: { field: "linkCount", ...countUpTo(() => MOST_LINKS) },
-  writes: { field: "writing", ...oneOf(() => writingMeasures) },
-  context: countUpTo(() => LARGEST_COUNT),
-  batch: countUpTo(() => LARGEST_COUNT),
-  dtype: oneOf(() => report.cache.dtypes ?? []),
-  design: oneOf(() => report.cache.designs?.map((design) => design.name) ?? []),
-};
-
-/** `#L5H5`, followed by whatever else differs from how the page opens. */
+/** The page's subject, as in `#L5H5`, followed by whatever else differs from how the page opens. */
 function addressOf(values) {
-  const parts = [values.head.id];
-  for (const [name, { field = name, write = String }] of Object.entries(ADDRESS_FIELDS)) {
-    if (values[field] === OPENING[field]) continue;
+  const { opening, fields, subject } = page;
+  const parts = subject ? [subject.write(values[subject.field])] : [];
+  for (const [name, { field = name, write = String }] of Object.entries(fields)) {
+    if (values[field] === opening[field]) continue;
     parts.push(new URLSearchParams({ [name]: write(values[field]) }));
   }
   return `#${parts.join("&")}`;
 }
 
+const addressAfter = (changes) => addressOf({ ...state, ...page.implied(changes), ...changes });
+
 /** The choices in an address, and a sentence for each part of it that cannot be shown. */
 function readAddress(address) {
+  const { opening, fields, subject } = page;
   const given = new URLSearchParams(address.slice(1));
-  const values = { ...OPENING };
+  const values = { ...opening };
   const problems = [];
   for (const [name, text] of given) {
-    if (Object.hasOwn(ADDRESS_FIELDS, name)) continue;
-    const head = text ? undefined : findHead(name);
-    if (head) values.head = head;
-    else if (text) problems.push(`The link has a setting “${name}” that this page does not know.`);
-    else problems.push(`This model has no head “${name}”, so the page shows ${values.head.id}.`);
+    if (Object.hasOwn(fields, name)) continue;
+    if (text || !subject) problems.push(`The link has a setting “${name}” that this page does not know.`);
+    else if (subject.read(name)) values[subject.field] = subject.read(name);
+    else {
+      const shown = subject.write(values[subject.field]);
+      problems.push(`This model has no ${subject.field} “${name}”, so the page shows ${shown}.`);
+    }
   }
-  for (const [name, { field = name, read }] of Object.entries(ADDRESS_FIELDS)) {
+  for (const [name, { field = name, read }] of Object.entries(fields)) {
     if (!given.has(name)) continue;
     const value = read(given.get(name), values);
     if (value !== undefined) values[field] = value;
-    else problems.push(`The link asks for “${name}=${given.get(name)}”, which this report does not have.`);
+    else problems.push(`The link asks for “${name}=${given.get(name)}”, which this page does not have.`);
   }
   return { values, problems };
 }
 
-/** The address of a head's panel, with all the reader's other choices. */
-function headAddress(head) {
-  return addressOf({ ...state, view: "heads", head, pinned: keepsTokens({ head }) ? state.pinned : null });
-}
-
-let followedLink;
 let written; // the choices that the address bar holds
 
 function showAddress(address, cameFrom = null) {
@@ -79,8 +56,6 @@ function showAddress(address, cameFrom = null) {
   written = addressOf(values);
   update({ ...values, cameFrom });
   showNotice(problems);
-  // Someone on the keyboard goes on from the link that they left by, once its view is drawn again.
-  requestAnimationFrame(() => followedLink?.focus({ preventScroll: true }));
 }
 
 function showNotice(problems) {
@@ -99,7 +74,9 @@ function writeAddress() {
   clearTimeout(delayedWrite);
   if (written === addressOf(state)) return;
   written = addressOf(state);
-  history.replaceState(history.state, "", written);
+  // The entry that the reader came in by is never written over, or Back would leave the page.
+  if (history.state) history.replaceState(history.state, "", written);
+  else history.pushState({ cameFrom: null }, "", written);
   recentWrites += 1;
   setTimeout(() => (recentWrites -= 1), WRITE_WINDOW_MS);
 }
@@ -116,9 +93,9 @@ const steps = [];
 /** Like `update`, as a step that Back undoes. */
 function navigate(changes) {
   if (!changedFields(changes).length) return;
-  const staysInView = (changes.view ?? state.view) === state.view;
-  const view = VIEWS.find(({ name }) => name === state.view);
-  const cameFrom = staysInView || state.view === "heads" ? state.head.id : view.title;
+  const left = page.placeLeft(changes);
+  const { name, stepsAgo } = left ? { name: left, stepsAgo: 0 } : (state.cameFrom ?? {});
+  const cameFrom = name ? { name, stepsAgo: stepsAgo + 1 } : null;
   if (framed) {
     steps.push({ address: addressOf(state), cameFrom: state.cameFrom, scrolled: scrollY });
   } else {
@@ -130,33 +107,26 @@ function navigate(changes) {
   if (!framed) writeAddress();
 }
 
-function goBack() {
-  if (!framed) return history.back();
-  const { address, cameFrom, scrolled } = steps.pop();
+function goBack(count = 1) {
+  if (!framed) return history.state && history.go(-count);
+  if (!steps.length) return;
+  const [{ address, cameFrom, scrolled }] = steps.splice(-count);
   showAddress(address, cameFrom);
   scrollTo(0, scrolled);
 }
 
-const backButton = () =>
-  state.cameFrom && el("button.text-button.back", { onclick: goBack }, `← Back to ${state.cameFrom}`);
+function backButton() {
+  if (!state.cameFrom) return null;
+  const { name, stepsAgo } = state.cameFrom;
+  return el("button.text-button.back", { onclick: () => goBack(stepsAgo) }, `← Back to ${name}`);
+}
 
 function followAddress() {
   if (framed) return;
   const show = () => showAddress(location.hash, history.state?.cameFrom);
   show();
   addEventListener("popstate", show);
-  watch(Object.keys(OPENING), scheduleWrite);
-}
-
-/** A link that is copied or opened in another tab must hold the reader's choices too. */
-function followLinks() {
-  if (framed) return;
-  const carried = Object.keys(OPENING).filter((field) => field !== "head" || stacks.size > 1);
-  watch(carried, () => {
-    for (const link of document.querySelectorAll(".view:not([hidden]) a[data-head], #footer a")) {
-      link.setAttribute("href", headAddress(headsById.get(link.dataset.head)));
-    }
-  });
+  watch(Object.keys(page.opening), scheduleWrite);
 }
 
 function startSharing() {
@@ -165,7 +135,7 @@ function startSharing() {
   byId(framed ? "share-framed" : "share-file").hidden = !framed && location.protocol !== "file:";
   byId("share").addEventListener("toggle", ({ newState }) => {
     if (newState !== "open") return;
-    field.value = (framed ? "report.html" : location.href.split("#")[0]) + addressOf(state);
+    field.value = (framed ? byId("share").dataset.file : location.href.split("#")[0]) + addressOf(state);
     status.textContent = "";
     field.focus();
     field.select();

@@ -21,9 +21,3 @@ const hinted = (content) => ({
   onpointerleave: hideTooltip,
   onpointerdown: hideTooltip,
 });
-
-const headHint = (head, ...lines) => [
-  el("strong", head.id),
-  head.roles.length > 0 && el("p", roleTitles(head)),
-  compact(lines).map((line) => el("p.note", line)),
-];

@@ -7,51 +7,30 @@ function revealPanel() {
   if (top < 0 || top > innerHeight - 160) scrollBy(0, top - 16);
 }
 
-function openHead(head) {
-  navigate({ view: "heads", head });
-  revealPanel();
-}
-
-/** A link vanishes with the view that it is in, so the keyboard's focus goes on to the panel. */
-function followLink(head) {
-  followedLink = state.view === "heads" ? undefined : document.activeElement;
-  openHead(head);
-  byId("panel").focus({ preventScroll: true });
-}
-
 /** In a notebook's frame a fragment would load the notebook itself. */
-const linkTarget = (head) => (framed ? ["role", "link"] : ["href", headAddress(head)]);
+const linkTarget = (changes) => (framed ? ["role", "link"] : ["href", addressAfter(changes)]);
 
-/** The attributes that make an element a link to a head's panel, or that call `follow` in its place. */
-function linkTo(head, follow = followLink) {
+/** The attributes that make an element a link to the page after these changes. A plain click calls `follow`. */
+function linkAttributes(changes, follow = () => navigate(changes)) {
   const onclick = (event) => {
     if (event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
     hideTooltip();
-    follow(head);
+    follow();
   };
   // Without an address, the browser would not treat Enter as a click.
   const onkeydown = (event) => event.key === "Enter" && onclick(event);
-  const [name, value] = linkTarget(head);
-  return { [name]: value, tabindex: 0, "data-head": head.id, onclick, onkeydown };
-}
-
-const headLink = (id) => el("a.head-link", linkTo(headsById.get(id)), id);
-
-/** One of our own sentences, with its head ids as links and its `commands` as code. */
-function linked(text) {
-  const parts = text.split(/((?:(?:enc|dec|cross)\.)?L\d+H\d+|`[^`]+`)/);
-  return parts.map((part) => {
-    if (headsById.has(part)) return headLink(part);
-    return /^`.+`$/.test(part) ? el("code", part.slice(1, -1)) : part;
-  });
+  // A link that is copied or opened in another tab must hold the choices made since it was drawn.
+  const refresh = ({ currentTarget }) => currentTarget.setAttribute(...linkTarget(changes));
+  const [name, value] = linkTarget(changes);
+  return { [name]: value, tabindex: 0, onclick, onkeydown, onpointerenter: refresh, onfocus: refresh };
 }
 
 const quoted = (token) => el("bdi.quoted", tokenLabel(token));
 
 /** Buttons that set a field of the state. `options` are [value, label] pairs, and null is the first. */
 function segmented(label, field, options) {
-  const button = ([value, text]) => el("button", { onclick: () => update({ [field]: value }) }, text);
+  const button = ([value, text]) => el("button", { onclick: () => navigate({ [field]: value }) }, text);
   const buttons = options.map(button);
   watch([field], () => {
     const chosen = state[field] ?? options[0][0];
@@ -59,9 +38,6 @@ function segmented(label, field, options) {
   });
   return el("div.segmented", { role: "group", "aria-label": label }, buttons);
 }
-
-const clearFiltersButton = () =>
-  el("button.text-button", { onclick: () => update({ role: null, query: "" }) }, "Clear the filter");
 
 const section = (title, note, ...body) =>
   el("section.block", el("header", el("h3", title), note && el("p.note", note)), body);
