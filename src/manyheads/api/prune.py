@@ -27,7 +27,8 @@ from manyheads.loading.checkpoint import LoadOptions
 from manyheads.loading.opening import ModelSource
 from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
-from manyheads.runtimes.shapes import ShapeRules, require_runtime, shape_rules
+from manyheads.runtimes.registry import require_runtime, shape_rules
+from manyheads.runtimes.shapes import ShapeRules
 
 
 def prune(

@@ -26,7 +26,7 @@ from manyheads.loading.checkpoint import LoadOptions
 from manyheads.loading.opening import ModelSource
 from manyheads.models.layers import Layer
 from manyheads.progress import track
-from manyheads.runtimes.shapes import require_runtime, shape_rules
+from manyheads.runtimes.registry import require_runtime, shape_rules
 from manyheads.units import parse_count, parse_share
 
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -11,13 +11,15 @@ from manyheads.edit.lock import claimed
 from manyheads.files.writing.atomic import check_output_folder
 from manyheads.files.writing.outputs import check_outputs
 from manyheads.report.profiles import profile_rows, sample_rows
+from manyheads.runtimes.registry import FOR_NAMES
 
 if TYPE_CHECKING:
     from manyheads.api.edited import Edited
 
 Output = Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder for the new checkpoint.")]
 Runtime = Annotated[
-    Literal["llama.cpp", "vllm"] | None, Option("--for", help="Keep to shapes that this runtime can load.")
+    str | None,
+    Option("--for", metavar="|".join(FOR_NAMES), help="Keep to shapes that this runtime can load."),
 ]
 
 

@@ -9,6 +9,7 @@ from manyheads.models.model import HookedModel
 from manyheads.models.weights.rotary import has_rope
 from manyheads.models.windows import is_windowed
 from manyheads.runtimes.transformers.formats import will_be_bundled
+from manyheads.runtimes.transformers.runtime import BUNDLED_NOTICE
 
 # The shares of the KV heads at or below which GPT-2 and SmolLM2 lost much of what they could do.
 _DEEP_CUT = 1 / 4
@@ -28,10 +29,7 @@ def bundled_notice(hooked: HookedModel, shapes: Mapping[Layer, tuple[int, int]])
     """`shapes` are the heads and KV heads that layers are about to have."""
     if not will_be_bundled(hooked.model, hooked.layers, shapes):
         return None
-    return (
-        "No stock config of this family can state the new shape, so the result will be bundled. Both the model and "
-        "its tokenizer then load with trust_remote_code=True, and the model does not run under generate_batch."
-    )
+    return BUNDLED_NOTICE
 
 
 def wreck_notice(hooked: HookedModel, layers: Sequence[Layer], kept_kv_heads: int) -> str | None:

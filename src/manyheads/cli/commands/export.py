@@ -8,13 +8,16 @@ from typer import Option
 import manyheads
 from manyheads.cli import options
 from manyheads.cli.printing import print_json, print_text
+from manyheads.runtimes.registry import EXPORTERS
 from manyheads.runtimes.targets import checked_target
 from manyheads.units import format_bytes
+
+_FORMATS = ", ".join(f"{name} for {runtime.title}" for name, runtime in EXPORTERS.items()) + "."
 
 
 def command(
     model: options.Model,
-    to: Annotated[Literal["gguf", "onnx"], Option(help="gguf for llama.cpp, onnx for ONNX Runtime.")],
+    to: Annotated[str, Option(metavar="|".join(EXPORTERS), help=_FORMATS)],
     output: Annotated[
         Path, Option("--output", "-o", metavar="PATH", help="A .gguf file, or for ONNX a folder.")
     ],
@@ -28,9 +31,8 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Write a model, edited or not, for llama.cpp or ONNX Runtime, and check it there."""
-    checked_target(
-        model, to, output, precision, overwrite=overwrite
-    )  # so that a refusal does not wait for torch
+    # Checked here too, so that a refusal does not wait for torch.
+    target = checked_target(model, to, output, precision, overwrite=overwrite)
     exported = manyheads.export(
         model,
         output,
@@ -47,7 +49,7 @@ def command(
         f"Wrote {output}: {exported.architecture} in {exported.precision}, {format_bytes(exported.bytes)}."
     )
     if exported.checked is not None:
-        compared = "llama.cpp's log-probabilities" if to == "gguf" else "ONNX Runtime's outputs"
+        compared = f"{target.runtime.title}'s {target.format.compared}"
         print_text(f"{compared} differ from the model's own by at most {exported.checked:.2g}.")
     for note in exported.notes:
         print_text(f"\n{note}")

@@ -1,1 +1,1 @@
-"""GGUF, the format of llama.cpp: which architecture states a model, its tensors and tokenizer, and the check."""
+"""llama.cpp: what it runs, how a model is written as GGUF, and the check of that file."""

@@ -9,29 +9,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from manyheads.errors import ManyheadsError
-from manyheads.runtimes.llama_cpp.architecture import Architecture
 
-# Settings that llama.cpp does not read from these architectures' files, and the values that it assumes.
-_ASSUMED = {"partial_rotary_factor": 1, "beta_fast": 32, "beta_slow": 1, "truncate": True}
-
-
-def add_rope(writer: gguf.GGUFWriter, config: Mapping[str, Any], architecture: Architecture) -> None:
+def add_rope(writer: gguf.GGUFWriter, config: Mapping[str, Any], d_head: int) -> None:
     rope = config["rope_parameters"]
     kind = rope["rope_type"]
-    known = ["default", "linear", "yarn", *(["llama3"] if architecture.rotates_neighbours else [])]
-    if kind not in known:
-        raise ManyheadsError(
-            f"the model's RoPE is of the type {kind}, and a {architecture.name} file can state only "
-            f"{', '.join(known)}; use --to onnx"
-        )
-    for name, assumed in _ASSUMED.items():
-        if rope.get(name) not in (None, assumed):
-            raise ManyheadsError(
-                f"the model's RoPE has {name} {rope[name]}, and llama.cpp would use {assumed}; use --to onnx"
-            )
-
-    writer.add_rope_dimension_count(architecture.d_head)
+    writer.add_rope_dimension_count(d_head)
     writer.add_rope_freq_base(rope["rope_theta"])
     if kind == "linear":
         writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)

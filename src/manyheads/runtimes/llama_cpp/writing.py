@@ -30,7 +30,7 @@ def write_gguf(
         writer.add_file_type(_FILE_TYPES[precision])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _add_shape(writer, hooked, architecture)
-        add_rope(writer, hooked.config_fields(), architecture)
+        add_rope(writer, hooked.config_fields(), architecture.d_head)
         add_tokenizer(writer, hooked)
         tensors = file_tensors(hooked, architecture, precision)
         for tensor in tensors:

@@ -1,1 +1,1 @@
-"""ONNX: tracing a model into a graph, and checking that graph in ONNX Runtime."""
+"""ONNX Runtime: what it runs, how a model is traced into a graph, and the check of that graph."""

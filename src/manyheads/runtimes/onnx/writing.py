@@ -13,34 +13,12 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from manyheads.errors import ManyheadsError
 from manyheads.models.families import family_name
-from manyheads.models.kinds import Kind
 from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
-from manyheads.models.tensor_interface import ImageInterface, TensorInterface
-from manyheads.models.windows import is_windowed
+from manyheads.runtimes.onnx.interface import ImageInterface, TensorInterface
 
 GRAPH_FILE = "model.onnx"
 _OPSET = 18
-_GROWING_ROPE = ("dynamic", "longrope")
-
-
-def require_traceable(hooked: HookedModel) -> None:
-    rope_type = (hooked.config_fields().get("rope_parameters") or {}).get("rope_type")
-    if is_windowed(hooked.layers):
-        reason = "has a window for each head, which a graph's cache cannot keep"
-    elif hooked.medium == Medium.IMAGES and hooked.layers[-1].in_decoder:
-        reason = "has two towers, for images and text, and a graph holds one"
-    elif hooked.has_decoder:
-        reason = "is an encoder-decoder, which one graph cannot hold with its cache"
-    elif hooked.kind == Kind.RANKER:
-        reason = f"is a {hooked.kind}, whose inputs have an axis that the graph lacks"
-    elif rope_type in _GROWING_ROPE:
-        reason = f"has {rope_type} RoPE, which changes with the text's length where a graph's is fixed"
-    elif hooked.untrained and hooked.kind != Kind.FEATURES:
-        raise ManyheadsError(f"the graph's outputs would mean nothing: {hooked.untrained}; train it first")
-    else:
-        return
-    raise ManyheadsError(f"{hooked.name} {reason}; run it in transformers")
 
 
 def write_onnx(hooked: HookedModel, folder: Path) -> TensorInterface | ImageInterface:

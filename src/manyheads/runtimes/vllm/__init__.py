@@ -1,0 +1,1 @@
+"""vLLM, which reads a checkpoint as it is."""
