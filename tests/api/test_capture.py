@@ -10,9 +10,10 @@ from transformers.masking_utils import flash_attention_mask
 from manyheads import ManyheadsError, prune
 from manyheads.api.capture import SITES, capture
 from manyheads.models.discovery import find_layers
+from manyheads.models.hooks.nodes import HEAD_SITES
 from manyheads.models.windows import set_windows
 
-from support.tiny import FAMILIES, PAD, tiny_inputs, tiny_model, tiny_tokenizer
+from support.tiny import FAMILIES, PAD, deep_model, tiny_inputs, tiny_model, tiny_tokenizer
 
 close = torch.testing.assert_close
 
@@ -74,7 +75,7 @@ def windowed():
         (lambda: tiny_model("gpt2"), {}),
         (lambda: tiny_model("gpt2"), {"use_cache": False}),
         (lambda: tiny_model("llama"), {"cache_implementation": "static"}),
-        (lambda: tiny_model("mistral"), {}),
+        (lambda: tiny_model("mistral"), {"prefill_chunk_size": 3}),
         (lambda: tiny_model("gemma2"), {"cache_implementation": "static"}),
         (lambda: edited(tiny_model("llama")), {}),
         (windowed, {}),
@@ -83,13 +84,16 @@ def windowed():
 def test_a_generation_adds_up_to_one_pass_over_its_text(make, options):
     model = make()
     ids = tiny_inputs(model)["input_ids"][:1, :7]
-    with capture(model, ["L1H0", "L0H3"]) as steps:
+    sites = {"L1H0": HEAD_SITES, "L0H3": HEAD_SITES, "MLP0": ["output"], "L1": ["residual"]}
+    with capture(model, sites, HEAD_SITES) as steps:
         text = model.generate(ids, max_new_tokens=5, min_new_tokens=5, do_sample=False, **options)
-    with torch.no_grad(), capture(model, ["L1H0", "L0H3"]) as whole:
+    with torch.no_grad(), capture(model, sites, HEAD_SITES) as whole:
         model(text[:, :-1])
-    for head in whole:
-        for site in SITES:
-            close(getattr(steps[head], site), getattr(whole[head], site), atol=1e-4, rtol=0)
+    for node in whole:
+        for site in sites[node]:
+            # A step has no score for the keys that it cannot see.
+            known = whole[node].pattern > 0 if site == "scores" else ...
+            close(getattr(steps[node], site)[known], getattr(whole[node], site)[known], atol=1e-4, rtol=0)
 
 
 def test_an_encoder_decoders_generation_adds_up_too():
@@ -151,8 +155,55 @@ def test_another_thread_is_captured():
     assert seen["L1H2"].pattern.shape == (1, 4, 4)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "opt", "gpt_oss", "lfm2"])
+def test_the_stream_grows_by_the_outputs_of_heads_and_mlps(family):
+    model = deep_model(family).requires_grad_(False)
+    with capture(model, sites=["output", "residual"]) as seen:
+        hidden = model(**tiny_inputs(model), output_hidden_states=True).hidden_states
+    bias = next(layer for layer in find_layers(model) if layer.index == 1).out.bias
+    written = sum(seen[name].output for name in ("L1H0", "L1H1", "L1H2", "L1H3", "mlp1"))
+    close(seen["L1"].residual, hidden[1])
+    close(seen["L1"].residual + written + (0 if bias is None else bias), seen["l2"].residual)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3", "gpt_oss", "modernbert"])
+def test_queries_and_keys_before_rope_are_those_of_the_projections(family):
+    model, given = tiny_model(family).requires_grad_(False), []
+    layer = find_layers(model)[1]
+    for name in layer.traits.qk_norms or layer.spec.qkv[:2]:
+        layer.attention.get_submodule(name).register_forward_hook(lambda _, __, out: given.append(out))
+    with capture(model, "L1H3", ["q_unrotated", "k_unrotated"]) as seen:
+        model(**tiny_inputs(model))
+    by_head = torch.cat([output.view(2, 9, -1, layer.d_head) for output in given], 2)
+    close(seen["L1H3"].q_unrotated, by_head[:, :, 3])
+    close(seen["L1H3"].k_unrotated, by_head[:, :, 4 + layer.kv_of_head[3]])
+
+
+@pytest.mark.parametrize(("family", "head"), [("gemma2", "L1H2"), ("t5", "dec.L1H2")])
+def test_the_softmax_of_the_masked_scores_is_the_eager_pattern(family, head):
+    model = tiny_model(family, backend="eager").requires_grad_(False)
+    inputs = {name: tensor[:1] for name, tensor in tiny_inputs(model).items()}
+    pattern = model(**inputs, output_attentions=True)[
+        "decoder_attentions" if family == "t5" else "attentions"
+    ]
+    with capture(model, head, "scores") as seen:
+        model(**inputs)
+    scores = seen[head].scores
+    assert scores.abs().max() < 100
+    close(
+        scores.masked_fill(torch.ones_like(scores).triu(1).bool(), -torch.inf).softmax(-1), pattern[1][:, 2]
+    )
+
+
 @pytest.mark.parametrize(
-    ("arguments", "cause"), [((["L2H0"],), "L0H0 to L1H3"), ((["L0H0"], ["attn"]), "q, k, v, pattern, z")]
+    ("arguments", "cause"),
+    [
+        ((["L2H0"],), "L0H0 to L1H3"),
+        ((["MLP2"],), "MLP0 to MLP1"),
+        ((["L0H0"], ["attn"]), "q, k, v, scores, pattern, z"),
+        ((["L0H0"], ["z", "residual"]), "name a layer"),
+        ((["MLP0"], ["z"]), "name a head"),
+    ],
 )
 def test_an_unknown_head_or_site_is_refused(arguments, cause):
     with pytest.raises(ManyheadsError, match=cause), capture(tiny_model("gpt2"), *arguments):

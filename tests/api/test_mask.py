@@ -69,7 +69,7 @@ def test_a_mean_per_position_is_taken_over_the_prompts(form, tmp_path):
         with pytest.raises(ManyheadsError, match="the same special tokens"):
             model(batch.input_ids[:, 1:])
         with manyheads.capture(model, "L1H2") as masked:
-            model.generate(batch.input_ids[:1], max_new_tokens=2, min_new_tokens=2)
+            model.generate(batch.input_ids[:1], max_new_tokens=2, min_new_tokens=2, prefill_chunk_size=2)
     means = intact["L1H2"].z.mean(0)
     torch.testing.assert_close(masked["L1H2"].z[0], torch.cat([means, means[-1:]]))
 

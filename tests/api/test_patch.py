@@ -1,10 +1,13 @@
+from functools import partial
+
 import pytest
 import torch
 
 from manyheads import ManyheadsError, mask
-from manyheads.api.capture import SITES, capture
+from manyheads.api.capture import capture
 from manyheads.api.patch import patch
 from manyheads.models.discovery import find_layers
+from manyheads.models.hooks.nodes import HEAD_SITES
 
 from support.tiny import tiny_inputs, tiny_model
 
@@ -27,14 +30,14 @@ def test_a_sites_own_value_changes_nothing_and_zero_is_a_mask(family):
     model = tiny_model(family).requires_grad_(False)
     inputs = tiny_inputs(model)
     heads = [str(layer.heads[1]) for layer in find_layers(model)]
-    with capture(model, heads) as seen:
+    with capture(model, heads, HEAD_SITES) as seen:
         intact = model(**inputs).logits
     with mask(model, heads):
         masked = model(**inputs).logits
-    for site in SITES:
+    for site in HEAD_SITES:
         with patch(model, {head: getattr(seen[head], site) for head in heads}, site):
             close(model(**inputs).logits, intact, atol=1e-5, rtol=0)
-    for site in ("v", "pattern", "z"):
+    for site in ("v", "pattern", "z", "output"):
         with patch(model, dict.fromkeys(heads, 0), site):
             close(model(**inputs).logits, masked, atol=1e-5, rtol=0)
 
@@ -57,6 +60,8 @@ def test_the_heads_that_share_a_kv_head_are_left_alone(model, ids, site):
         ([0, -1], [[0, 6], [0, 6]]),
         (slice(-2, None), [[5, 6], [5, 6]]),
         (range(1, 3), [[1, 2], [1, 2]]),
+        (torch.tensor([4, -1]), [[4], [6]]),
+        (torch.tensor([[0, 1], [2, 3]]), [[0, 1], [2, 3]]),
         (torch.arange(7) == torch.tensor([[1], [4]]), [[1], [4]]),
     ],
 )
@@ -73,11 +78,11 @@ def test_a_tensor_may_hold_just_the_listed_positions(model, ids):
     assert torch.equal(seen["L1H2"].z[:, [6, 3]], rows)
 
 
-@pytest.mark.parametrize("site", SITES)
+@pytest.mark.parametrize("site", HEAD_SITES)
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_positions_are_absolute_in_a_generation(family, site, ids):
     model = tiny_model(family)
-    with torch.no_grad(), capture(model, "L0H1") as other:
+    with torch.no_grad(), capture(model, "L0H1", site) as other:
         model(ids.flip(0))
     logits = []
     for cached in (True, False):
@@ -90,6 +95,53 @@ def test_positions_are_absolute_in_a_generation(family, site, ids):
             )
         logits.append(torch.stack(written.logits))
     close(*logits, atol=1e-4, rtol=0)
+
+
+def test_each_row_and_its_beams_get_their_own_vector_at_their_own_position(model, ids):
+    last, vectors = torch.tensor([6, 4]), torch.randn(2, 8)
+    with patch(model, {"L1H2": vectors}, positions=last), capture(model, "L1H2") as seen:
+        model.generate(ids, num_beams=2, **GREEDY)
+    assert torch.equal(seen["L1H2"].z[range(4), [6, 6, 4, 4]], vectors.repeat_interleave(2, 0))
+    assert not torch.equal(seen["L1H2"].z[0, 4], vectors[0])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"prefill_chunk_size": 8}, {"use_cache": False}, {"prompt_lookup_num_tokens": 2}, "prefix", "bound"],
+)
+def test_negative_positions_count_from_the_prompts_end_however_it_is_read(model, options):
+    prompt = torch.arange(10, 20).repeat(1, 2)
+    earlier = partial(model.generate, prefill_chunk_size=8)
+    with patch(model, {"L1H2": 0, "MLP0": 0}, positions=-1), capture(model, ["L1H2", "MLP0"]) as seen:
+        if options == "prefix":
+            options = {"cache" if "cache" in (read := model(prompt[:, :5])) else "past_key_values": read[1]}
+        earlier(prompt, **GREEDY) if options == "bound" else model.generate(prompt, **GREEDY, **options)
+    for tensor in (seen["L1H2"].z, seen["MLP0"].output):
+        assert (tensor[0, 5:] == 0).all(-1).nonzero().flatten().tolist() == [19 - 5]
+
+
+@pytest.mark.parametrize("family", ["llama", "opt"])
+def test_a_stream_and_an_mlp_are_patched_as_the_weights_would_be(family, ids):
+    model, vector = tiny_model(family).requires_grad_(False), torch.randn(32)
+    with patch(model, {"L0": lambda stream: stream + vector, "MLP1": 0}):
+        patched = model.generate(ids, output_logits=True, return_dict_in_generate=True, **GREEDY)
+    model.get_input_embeddings().weight = torch.nn.Parameter(model.get_input_embeddings().weight + vector)
+    block = find_layers(model)[1].block
+    for parameter in (block.fc2 if family == "opt" else block.mlp.down_proj).parameters():
+        parameter.zero_()
+    close(torch.stack(patched.logits, 1), model(patched.sequences[:, :-1]).logits[:, 6:], atol=1e-4, rtol=0)
+
+
+def test_a_capture_sees_what_was_patched_further_up_in_the_head(model, ids):
+    with (
+        capture(model, "L1H2", "q") as outer,
+        patch(model, {"L1H2": 0}, "q_unrotated"),
+        patch(model, {"L1H2": 0}, "output"),
+        capture(model, "L1H2", "output") as inner,
+    ):
+        model(ids)
+    assert not outer["L1H2"].q.any()
+    assert not inner["L1H2"].output.any()
 
 
 def test_patches_nest_and_pass_gradients(model, ids):
@@ -113,6 +165,8 @@ def test_patches_nest_and_pass_gradients(model, ids):
         ({"L0H0": 1, "0.0": 2}, {}, "named twice"),
         ({"L0H0": torch.zeros(2, 7, 5)}, {}, "last axis"),
         ({"L0H0": torch.zeros(3, 7, 8)}, {}, "a row for each"),
+        ({"L0H0": 0}, {"positions": torch.tensor([1, 2, 3])}, "give a list"),
+        ({"MLP0": 0}, {"site": "pattern"}, "name a head"),
         ({"L0H0": torch.zeros(2, 5, 8)}, {}, "too few positions"),
         ({"L0H0": torch.zeros(2, 9, 8)}, {}, "only 7 tokens"),
         ({"L0H0": lambda z: None}, {}, "returned NoneType"),

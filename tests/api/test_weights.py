@@ -43,3 +43,35 @@ def test_a_factored_map_acts_as_the_full_one():
     first.W_O.zero_()
     assert weights(model)["L0H1"].W_O.any()
     assert len(weights(model)) == 8
+
+
+def test_factored_maps_have_singular_vectors_and_differences():
+    by_head = weights(tiny_model("llama"))
+    difference = by_head["L0H1"].OV - by_head["L1H2"].OV
+    full = by_head["L0H1"].OV.full() - by_head["L1H2"].OV.full()
+    U, S, Vh = difference.svd()
+    close(difference.full(), full)
+    close(U * S @ Vh, full)
+    close(S, torch.linalg.svdvals(full)[:16])
+    close(U.T @ U, torch.eye(16))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama", "qwen3", "gemma3_text", "olmo2", "gpt_oss"])
+def test_folded_weights_give_the_scores_from_the_stream_itself(family):
+    model = tiny_model(family).requires_grad_(False)
+    with capture(model, ["L1", "L1H3"], ["scores", "v"]) as seen:
+        model(tiny_inputs(model)["input_ids"][:1])
+    head, stream = weights(model, folded=True)["L1H3"], seen["L1"].residual[0]
+    if family != "olmo2":  # which has no norm before its attention
+        size = stream.std(-1, correction=0) if family.startswith("gpt") and family != "gpt_oss" else None
+        stream = stream / (stream.square().mean(-1).sqrt() if size is None else size)[:, None]
+    close(stream @ head.W_V + head.b_V, seen["L1H3"].v[0], atol=1e-3, rtol=1e-3)
+    if head.b_Q.any():
+        with capture(model, "L1H3", "q_unrotated") as before_rope:
+            model(tiny_inputs(model)["input_ids"][:1])
+        close(stream @ head.W_Q + head.b_Q, before_rope["L1H3"].q_unrotated[0], atol=1e-3, rtol=1e-3)
+        return
+    scores = torch.tensor([[stream[q] @ head.qk(q - k) @ stream[k] for k in range(9)] for q in range(9)])
+    # What is left is the scaling, and QK-norm's divisor for each query and each key: a ratio of rank one.
+    ratio = torch.linalg.svdvals(seen["L1H3"].scores[0] / scores)
+    assert ratio[1] < 1e-2 * ratio[0]

@@ -1,9 +1,9 @@
 """`manyheads.capture`."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -11,14 +11,13 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from manyheads.errors import ManyheadsError
-from manyheads.heads import HeadId, parse_head, parse_heads, require_known
 from manyheads.loading.opening import unwrap
 from manyheads.models.discovery import find_layers
-from manyheads.models.hooks.positions import Span, add_head_hook
-from manyheads.models.hooks.sites import Site, uncompiled
-from manyheads.models.layers import Layer
+from manyheads.models.hooks.attached import user_context
+from manyheads.models.hooks.nodes import HEAD_SITES, SQUARE_SITES, Nodes, node_name
+from manyheads.models.hooks.positions import Span
 
-SITES: tuple[Site, ...] = ("q", "k", "v", "pattern", "z")
+SITES = ("q", "k", "v", "pattern", "z")  # what a head gives unless others are named
 
 Value = TypeVar("Value")
 
@@ -29,38 +28,48 @@ class _NotHeldError(ManyheadsError, KeyError, AttributeError):
     __str__ = ManyheadsError.__str__
 
 
-class ByHead(Mapping[str, Value], Generic[Value]):
-    """A mapping whose keys are head ids, in any of their spellings."""
+class ByName(Mapping[str, Value], Generic[Value]):
+    """A mapping whose keys are the names of nodes, in any of their spellings."""
 
-    def __init__(self, values: Mapping[HeadId, Value]) -> None:
+    def __init__(self, values: Mapping[str, Value]) -> None:
         self._values = values
 
-    def __getitem__(self, head: str) -> Value:
+    def __getitem__(self, name: str) -> Value:
         try:
-            return self._values[parse_head(head)]
+            return self._values[node_name(name)]
         except (KeyError, ManyheadsError):
-            raise _NotHeldError(f"there is no head {head!r} here; choose from {self._listed()}") from None
+            raise _NotHeldError(f"there is no {name!r} here; choose from {self._listed()}") from None
 
     def __iter__(self) -> Iterator[str]:
-        return map(str, self._values)
+        return iter(self._values)
 
     def __len__(self) -> int:
         return len(self._values)
 
     def __repr__(self) -> str:
-        return f"<by head: {self._listed()}>"
+        return f"<by name: {self._listed()}>"
 
     def _listed(self) -> str:
         ids = list(self)
         return ", ".join(ids if len(ids) <= 8 else [*ids[:4], "...", ids[-1]])
 
 
-class CapturedHead:
-    """One head's tensors from the latest sequence. The steps of a generation are joined by position."""
+class Captured:
+    """One node's tensors from the latest sequence. The steps of a generation are joined by position."""
 
-    def __init__(self, head: HeadId, sites: Sequence[Site]) -> None:
-        self.id = str(head)
-        self._steps: dict[Site, list[tuple[Span, Tensor]]] = {site: [] for site in sites}
+    def __init__(self, name: str, sites: Sequence[str]) -> None:
+        self.id = name
+        self._steps: dict[str, list[tuple[Span, Tensor]]] = {site: [] for site in sites}
+
+    @property
+    def q_unrotated(self) -> Float[Tensor, "batch position d_head"]:
+        """The queries, after QK-norm and before RoPE."""
+        return self._joined("q_unrotated")
+
+    @property
+    def k_unrotated(self) -> Float[Tensor, "batch position d_head"]:
+        """The keys, after QK-norm and before RoPE."""
+        return self._joined("k_unrotated")
 
     @property
     def q(self) -> Float[Tensor, "batch position d_head"]:
@@ -77,6 +86,11 @@ class CapturedHead:
         return self._joined("v")
 
     @property
+    def scores(self) -> Float[Tensor, "batch query key"]:
+        """What enters the softmax, before the mask."""
+        return self._joined("scores")
+
+    @property
     def pattern(self) -> Float[Tensor, "batch query key"]:
         return self._joined("pattern")
 
@@ -85,10 +99,20 @@ class CapturedHead:
         """The head's output, before `W_O`."""
         return self._joined("z")
 
+    @property
+    def output(self) -> Float[Tensor, "batch position d_model"]:
+        """A head's `z` times `W_O`, or an MLP's output."""
+        return self._joined("output")
+
+    @property
+    def residual(self) -> Float[Tensor, "batch position d_model"]:
+        """The stream as it enters the layer."""
+        return self._joined("residual")
+
     def __repr__(self) -> str:
         return f"<{self.id}: {', '.join(self._steps)}>"
 
-    def _add(self, site: Site, span: Span, tensor: Tensor) -> None:
+    def _add(self, site: str, span: Span, tensor: Tensor) -> None:
         if self._steps[site] and span.new_start > span.start:
             # The earlier keys and values are known already, and a window may have dropped them since.
             tensor = tensor[:, span.new_start - span.start : span.end - span.start].clone()
@@ -101,14 +125,14 @@ class CapturedHead:
         ]
         self._steps[site] = [*earlier, (span, tensor)]
 
-    def _joined(self, site: Site) -> Tensor:
+    def _joined(self, site: str) -> Tensor:
         if site not in self._steps:
             raise _NotHeldError(f"{site} was not captured; add it to sites={list(self._steps)}")
         steps = self._steps[site]
         if not steps:
             raise _NotHeldError(f"{self.id} has not run yet; call the model inside the `with` block")
         last_span, last = steps[-1]
-        width = last_span.keys_end if site == "pattern" else last.shape[-1]
+        width = last_span.keys_end if site in SQUARE_SITES else last.shape[-1]
         shape = len(last), last_span.end, width
         if len(steps) == 1 and last.shape == shape:
             return last  # the very tensor that the model used, so that gradients reach it
@@ -116,10 +140,10 @@ class CapturedHead:
         joined = last.new_full(shape, torch.nan)
         for span, tensor in steps:
             tensor = tensor[:, : span.end - span.start]
-            if site == "pattern":
-                tensor = nn.functional.pad(
-                    tensor, (span.first_key, width - span.first_key - tensor.shape[-1])
-                )
+            if site in SQUARE_SITES:
+                # A key that a step did not have gets no attention from it, and no score.
+                missing = span.first_key, width - span.first_key - tensor.shape[-1]
+                tensor = nn.functional.pad(tensor, missing, value=0 if site == "pattern" else torch.nan)
             joined[:, span.start : span.start + tensor.shape[1]] = tensor
         return joined
 
@@ -129,50 +153,70 @@ def _first_rows(tensor: Tensor, count: int) -> Tensor:
     return tensor if count >= tensor.shape[1] else tensor[:, :count].clone()
 
 
-def checked_site(site: object) -> Site:
-    if site not in SITES:
-        raise ManyheadsError(f"{site!r} is not a site; choose from {', '.join(SITES)}")
-    return site
+def checked_site(site: object) -> str:
+    if site not in (*HEAD_SITES, "residual"):
+        raise ManyheadsError(f"{site!r} is not a site; choose from {', '.join(HEAD_SITES)}, residual")
+    return str(site)
 
 
-def layers_and_heads(model: Any, heads: str | Iterable[str] | None) -> tuple[list[Layer], list[HeadId]]:
-    """A loaded model's layers, and the heads that the user named, or all."""
+def nodes_of(model: Any) -> Nodes:
     if not isinstance(model, nn.Module):
         raise ManyheadsError(
             f"hooks go on a loaded transformers model, not on a {type(model).__name__}; load it with manyheads.load"
         )
-    layers = find_layers(unwrap(model))
-    known = [head for layer in layers for head in layer.heads]
-    chosen = known if heads is None else parse_heads(heads)
-    require_known(chosen, known)
-    return layers, chosen
+    return Nodes(find_layers(unwrap(model)))
+
+
+def sites_by_node(nodes: Nodes, names: Sequence[str], sites: Sequence[str]) -> dict[str, Sequence[str]]:
+    """A head has those of `sites` that heads have. An MLP and a stream have one site each, which need not be named."""
+    head_sites = [site for site in sites if site in HEAD_SITES]
+    wanted = {name: head_sites if name in nodes.heads else nodes.sites(name) for name in names}
+    for name, own in wanted.items():
+        if not own:
+            raise ManyheadsError(f"{name} is a head, and has no residual; name the layer for that, as in L4")
+    return wanted
+
+
+def require_sites_used(sites: Sequence[str], wanted: Mapping[str, Sequence[str]]) -> None:
+    for site in sites:
+        if wanted and not any(site in own for own in wanted.values()):
+            owner = "a layer, as in L4" if site == "residual" else "a head, as in L5H5"
+            raise ManyheadsError(f"none of {', '.join(wanted)} has the site {site}; name {owner}")
 
 
 @contextmanager
 def capture(
     model: Any, heads: str | Iterable[str] | None = None, sites: str | Iterable[str] | None = None
-) -> Iterator[Mapping[str, CapturedHead]]:
-    """Keep these heads' `q`, `k`, `v`, `pattern` and `z`, or only the `sites` named, while the model runs.
+) -> Iterator[Mapping[str, Captured]]:
+    """Keep the tensors of these heads (`L5H5`), MLPs (`MLP3`) and residual streams (`L4`) while the model runs.
 
-    `seen["L5H5"].pattern` is [batch, query, key], and the others are [batch, position, d_head].
+    A head gives `q`, `k`, `v`, `pattern` and `z`, or the `sites` named, among which may also be `scores`, `output`,
+    `q_unrotated` and `k_unrotated`. An MLP gives `output`, and a stream `residual`. `scores` and `pattern` are
+    [batch, query, key], and the others are [batch, position, width].
     """
-    named = [sites] if isinstance(sites, str) else list(sites or SITES)
-    wanted = [checked_site(site) for site in dict.fromkeys(named)]
-    layers, chosen = layers_and_heads(model, heads)
-    captured = {head: CapturedHead(head, wanted) for head in chosen}
+    named = [checked_site(site) for site in dict.fromkeys([sites] if isinstance(sites, str) else sites or ())]
+    nodes = nodes_of(model)
+    if heads is None:
+        every = *nodes.heads, *nodes.mlps, *nodes.streams
+        names = [name for name in every if set(nodes.sites(name)) & set(named or SITES)] or nodes.named(
+            ["L0"]
+        )
+    else:
+        names = nodes.named(re.findall(r"[^\s,;]+", heads) if isinstance(heads, str) else heads)
+    wanted = sites_by_node(nodes, names, named or SITES)
+    require_sites_used(named, wanted)
+    captured = {name: Captured(name, own) for name, own in wanted.items()}
     dtype = unwrap(model).dtype
 
-    def keep(site: Site, head: HeadId, tensor: Tensor, span: Span) -> Tensor | None:
+    def keep(name: str, site: str, tensor: Tensor, span: Span) -> Tensor | None:
         # A copy, since a view would keep the other heads' memory alive.
         own = tensor.to(dtype if site == "pattern" else tensor.dtype, copy=True)
-        captured[head]._add(site, span, own)
+        captured[name]._add(site, span, own)
         if not own.requires_grad:
             return None
         # The model goes on from the copy, which therefore gets a gradient.
         own.retain_grad()
         return own
 
-    with uncompiled(model), ExitStack() as hooks:
-        for site in wanted:
-            hooks.enter_context(add_head_hook(layers, captured, site, partial(keep, site)))
-        yield ByHead(captured)
+    with user_context("capture", model, unwrap(model)), nodes.hooked(wanted, keep):
+        yield ByName(captured)

@@ -9,18 +9,20 @@ import torch
 from torch import Tensor
 
 from manyheads.analysis.outputs import head_outputs
-from manyheads.api.capture import layers_and_heads
+from manyheads.api.capture import nodes_of
 from manyheads.data.chats import chat_text
 from manyheads.data.corpus import DataOptions, read_corpus
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
 from manyheads.files.text.records import Columns, Record, read_records
-from manyheads.heads import HeadId
+from manyheads.heads import HeadId, parse_heads, require_known
 from manyheads.loading.checkpoint import LoadOptions
-from manyheads.loading.opening import open_model
+from manyheads.loading.opening import open_model, unwrap
 from manyheads.models.batch import Example
-from manyheads.models.hooks.positions import Span, add_head_hook
-from manyheads.models.hooks.sites import ablated, recording, uncompiled
+from manyheads.models.hooks.attached import user_context
+from manyheads.models.hooks.nodes import Nodes
+from manyheads.models.hooks.positions import Span
+from manyheads.models.hooks.sites import ablated, recording
 from manyheads.models.layers import Layer
 from manyheads.models.model import HookedModel
 
@@ -59,15 +61,16 @@ def mask(
         raise ManyheadsError("a mean per position is taken over prompts of one template; pass them as data")
     if heads is None:
         raise ManyheadsError("name the heads to switch off, such as ['L5H5', 'L6H9']")
-    layers, chosen = layers_and_heads(model, heads)
+    nodes, chosen = nodes_of(model), parse_heads(heads)
+    require_known(chosen, list(nodes.heads.values()))
 
     masking: AbstractContextManager[None]
     if ablation == "zero":
-        masking = ablated(layers, chosen)
+        masking = ablated(nodes.layers, chosen)
     elif per_position:
         with open_model(model, tokenizer, LoadOptions(), needs_text=not isinstance(data, Mapping)) as hooked:
             means = _position_means(hooked, _template_examples(hooked, data, encoding), chosen)
-        masking = _replaced_by_position(layers, means)
+        masking = _replaced_by_position(nodes, means)
     else:
         with open_model(model, tokenizer, LoadOptions()) as hooked:
             corpus = read_corpus(
@@ -77,7 +80,7 @@ def mask(
         for note in corpus.notes:
             warnings.warn(note, stacklevel=3)
         masking = ablated(hooked.layers, chosen, outputs.means)
-    with uncompiled(model), masking:
+    with user_context("mask", model, unwrap(model)), masking:
         yield
 
 
@@ -119,7 +122,7 @@ def _token_ids(hooked: HookedModel, record: Record, notes: list[str]) -> list[in
 
 def _position_means(
     hooked: HookedModel, examples: Sequence[Example], heads: Collection[HeadId]
-) -> dict[HeadId, Tensor]:
+) -> dict[str, Tensor]:
     """Each head's mean output, as [position, d_head]."""
     layers = [layer for layer in hooked.layers if any(head in heads for head in layer.heads)]
     totals: dict[Layer, Tensor] = {}
@@ -128,29 +131,28 @@ def _position_means(
             hooked.run(batch)
             totals = {layer: totals.get(layer, 0) + z.float().sum(0) for layer, z in outputs.items()}
     return {
-        head: total[:, index] / len(examples)
+        str(head): total[:, index] / len(examples)
         for layer, total in totals.items()
         for index, head in enumerate(layer.heads)
         if head in heads
     }
 
 
-def _replaced_by_position(
-    layers: Sequence[Layer], means: Mapping[HeadId, Tensor]
-) -> AbstractContextManager[None]:
+def _replaced_by_position(nodes: Nodes, means: Mapping[str, Tensor]) -> AbstractContextManager[None]:
     """Tokens that are generated after the template get the mean of its last position."""
-    has_fitted: set[HeadId] = set()
+    has_fitted: set[str] = set()
 
-    def replace(head: HeadId, z: Tensor, span: Span) -> Tensor:
+    def replace(head: str, _: str, z: Tensor, span: Span) -> Tensor:
         length = len(means[head])
-        if span.end == length:
+        if span.prompt_length == length:
             has_fitted.add(head)
-        if span.end < length or head not in has_fitted:
+        # A loop of the user's own may run the template again with each token that it has added.
+        if span.prompt_length < length or head not in has_fitted:
             raise ManyheadsError(
-                f"the means are of prompts of {length} tokens, and the input has {span.end}; use the same template "
-                "and the same special tokens for both, or pass the tokenized batch as data"
+                f"the means are of prompts of {length} tokens, and the input has {span.prompt_length}; use the same "
+                "template and the same special tokens for both, or pass the tokenized batch as data"
             )
         positions = torch.arange(span.start, span.end, device=z.device).clamp(max=length - 1)
         return means[head].to(z)[positions].expand_as(z)
 
-    return add_head_hook(layers, means, "z", replace)
+    return nodes.hooked(dict.fromkeys(means, ("z",)), replace)

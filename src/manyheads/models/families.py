@@ -19,6 +19,7 @@ class AttentionSpec:
     out_norm: str | None = None  # between the attention's output and the residual stream
     embedding_norm: str | None = None  # from the base model: the first norm of a post-norm stream
     mlp: tuple[str, ...] = ()  # the modules of the MLP that follows, in the order in which they run
+    experts: str | None = None  # in place of `mlp`: a mixture of experts, with its router
     mlp_norm: str | None = None  # before the MLP, in a pre-norm decoder
     mlp_out_norm: str | None = None  # between the MLP's output and the residual stream
     gated_mlp_out: str | None = None  # in a gated MLP, the projection that reads the product
@@ -187,7 +188,7 @@ def _t5_spec(stack: str, side: str, sublayer: int, name: str) -> AttentionSpec:
 
 
 # A router takes whole batches, and may return its scores too, so such an MLP cannot be run as a plain step.
-_EXPERTS = replace(_LLAMA, mlp=())
+_EXPERTS = replace(_LLAMA, mlp=(), experts="mlp")
 _OLMO = replace(
     _LLAMA,
     norm="",

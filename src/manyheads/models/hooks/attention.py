@@ -34,9 +34,20 @@ class Scoring:
         sinks = None if self.sinks is None else self.sinks[list(heads)]
         return replace(self, mask=select(self.mask), position_bias=select(self.position_bias), sinks=sinks)
 
+    def of_queries(self, positions: Tensor, keys: int) -> "Scoring":
+        """For the queries at these positions alone."""
+
+        def select(tensor: Tensor | None) -> Tensor | None:
+            return tensor if tensor is None or tensor.shape[2] == 1 else tensor[:, :, positions]
+
+        mask = select(self.mask)
+        if self.causal:
+            mask = (torch.arange(keys, device=positions.device) <= positions[:, None])[None, None]
+        return replace(self, mask=mask, causal=False, position_bias=select(self.position_bias))
+
     def visible(self, query: Tensor, key: Tensor) -> Bool[Tensor, "batch _heads query key"]:
         """The keys that each query can see. The head axis has size one if all heads see the same."""
-        mask = self._dense_mask(query, key)
+        mask = self._dense_mask(query.shape[-2], key.shape[-2], query.device)
         if mask is None:
             mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=query.device)
         elif mask.dtype != torch.bool:
@@ -46,12 +57,18 @@ class Scoring:
     def pattern(
         self, query: Float[Tensor, "*batch heads query d_head"], key: Float[Tensor, "*batch heads key d_head"]
     ) -> Float[Tensor, "*batch heads query key"]:
+        return self.softmax_(self.scores(query, key))
+
+    def scores(self, query: Tensor, key: Tensor) -> Tensor:
+        """What enters the softmax, before the mask, in float32."""
         scores = (query.float() @ key.float().mT).mul_(self.scaling)
         if self.softcap is not None:
             scores = torch.tanh(scores / self.softcap) * self.softcap
-        if self.position_bias is not None:
-            scores = scores + self.position_bias
-        mask = self._dense_mask(query, key)
+        return scores if self.position_bias is None else scores + self.position_bias
+
+    def softmax_(self, scores: Tensor) -> Tensor:
+        """From scores, which it overwrites, to the pattern."""
+        mask = self._dense_mask(*scores.shape[-2:], scores.device)
         if mask is not None and mask.dtype == torch.bool:
             # Not minus infinity, since a row of left padding sees no key at all.
             scores.masked_fill_(~mask, torch.finfo(scores.dtype).min)
@@ -69,10 +86,20 @@ class Scoring:
             query, key, value, self.mask, dropout, is_causal=self.causal, scale=self.scaling
         )
 
-    def _dense_mask(self, query: Tensor, key: Tensor) -> Tensor | None:
+    def _dense_mask(self, queries: int, keys: int, device: torch.device) -> Tensor | None:
         if not self.causal:
             return self.mask
-        return torch.ones(1, 1, query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device).tril()
+        return torch.ones(1, 1, queries, keys, dtype=torch.bool, device=device).tril()
+
+
+@dataclass(frozen=True)
+class AttentionInputs:
+    """What a layer attends with, after RoPE and QK-norm. Heads that share a KV head each have a copy of it."""
+
+    query: Float[Tensor, "batch heads query d_head"]
+    key: Float[Tensor, "batch heads key d_head"]
+    value: Float[Tensor, "batch heads key d_value"]
+    scoring: Scoring
 
 
 def applied_softcap(backend: str, softcap: float | None) -> float | None:

@@ -3,27 +3,23 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from manyheads.models.hooks.blocks import hook_mlp, hook_stream
 from manyheads.models.layers import Layer
 
 
 @contextmanager
 def watching_residual(layers: Sequence[Layer], look: Callable[[Layer, Tensor], None]) -> Iterator[None]:
     """Show `look` the stream, [batch, query, d_model], just before each layer in the family table reads it."""
-
-    def hook(layer: Layer, _: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        look(layer, arguments[0] if arguments else keywords["hidden_states"])
-
     with ExitStack() as hooks:
         for layer in layers:
             if layer.spec is not None:
                 norm = layer.spec.norm if layer.pre_norm else None
                 reader = layer.block.get_submodule(norm) if norm else layer.attention
-                hooks.enter_context(reader.register_forward_pre_hook(partial(hook, layer), with_kwargs=True))
+                hooks.enter_context(hook_stream(reader, partial(look, layer)))
         yield
 
 
@@ -53,19 +49,11 @@ def has_mlp(layer: Layer) -> bool:
 @contextmanager
 def add_mlp_hook(layers: Sequence[Layer], hook: Callable[[Layer, Tensor], Tensor | None]) -> Iterator[None]:
     """Pass each MLP's output, before any norm, through `hook`. OPT's has its batch and positions in one axis."""
-
-    def call(layer: Layer, _: nn.Module, __: object, output: Any) -> Any:
-        if isinstance(output, Tensor):
-            return hook(layer, output)
-        # A mixture of experts gives its router's scores too.
-        replacement = hook(layer, output[0])
-        return None if replacement is None else (replacement, *output[1:])
-
     with ExitStack() as hooks:
         for layer in layers:
             if layer.spec is not None and layer.spec.mlp:
                 last = layer.block.get_submodule(layer.spec.mlp[-1])
-                hooks.enter_context(last.register_forward_hook(partial(call, layer)))
+                hooks.enter_context(hook_mlp(last, partial(hook, layer)))
         yield
 
 

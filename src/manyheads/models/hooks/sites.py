@@ -1,85 +1,66 @@
-"""The one way to read or change `q`, `k`, `v`, `pattern` and `z` in a forward pass.
+"""The one way to read or change a layer's `q`, `k`, `v`, `scores`, `pattern` and `z` in a forward pass.
 
 `z` passes a pre-hook on the output projection. The other sites exist only inside the attention function, so a module
-that has such a hook attends through the function in this file. All other layers keep the model's own backend.
+that has such a hook attends through the function in `routing.py`.
 """
 
-import copy
-import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
-from transformers.masking_utils import eager_mask
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from manyheads.heads import HeadId
-from manyheads.models.hooks.attention import read_scoring
+from manyheads.models.hooks.attached import before_forward, open_contexts, undone_in_copies
+from manyheads.models.hooks.attention import AttentionInputs
+from manyheads.models.hooks.routing import AttentionHook, Site, SiteHook, is_routed, routed
 from manyheads.models.layers import Layer
 
-# q, k, v and z are [batch, position, heads, d_head], and heads that share a KV head each have a copy of it. q and k
-# come after RoPE and QK-norm. pattern is [batch, heads, query, key], in float32. Two sites can only be read:
-# visible_by_head is [batch, 1 or heads, query, key], and visible is [batch, query, key], true where any head can see.
-Site = Literal["q", "k", "v", "visible", "visible_by_head", "pattern", "z"]
+__all__ = ["Site", "ablated", "add_attention_hook", "add_hook", "add_module_hook", "is_hooked", "recording"]
+
 # A hook returns the tensor's replacement, or None to leave it as it is.
 Hook = Callable[[Layer, Tensor], Tensor | None]
 ModuleHook = Callable[[nn.Module, Site, Tensor], Tensor | None]
 
-_BACKEND = "manyheads"
 _INSIDE_ATTENTION: tuple[Site, ...] = ("q", "k", "v", "visible", "pattern")
-
-
-@dataclass(frozen=True, eq=False)
-class _SiteHook:
-    site: Site
-    call: Callable[[Tensor], Tensor | None]
-    heads: Sequence[int] | None = None
-
-    def apply(self, tensor: Tensor, present: Sequence[int] | None = None) -> Tensor:
-        """`present` lists the heads that `tensor` holds, where that is not all of them."""
-        if self.heads is None:
-            replacement = self.call(tensor)
-            return tensor if replacement is None else replacement
-        indices = self.heads if present is None else [present.index(head) for head in self.heads]
-        index = torch.tensor(indices, device=tensor.device)
-        axis = head_axis(self.site)
-        replacement = self.call(tensor.index_select(axis, index))
-        return tensor if replacement is None else tensor.index_copy(axis, index, replacement.to(tensor))
-
-
-@dataclass
-class _Route:
-    """A module's own config, which names its backend, and its hooks."""
-
-    config: Any
-    hooks: tuple[_SiteHook, ...] = ()
-
-
-# Hooks belong to a module and not to a thread, as torch's do: a streamer runs `generate` in another thread.
-_routes: dict[nn.Module, _Route] = {}
-_routes_lock = threading.Lock()
-
-
-def head_axis(site: Site) -> int:
-    return 1 if site == "pattern" else 2
 
 
 @contextmanager
 def add_hook(
-    layers: Sequence[Layer], site: Site, hook: Hook, *, heads: Sequence[int] | None = None
+    layers: Sequence[Layer],
+    site: Site,
+    hook: Hook,
+    *,
+    heads: Sequence[int] | None = None,
+    early: bool = False,
 ) -> Iterator[None]:
     """Pass the tensor at `site` of each layer through `hook`. Hooks run in the order in which they were added.
 
     With `heads`, which are indices into the layer's heads, the hook sees only those, and no other pattern is formed.
+    Inside the attention, `early` hooks run before the others.
     """
     with ExitStack() as hooks:
         for layer in layers:
             if layer.head_ids:
-                hooks.enter_context(_hook_layer(layer, site, hook, heads))
+                site_hook = SiteHook(site, _in_turn(layer, hook), heads, early)
+                hooks.enter_context(
+                    _hook_z(layer, site_hook) if site == "z" else _hook_inside(layer, site_hook)
+                )
+        yield
+
+
+@contextmanager
+def add_attention_hook(
+    layers: Sequence[Layer], hook: Callable[[Layer, AttentionInputs], Tensor | None]
+) -> Iterator[None]:
+    """Show `hook` what each layer attends with. If it returns z, as [batch, heads, query, d_value], that is used."""
+    with ExitStack() as hooks:
+        for layer in layers:
+            if layer.head_ids:
+                hooks.enter_context(_hook_inside(layer, _in_turn(layer, hook)))
         yield
 
 
@@ -114,115 +95,41 @@ def add_module_hook(model: nn.Module, hook: ModuleHook) -> Iterator[None]:
             has_config = isinstance(getattr(module, "config", None), PreTrainedConfig)
             if has_config and not isinstance(module, PreTrainedModel):
                 for site in _INSIDE_ATTENTION:
-                    hooks.enter_context(_routed(module, _SiteHook(site, partial(hook, module, site))))
+                    hooks.enter_context(routed(module, SiteHook(site, partial(hook, module, site))))
         yield
-
-
-def uncompiled(model: nn.Module) -> AbstractContextManager[Any]:
-    """A graph that `torch.compile` has already made knows nothing of later hooks, so within this it is not used."""
-    is_compiled = any(
-        module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
-        for module in model.modules()
-    )
-    return torch.compiler.set_stance("force_eager") if is_compiled else nullcontext()
 
 
 def is_hooked(layer: Layer) -> bool:
-    """Whether any of the layer's sites has a hook now."""
-    return layer.attention in _routes or bool(layer.out._forward_pre_hooks)
+    """Whether any of the layer's sites has a hook now, or the user has a context open on its model."""
+    return is_routed(layer.attention) or bool(layer.out._forward_pre_hooks or open_contexts(layer.model))
 
 
-def _hook_layer(
-    layer: Layer, site: Site, hook: Hook, heads: Sequence[int] | None
-) -> AbstractContextManager[Any]:
+def _in_turn(layer: Layer, hook: Callable[[Layer, Any], Tensor | None]) -> Callable[[Any], Tensor | None]:
+    """Where layers share their modules, the hook sees only this layer's calls."""
     turns = layer.turns()
-    site_hook = _SiteHook(site, lambda tensor: hook(layer, tensor) if next(turns) else None, heads)
-
-    def before_projection(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        z = site_hook.apply(arguments[0].unflatten(-1, (len(layer.head_ids), -1)))
-        return z.flatten(-2), *arguments[1:]
-
-    if site == "z":
-        return layer.out.register_forward_pre_hook(before_projection)
-    return _routed_layer(layer, site_hook)
+    return lambda given: hook(layer, given) if next(turns) else None
 
 
-@contextmanager
-def _routed_layer(layer: Layer, hook: _SiteHook) -> Iterator[None]:
-    with layer.through_interface(), _routed(layer.attention, hook):
-        yield
+def _hook_z(layer: Layer, hook: SiteHook) -> AbstractContextManager[None]:
+    def before_projection(_: nn.Module, arguments: tuple[Tensor, ...], keywords: dict[str, Any]) -> Any:
+        z = hook.apply(arguments[0].unflatten(-1, (len(layer.head_ids), -1)))
+        return (z.flatten(-2), *arguments[1:]), keywords
+
+    return before_forward(layer.out, before_projection)
 
 
 @contextmanager
-def _routed(module: Any, hook: _SiteHook) -> Iterator[None]:
-    """A module looks its attention function up by the name in its config, so it gets a copy with ours."""
-    with _routes_lock:
-        if module not in _routes:
-            AttentionInterface.register(_BACKEND, _attend)
-            # A module that builds its own mask would otherwise lose causality and padding silently.
-            AttentionMaskInterface.register(_BACKEND, eager_mask)
-            _routes[module] = _Route(module.config)
-            module.config = copy.copy(module.config)
-            module.config._attn_implementation_internal = _BACKEND
-        route = _routes[module]
-        route.hooks += (hook,)
-    try:
-        yield
-    finally:
-        with _routes_lock:
-            route.hooks = tuple(other for other in route.hooks if other is not hook)
-            if not route.hooks:
-                module.config = _routes.pop(module).config
+def _hook_inside(layer: Layer, hook: SiteHook | AttentionHook) -> Iterator[None]:
+    module = layer.attention
+    own_class, own_names = type(module), set(vars(module))
 
+    def restore(twin: nn.Module) -> None:
+        twin.__class__ = own_class
+        for name in added:
+            vars(twin).pop(name, None)
 
-def _attend(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Any,
-    dropout: float = 0.0,
-    **options: Any,
-) -> tuple[Tensor, Tensor | None]:
-    # A model that was copied while it was hooked comes here with no route.
-    route = _routes.get(module) or _Route(module.config)
-    backend = route.config._attn_implementation or "eager"
-    hooks = route.hooks
-    heads = query.shape[1]
-
-    def through_hooks(site: Site, tensor: Tensor, present: Sequence[int] | None = None) -> Tensor:
-        for hook in hooks:
-            if hook.site == site:
-                tensor = hook.apply(tensor, present)
-        return tensor
-
-    def by_head(site: Site, tensor: Tensor) -> Tensor:
-        if tensor.shape[1] < heads:
-            tensor = tensor.repeat_interleave(heads // tensor.shape[1], 1)
-        return through_hooks(site, tensor.transpose(1, 2)).transpose(1, 2)
-
-    def dropped(pattern: Tensor) -> Tensor:
-        return nn.functional.dropout(pattern.to(value.dtype), dropout, module.training)
-
-    scoring = read_scoring(module, backend, query, key, attention_mask, options)
-    query = by_head("q", query)
-    key = by_head("k", key)
-    value = by_head("v", value)
-    if any(hook.site in ("visible", "visible_by_head") for hook in hooks):
-        visible = through_hooks("visible_by_head", scoring.visible(query, key))
-        through_hooks("visible", visible.any(1))
-
-    wanted = [hook.heads for hook in hooks if hook.site == "pattern"]
-    if backend == "eager" or not scoring.fusable or None in wanted:
-        pattern = dropped(through_hooks("pattern", scoring.pattern(query, key)))
-        return (pattern @ value).transpose(1, 2).contiguous(), pattern
-
-    z = scoring.fused(query, key, value, dropout if module.training else 0.0)
-    chosen = sorted({head for group in wanted for head in group or ()})
-    if chosen:
-        own = scoring.of_heads(chosen).pattern(query[:, chosen], key[:, chosen])
-        pattern = through_hooks("pattern", own, chosen)
-        if pattern is not own:
-            chosen_z = dropped(pattern) @ value[:, chosen]
-            z = z.index_copy(1, torch.tensor(chosen, device=z.device), chosen_z.to(z))
-    return z.transpose(1, 2).contiguous(), None
+    # `through_interface` may lend the module another class, with attributes of its own.
+    with undone_in_copies(module, restore), layer.through_interface():
+        added = vars(module).keys() - own_names
+        with routed(module, hook):
+            yield

@@ -15,7 +15,7 @@ Rows = Float[Tensor, "... _width"]
 
 @dataclass(frozen=True)
 class Norm:
-    """LayerNorm or RMSNorm, less its bias. Without a module it is a constant factor."""
+    """LayerNorm or RMSNorm, whose methods leave its bias out. Without a module it is a constant factor."""
 
     module: Any = None
     epsilon: float = 0.0
@@ -25,6 +25,11 @@ class Norm:
     @property
     def centres(self) -> bool:
         return isinstance(self.module, nn.LayerNorm)
+
+    @property
+    def bias(self) -> Tensor | None:
+        bias = getattr(self.module, "bias", None)
+        return None if bias is None else bias.detach().float()
 
     def scaled(self, rows: Rows) -> Rows:
         if self.module is None or self.module.weight is None:
