@@ -28,6 +28,14 @@ class LayerPlan:
     sliding_window: int | None = None  # the stock model's own, which no head sees beyond
 
     @property
+    def stack(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    @property
+    def index(self) -> int:
+        return int(self.name.rpartition("L")[2])
+
+    @property
     def kv_heads(self) -> int:
         return len(self.keeps)
 

@@ -85,9 +85,46 @@ def test_work_is_not_resumed_after_any_of_its_inputs_has_changed(tmp_path, chang
     if change:
         change(tmp_path / "model")
     again = pruned(tmp_path, **keywords)
-    [note] = [note for note in again.notes if "discarded" in note]
-    assert changed in note.partition(":")[2]
+    [note] = [note for note in again.notes if "set aside" in note]
+    assert changed in note.partition("a change in:")[2]
     assert again.after == pruned(tmp_path, resume=None, **keywords).after
+
+
+def test_work_with_other_inputs_is_set_aside_and_found_again(cli, tmp_path, monkeypatch):
+    tiny_folder(tmp_path / "model", "llama")
+    pruned(tmp_path)
+    stages = {path.name: path.read_bytes() for path in (tmp_path / "work").iterdir()}
+    other = pruned(tmp_path, seed=1)
+    [aside] = tmp_path.glob("work-*")
+    assert any(str(aside) in note for note in other.notes)
+    assert {path.name: path.read_bytes() for path in aside.iterdir()} == stages
+
+    monkeypatch.setattr(Journal, "write", lambda *_: pytest.fail("a stage was computed again"))
+    assert "Resumed an interrupted run." in pruned(tmp_path).notes
+    # The folder is now the first run's again, and saving the other result must leave it alone.
+    other.save(tmp_path / "out")
+    assert {path.name: path.read_bytes() for path in (tmp_path / "work").iterdir()} == stages
+
+
+def test_saving_deletes_only_what_the_journal_wrote(tmp_path):
+    tiny_folder(tmp_path / "model", "llama")
+    edited = pruned(tmp_path)
+    for name in ("notes.txt", "adapter.safetensors"):
+        (tmp_path / "work" / name).write_text("keep")
+    edited.save(tmp_path / "work/model")
+    assert {path.name for path in (tmp_path / "work").iterdir()} == {
+        "adapter.safetensors",
+        "model",
+        "notes.txt",
+    }
+    assert manyheads.load(tmp_path / "work/model").config.manyheads["edits"]
+
+
+def test_an_edit_that_keeps_no_journal_leaves_another_runs_alone(tmp_path):
+    tiny_folder(tmp_path / "model", "llama")
+    pruned(tmp_path)
+    pruned(tmp_path, remove=None, remove_heads="L0H0", fit="none").save(tmp_path / "out")
+    assert (tmp_path / "work/moments.safetensors").exists()
 
 
 def test_healing_is_not_resumed_with_a_teacher_of_another_config(tmp_path):
@@ -95,7 +132,7 @@ def test_healing_is_not_resumed_with_a_teacher_of_another_config(tmp_path):
     for epsilon in (1e-6, 0.1):
         teacher = tiny_model("llama", seed=1, rms_norm_eps=epsilon)
         healed = manyheads.heal(tiny_model("llama"), teacher=teacher, **keywords)
-    assert any(note.endswith("a change in: config.") for note in healed.notes)
+    assert any("a change in: config." in note for note in healed.notes)
 
 
 def test_a_second_run_into_one_folder_is_refused_while_the_first_lives(cli, tmp_path, monkeypatch):

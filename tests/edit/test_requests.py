@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import manyheads
 from manyheads import ManyheadsError
-from manyheads.edit.session import EditSession
 from manyheads.edit.shapes import cheapest_picks
 from manyheads.edit.working_copy import working_copy
+from manyheads.evaluation.scorer import Scorer
 from manyheads.loading.checkpoint import LoadOptions
 from manyheads.models.discovery import find_layers
 from manyheads.models.weights.views import read_weights, write_weights
@@ -118,10 +118,10 @@ def test_sharing_cannot_make_an_uneven_model_loadable():
 def test_a_bundled_or_wrecked_result_is_announced_before_the_long_work(
     monkeypatch, capsys, verb, family, overrides, keywords, said
 ):
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(EditSession, "measure_before", interrupt)
+    monkeypatch.setattr(Scorer, "of", interrupt)
     with pytest.raises(KeyboardInterrupt):
         getattr(manyheads, verb)(tiny_model(family, **overrides), **keywords, **TEXT)
     printed = capsys.readouterr().err

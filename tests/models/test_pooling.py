@@ -95,7 +95,7 @@ def test_max_drop_counts_the_cosine(tmp_path):
 def test_a_fit_in_place_that_fails_leaves_the_model_whole(tmp_path, monkeypatch):
     model = embedder(tmp_path)
     before = their_embeddings(model)
-    monkeypatch.setattr("manyheads.edit.session.EditSession.measure_after", lambda _: 1 / 0)
+    monkeypatch.setattr("manyheads.edit.working_copy.WorkingCopy.round_to_stored", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         manyheads.prune(model, remove="50%", data=SENTENCES, tokens=768, inplace=True)
     assert torch.equal(their_embeddings(model), before)

@@ -2,17 +2,14 @@
 
 import json
 
-import torch
 from safetensors.torch import save_file
 
-from manyheads.edit.fit.optimizer import RelativeAdam
 from manyheads.edit.journal import JOURNAL_VERSION, Journal
 
 from support.saved_formats import (
     FROZEN,
     formula_weights,
     journals,
-    run_verbs,
 )
 from support.tiny import tiny_folder
 
@@ -26,41 +23,20 @@ def test_unfinished_work_is_laid_out_as_it_was_released(tmp_path):
     assert journals(source, tmp_path) == frozen("journals", JOURNAL_VERSION)
 
 
-def test_unfinished_work_of_the_first_format_resumes(tmp_path, monkeypatch):
-    released = frozen("journals", 1)
-    for verb, journal in released.items():
+def test_unfinished_work_of_the_first_format_is_set_aside_whole(tmp_path):
+    """It does not say which config or tokenizer it belongs to."""
+    for verb, journal in frozen("journals", 1).items():
         (tmp_path / verb).mkdir()
         (tmp_path / verb / "manyheads-resume.json").write_text(json.dumps(journal["manifest"]))
         for stage, shapes in journal["stages"].items():
-            tensors = {name: tensor.abs() for name, tensor in formula_weights(shapes).items()}
-            if stage == "samples":
-                tensors = {"ids": torch.arange(4, 260).view(shapes["ids"])}
-            elif stage == "moments":
-                tensors = {name: torch.eye(shape[-1]).expand(shape).clone() for name, shape in shapes.items()}
-            elif "step" in shapes:
-                tensors["step"] = torch.tensor(1)
-            save_file(tensors, tmp_path / verb / f"{stage}.safetensors")
+            save_file(formula_weights(shapes), tmp_path / verb / f"{stage}.safetensors")
+        files = {path.name: path.read_bytes() for path in (tmp_path / verb).iterdir()}
 
-    written, first_steps = [], {}
-    write, advance = Journal.write, RelativeAdam.advance
-    monkeypatch.setattr(Journal, "write", lambda *given: written.append(given[1]) or write(*given))
-
-    def noting_advance(optimizer):
-        first_steps.setdefault(optimizer, optimizer.step)
-        advance(optimizer)
-
-    monkeypatch.setattr(RelativeAdam, "advance", noting_advance)
-    for verb, edited in run_verbs(frozen("checkpoints", 1)["stock-llama-as-mistral"], tmp_path).items():
-        assert any(note.startswith("Resumed") for note in edited.notes)
-        manifest = json.loads((tmp_path / verb / "manyheads-resume.json").read_text())
-        assert manifest["format_version"] == JOURNAL_VERSION
-    assert set(written) == {
-        "lists",
-        "remarks",
-        "edit-whole",
-        "heal",
-    }  # the new stages, and the unfinished ones
-    assert list(first_steps.values()) == [1, 1, 1]
+        opened = Journal(tmp_path / verb, frozen("journals", JOURNAL_VERSION)[verb]["manifest"]["inputs"])
+        [aside], [note] = tmp_path.glob(f"{verb}-*"), opened.notes
+        assert str(aside) in note
+        assert {path.name: path.read_bytes() for path in aside.iterdir()} == files
+        assert all(opened.read(stage) is None for stage in journal["stages"])
 
 
 def test_unfinished_work_of_a_later_format_is_refused_and_kept(cli, tmp_path):

@@ -4,6 +4,7 @@ import json
 import zlib
 from contextlib import chdir
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import transformers
@@ -12,8 +13,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import manyheads
 from manyheads.api.edited import Edited
-from manyheads.data.corpus import DataOptions
-from manyheads.edit.session import EditSession
+from manyheads.data.corpus import Corpus, DataOptions
+from manyheads.edit import pipeline
+from manyheads.edit.request import Request, Text
 from manyheads.edit.working_copy import working_copy
 from manyheads.loading.checkpoint import LoadOptions
 from manyheads.models.kinds import auto_class_name
@@ -70,14 +72,17 @@ def _describe(edited, folder):
 def checkpoints(scratch):
     """What the present version of the record adds to the earlier ones."""
 
-    def windowed(model):
+    def set_short_windows(job, *_):
         # The shortest window, so that it shows within the few tokens of `some_logits`.
+        for layer in job.hooked.live_layers:
+            set_windows(layer, [1, None, 3, None][: layer.kv_heads])
+        return pipeline.Outcome()
+
+    def windowed(model):
+        edit = SimpleNamespace(settings=None, measure=id, choose=id, apply=set_short_windows)
         with working_copy(model, None, LoadOptions(), "window", inplace=False, needs_text=False) as working:
-            session = EditSession(working, "window", {}, DataOptions(), 0, None)
-            before = session.measure_before()
-            for layer in working.hooked.live_layers:
-                set_windows(layer, [1, None, 3, None][: layer.kv_heads])
-            return Edited._of(session, before, session.measure_after())
+            request = Request("window", {}, DataOptions(), 0, None)
+            return Edited._of(pipeline.run(edit, request, working, Text(Corpus([], [], 0))))
 
     pruned = manyheads.prune(tiny_model("gpt2"), remove_heads="L0H1 L1H0 L1H2", fit="none").model
     edits = {

@@ -1,16 +1,14 @@
 """The result of an edit."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from manyheads.api.result import Result, head_row, require_plottable
-from manyheads.edit.journal import discard_journal
-from manyheads.edit.lock import FolderInUse, claimed
-from manyheads.edit.session import EditSession
+from manyheads.edit.journal import Journal
+from manyheads.edit.pipeline import Finished
 from manyheads.edit.shapes import groups_of
 from manyheads.evaluation.profile import Profile
 from manyheads.heads import parse_head
@@ -18,9 +16,10 @@ from manyheads.launch import is_main_process
 from manyheads.models.kinds import auto_class_name
 from manyheads.models.media import Medium
 from manyheads.plan import read_record
-from manyheads.report.card import model_card
+from manyheads.report.card import card_files
+from manyheads.report.outcomes import CURVE_TITLE, KEPT_HEADER, curve_image, kept_rows
 from manyheads.report.profiles import profile_rows, sample_rows
-from manyheads.report.tables import html_table
+from manyheads.report.tables import html_image, html_table
 from manyheads.runtimes.transformers.saving import save_checkpoint
 
 if TYPE_CHECKING:
@@ -36,64 +35,48 @@ class Edited(Result):
     format: str  # "stock" or "bundled"
     before: Profile
     after: Profile
-    removed: list[str]
-    removed_specialists: dict[str, list[str]]  # by role
     groups: list[list[list[str]]]  # for each layer, the heads that share each KV head
     notes: list[str]
     warnings: list[str]
+
+    # The outcome of `prune`.
+    removed: list[str] = field(default_factory=list)
+    removed_specialists: dict[str, list[str]] = field(default_factory=dict)  # by role
+
+    # The outcome of `window`.
     windows: dict[str, int | None] | None = (
-        None  # after `window`: the tokens that each head sees, or None for all
+        None  # the recent tokens that each head keeps exactly, or None for all
     )
-    context: int | None = None  # after `window`: the length that its cache was counted at
+    bits: dict[str, list[int] | None] | None = None  # of the keys and values beyond them
+    curve: list[dict[str, Any]] | None = None  # divergence against the cache
+    context: int | None = None  # the length that the cache was counted at
+
+    _outcome: Sequence[str] = ()  # the names of the fields that this edit set
     _inputs: Sequence[Path] = ()
     _companions: dict[str, Path] = field(default_factory=dict)
-    _journal: Path | None = None
+    _journal: Journal = field(default_factory=Journal)
     _reads_text: bool = True
 
     @classmethod
-    def _of(
-        cls,
-        session: EditSession,
-        before: Profile,
-        after: Profile,
-        *,
-        removed: Sequence[str] = (),
-        specialists: dict[str, list[str]] | None = None,
-        windows: dict[str, int | None] | None = None,
-        context: int | None = None,
-    ) -> "Edited":
-        """End the session: its working copy becomes the finished model."""
-        hooked = session.working.hooked
-        warnings = session.warnings(before, after)
-        groups = [
-            [[str(layer.heads[index]) for index in group] for group in groups_of(layer.kv_of_head)]
-            for layer in hooked.layers
-        ]
-        outcome: dict[str, Any] = {
-            "removed": list(removed),
-            "before": vars(before),
-            "after": vars(after),
-            "warnings": warnings,
-        }
-        if windows is not None:
-            outcome |= {"windows": windows, "context": context}
-        model, checkpoint_format = session.finish(outcome)
+    def _of(cls, finished: Finished) -> "Edited":
+        hooked = finished.working.hooked
         return cls(
-            model=model,
+            model=finished.model,
             tokenizer=hooked.tokenizer,
-            format=checkpoint_format,
-            before=before,
-            after=after,
-            removed=list(removed),
-            removed_specialists=specialists or {},
-            groups=groups,
-            notes=list(dict.fromkeys(session.notes)),
-            warnings=warnings,
-            windows=windows,
-            context=context,
-            _inputs=session.input_paths(),
-            _companions=session.working.companions,
-            _journal=None if session.resume is None else Path(session.resume).resolve(),
+            format=finished.format,
+            before=finished.before,
+            after=finished.after,
+            groups=[
+                [[str(layer.heads[index]) for index in group] for group in groups_of(layer.kv_of_head)]
+                for layer in hooked.layers
+            ],
+            notes=finished.notes,
+            warnings=finished.warnings,
+            **finished.outcome,
+            _outcome=list(finished.outcome),
+            _inputs=finished.inputs,
+            _companions=finished.working.companions,
+            _journal=finished.journal,
             _reads_text=hooked.medium == Medium.TEXT,
         )
 
@@ -102,29 +85,30 @@ class Edited(Result):
 
         Of several launched processes, only the first writes.
         """
-        record = read_record(self.model.config) or {}
-        card = model_card(record, auto_class_name(self.model), self.format, self._reads_text)
         if not is_main_process():
             return
+        record = read_record(self.model.config) or {}
         save_checkpoint(
             self.model,
             self.tokenizer,
-            card,
+            card_files(record, auto_class_name(self.model), self.format, self._reads_text),
             Path(folder),
             overwrite=overwrite,
             sources=self._inputs,
             companions=self._companions,
         )
-        if self._journal and self._journal.exists():
-            # Another run may have taken the folder over since this edit ended.
-            with suppress(FolderInUse), claimed(self._journal):
-                discard_journal(self._journal)
+        self._journal.discard()
 
     def plot(self, what: str = "kv_head") -> "Figure":
-        """A map of the heads by layer. `what` is "kv_head", or after `window` also "window"."""
-        from manyheads.report.plots.figures import head_map  # matplotlib is slow to import
+        """A map of the heads by layer. `what` is "kv_head", or after `window` also "window" and "curve"."""
+        # matplotlib is slow to import.
+        from manyheads.report.plots.cache_curve import cache_curve_plot
+        from manyheads.report.plots.figures import head_map
 
-        require_plottable(what, ["kv_head"] if self.windows is None else ["kv_head", "window"])
+        extras = {"window": self.windows, "curve": self.curve}
+        require_plottable(what, ["kv_head", *(name for name in extras if extras[name])])
+        if what == "curve":
+            return cache_curve_plot(self.curve or [], self.context or 0)
         values = {row["id"]: row[what] for row in self._rows()}
         if what == "window":
             seen = {head: tokens or self.context for head, tokens in values.items()}
@@ -140,13 +124,16 @@ class Edited(Result):
     def _repr_html_(self) -> str:
         profiles = [vars(self.before), vars(self.after)]
         html = html_table(["", "Before", "After"], profile_rows(profiles), [*self.warnings, *self.notes])
-        samples = sample_rows(profiles)
-        return html + html_table(["Prompt", "Before", "After"], samples, []) if samples else html
+        if kept := kept_rows(self._fields()):
+            html += html_table(KEPT_HEADER, kept)
+        if image := curve_image(self._fields()):
+            html += html_image(image, CURVE_TITLE)
+        if samples := sample_rows(profiles):
+            html += html_table(["Prompt", "Before", "After"], samples)
+        return html
 
     def _fields(self) -> dict[str, Any]:
-        names = ["removed", "removed_specialists", "groups", "format", "notes", "warnings"]
-        if self.windows is not None:
-            names += ["windows", "context"]
+        names = ["removed", "removed_specialists", "groups", "format", "notes", "warnings", *self._outcome]
         return {name: getattr(self, name) for name in names} | {
             "before": vars(self.before),
             "after": vars(self.after),

@@ -5,11 +5,12 @@ from typing import Any
 
 from manyheads.api.edited import Edited
 from manyheads.data.corpus import DataOptions
-from manyheads.edit.healing import distil_from, require_match
+from manyheads.edit import pipeline
+from manyheads.edit.healing import Healing, require_match
 from manyheads.edit.lock import claimed
-from manyheads.edit.session import EditSession
-from manyheads.edit.settings import FitSettings
+from manyheads.edit.request import Request, read_text
 from manyheads.edit.working_copy import working_copy
+from manyheads.edit.workload import announce_fit
 from manyheads.errors import ManyheadsError
 from manyheads.files.text.records import Columns
 from manyheads.loading.checkpoint import LoadOptions
@@ -64,14 +65,9 @@ def heal(
         open_model(teacher, tokenizer, teacher_options) as original,
     ):
         require_match(working.hooked, original)
-        request = {"steps": count, "weights": weights, "seed": seed, "teacher": original.name}
-        session = EditSession(working, "heal", request, data_options, seed, resume, original)
-        session.read_text(required=True)
-        session.plan_fit(FitSettings(), steps=count)
-        before = session.measure_before()
-        fitter = session.calibrate(FitSettings())
-        if not distil_from(original, fitter, count, all_weights=all_weights):
-            session.notes.append(
-                "Healing did not bring the model closer to its teacher, so its weights are unchanged."
-            )
-        return Edited._of(session, before, session.measure_after())
+        asked = {"steps": count, "weights": weights, "seed": seed, "teacher": original.name}
+        request = Request("heal", asked, data_options, seed, resume)
+        text = read_text(request, working.hooked, gradient_steps=True, teacher=original)
+        edit = Healing(count, all_weights)
+        announce_fit(working.hooked, text, edit.settings, steps=count)
+        return Edited._of(pipeline.run(edit, request, working, text, teacher=original))

@@ -1,26 +1,18 @@
 """`manyheads.window`."""
 
 from dataclasses import replace
-from functools import partial
 from os import PathLike
 from typing import Any
 
 from manyheads.api.edited import Edited
 from manyheads.data.corpus import DataOptions
-from manyheads.edit.budget import Budget
+from manyheads.edit import pipeline
 from manyheads.edit.lock import claimed
-from manyheads.edit.session import DEFAULT_TOKENS, EditSession
-from manyheads.edit.windowing.allocation import allocate
-from manyheads.edit.windowing.documents import calibration_documents
-from manyheads.edit.windowing.options import Choice, Options, install
-from manyheads.edit.windowing.request import (
-    describe_windows,
-    require_decoder,
-    window_context,
-    windows_by_head,
-)
-from manyheads.edit.windowing.search import gather_effects, smallest_acceptable
+from manyheads.edit.request import DEFAULT_TOKENS, Request, read_text
+from manyheads.edit.windowing.options import Options
+from manyheads.edit.windowing.request import require_decoder, window_context
 from manyheads.edit.windowing.settings import WindowSettings
+from manyheads.edit.windowing.windowing import Windowing
 from manyheads.edit.working_copy import working_copy
 from manyheads.edit.workload import window_workload
 from manyheads.errors import ManyheadsError
@@ -78,37 +70,12 @@ def window(
         options.require_reachable(share, length)
         text_tokens = parse_count(tokens or max(DEFAULT_TOKENS, settings.documents * length), "--tokens")
 
-        request: dict[str, Any] = {"cache": share} if share else {"max_drop": limit}
-        request |= {"context": length, "seed": seed}
+        asked: dict[str, Any] = {"cache": share} if share else {"max_drop": limit}
+        asked |= {"context": length, "seed": seed, "tokens": text_tokens}
         data_options = replace(data_options, context=min(length, settings.longest_passage))
-        session = EditSession(working, "window", request, data_options, seed, resume)
-        corpus = session.read_text(required=True, tokens=text_tokens)
+        request = Request("window", asked, data_options, seed, resume, limit)
+        text = read_text(request, hooked, tokens=text_tokens, long_context=length)
         workload = window_workload(hooked, text_tokens)
         announce_estimate(hooked, workload, length, "lower --tokens or --context", editing=True)
-        before = session.measure_before(long_context=length)
-        budget = Budget(session, before, limit) if limit else None
-
-        # Measure what each window would cost each KV head, on text with things to recall in it.
-        journal = session.open_journal(settings, text_tokens)
-        documents = calibration_documents(
-            hooked, corpus, tokens=text_tokens, context=length, seed=seed, settings=settings, journal=journal
-        )
-        effects = gather_effects(hooked, documents, options, share or settings.open_target, settings, journal)
-
-        # Spend the cache where it matters most.
-        if budget:
-            choice = smallest_acceptable(partial(_is_within, budget, options), effects, options, settings)
-            session.notes += budget.notes()
-        else:
-            assert share is not None
-            choice = allocate(effects, options, share, settings)
-        install(options.chosen(choice))
-
-        session.notes.append(describe_windows(options, choice, length))
-        after = session.measure_after()
-        return Edited._of(session, before, after, windows=windows_by_head(options, choice), context=length)
-
-
-def _is_within(budget: Budget, options: Options, choice: Choice) -> bool:
-    install(options.chosen(choice))
-    return budget.is_kept()
+        edit = Windowing(settings, options, share, length, text_tokens)
+        return Edited._of(pipeline.run(edit, request, working, text))

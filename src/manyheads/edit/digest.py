@@ -14,7 +14,6 @@ from manyheads.models.model import HookedModel
 
 # These say where a config came from, and not what the model computes.
 _PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version")
-_SAMPLED_WEIGHTS = 1024  # of each tensor, in version 1
 
 
 def input_digests(settings: Any, models: Sequence[HookedModel], corpus: Corpus) -> dict[str, str]:
@@ -35,21 +34,6 @@ def input_digests(settings: Any, models: Sequence[HookedModel], corpus: Corpus) 
             ]
         ),
     }
-
-
-def version_1_digest(
-    command: str, request: dict[str, Any], models: Sequence[HookedModel], corpus: Corpus, sampled_tokens: int
-) -> str:
-    """The single digest that version 1 of the journal holds. It covers less, and must never change."""
-    samples = []
-    for hooked in models:
-        digest = hashlib.sha256()
-        for _, parameter in sorted(hooked.model.named_parameters()):
-            sample = parameter.detach().flatten()[:: parameter.numel() // _SAMPLED_WEIGHTS + 1]
-            digest.update(sample.float().cpu().numpy().tobytes())
-        samples.append(digest.hexdigest())
-    texts = [[example.ids, example.type_ids, example.decoder_ids] for example in corpus.examples]
-    return _digest([command, request, world_size(), corpus.context, sampled_tokens, samples, texts])
 
 
 def _digest(value: Any) -> str:

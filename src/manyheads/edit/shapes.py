@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import TypeVar
 
-from manyheads.models.layers import Layer
+from manyheads.plan import LayerPlan
 from manyheads.runtimes.shapes import ShapeRules
 
 Option = TypeVar("Option")
@@ -16,7 +16,7 @@ def groups_of(kv_of_head: Sequence[int]) -> list[list[int]]:
     return [list(members) for _, members in groupby(indices, kv_of_head.__getitem__)]
 
 
-def equal_shapes(layer: Layer, rules: ShapeRules | None) -> list[tuple[int, int]]:
+def equal_shapes(layer: LayerPlan, rules: ShapeRules | None) -> list[tuple[int, int]]:
     """Each count of KV heads and size of group that the layer can be pruned to, with the most KV heads last."""
     sizes = sorted(map(len, groups_of(layer.kv_of_head)), reverse=True)
     shapes = [(kv_heads, group) for kv_heads, size in enumerate(sizes, 1) for group in range(1, size + 1)]
@@ -29,21 +29,11 @@ def equal_shapes(layer: Layer, rules: ShapeRules | None) -> list[tuple[int, int]
     ]
 
 
-def uniform_shapes(layers: Sequence[Layer], rules: ShapeRules | None) -> dict[int, tuple[int, int]]:
+def uniform_shapes(layers: Sequence[LayerPlan], rules: ShapeRules | None) -> dict[int, tuple[int, int]]:
     """For each count of heads that every layer can be pruned to: the KV heads and a group's size."""
     common = set.intersection(*(set(equal_shapes(layer, rules)) for layer in layers))
     # Later entries win, so each count keeps as many KV heads as it can.
     return {kv_heads * group: (kv_heads, group) for kv_heads, group in sorted(common)}
-
-
-def is_loadable(groups: Mapping[Layer, Sequence[int]], rules: ShapeRules) -> bool:
-    """Whether the runtime loads a model whose layers have groups of these sizes."""
-    if rules.same_in_every_layer and len({tuple(sizes) for sizes in groups.values()}) > 1:
-        return False
-    return all(
-        len(set(sizes)) <= 1 and rules.allows(layer.index, sum(sizes), len(sizes))
-        for layer, sizes in groups.items()
-    )
 
 
 def cheapest_picks(layers: Sequence[Mapping[int, tuple[float, Option]]]) -> dict[int, list[Option]]:

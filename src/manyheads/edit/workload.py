@@ -1,7 +1,9 @@
 """How much work an edit is, in tokens that pass forward through the model. A backward pass counts as two."""
 
-from manyheads.edit.fit.fitter import ends_by_distilling
+from manyheads.edit.fit.fitter import ends_by_distilling, require_room
+from manyheads.edit.request import Text
 from manyheads.edit.settings import Effort, FitSettings
+from manyheads.evaluation.estimate import announce_estimate
 from manyheads.evaluation.quality import held_out_tokens
 from manyheads.models.kinds import Kind
 from manyheads.models.media import Medium
@@ -14,6 +16,27 @@ _WRITING_PASSES = 3  # a token that the model writes, one at a time
 _EXAM_TOKENS = 8000
 _WINDOW_PASSES = 4
 _SEARCH_FITS = 7  # the quick ones of `--max-drop`
+
+
+def announce_fit(
+    hooked: HookedModel,
+    text: Text,
+    settings: FitSettings,
+    *,
+    merging: bool = False,
+    searching: bool = False,
+    steps: int = 0,
+) -> None:
+    """Refuse a fit that memory cannot hold, and say what a long one will take. `steps` are those of `heal`."""
+    corpus = text.corpus
+    size = require_room(hooked, corpus.tokens + text.own_tokens, corpus.context, settings)
+    tokens = corpus.tokens or text.own_tokens
+    if steps:
+        workload, shorter = heal_workload(hooked, tokens, steps), "lower --steps"
+    else:
+        workload = fit_workload(hooked, tokens, settings, merging=merging, searching=searching)
+        shorter = "lower --tokens" + (", or use --fit quick" if settings.effort == Effort.FULL else "")
+    announce_estimate(hooked, workload, corpus.context, shorter, size, editing=True)
 
 
 def fit_workload(

@@ -1,8 +1,6 @@
 """One model's size, quality and abilities, as `before`, `after` and `compare` report them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, make_dataclass, replace
-from statistics import fmean
+from dataclasses import dataclass, field, make_dataclass
 from typing import Any
 
 from manyheads.calculator.configs.describe import describe_attention
@@ -11,8 +9,8 @@ from manyheads.evaluation.abilities.exam import LONG_CONTEXT
 from manyheads.evaluation.abilities.registry import ABILITIES
 from manyheads.evaluation.abilities.scores import Scores, ability_figures
 from manyheads.evaluation.quality import Quality
+from manyheads.models.layers import plan_of
 from manyheads.models.model import HookedModel
-from manyheads.models.windows import SINK_TOKENS, layer_windows
 
 _COLLAPSED_PERPLEXITY_RATIO = 2.0
 _COLLAPSED_COPYING_RATIO = 0.5
@@ -37,7 +35,7 @@ class Profile(_AbilityFigures):
     heads: int
     kv_heads: int
     parameters: int
-    cache_bytes_per_token: int | None  # where heads have windows, the mean over the long context
+    cache_bytes_per_token: int | None  # the mean over the long context
     cross_cache_bytes_per_token: int | None
     cache_bytes: int | None = None  # after a document of the long context
     contexts: dict[str, int] | None = None  # the tokens in the abilities' "long" and "short" documents
@@ -83,31 +81,28 @@ def collapse_warnings(before: Profile, after: Profile) -> list[str]:
 
 
 def _cache_figures(hooked: HookedModel, scores: Scores | None) -> dict[str, Any]:
+    context = scores.contexts["long"] if scores else min(LONG_CONTEXT, hooked.context)
     try:
-        shapes = describe_attention(hooked.config_fields()).layers
+        held, per_source_token = _cache_bytes(hooked, context)
     except ManyheadsError:  # The calculator does not know this kind of config.
         return {"cache_bytes_per_token": None, "cross_cache_bytes_per_token": None}
-    context = scores.contexts["long"] if scores else min(LONG_CONTEXT, hooked.context)
-    layers = {(layer.spec.stack, layer.index): layer for layer in hooked.layers if layer.spec}
-    per_token = 0.0
-    per_source_token = 0
-    held = 0.0
-    for shape in shapes:
-        windows: Sequence[int | None] = ()
-        layer = layers.get((shape.stack, shape.index))
-        if layer is not None:
-            # In the middle of an edit the config is out of date, so the heads and windows come from the layers.
-            shape = replace(shape, heads=len(layer.head_ids), kv_heads=layer.kv_heads)
-            windows = layer_windows(layer)
-        size = shape.cached_values * hooked.stored_dtype.itemsize
-        if shape.cross:
-            per_source_token += size
-            continue
-        kept = [min(context, SINK_TOKENS + window) if window else context for window in windows] or [context]
-        per_token += size * fmean(kept) / context
-        held += size * fmean(min(tokens, shape.window or context) for tokens in kept)
     return {
-        "cache_bytes_per_token": round(per_token),
+        "cache_bytes_per_token": round(held / context),
         "cross_cache_bytes_per_token": per_source_token,
-        "cache_bytes": round(held) if scores else None,
+        "cache_bytes": held if scores else None,
     }
+
+
+def _cache_bytes(hooked: HookedModel, context: int) -> tuple[int, int]:
+    """After `context` tokens of its own, and for each token of an encoder."""
+    size = hooked.stored_dtype.itemsize
+    if hooked.layers[0].spec is None:
+        # A family outside the table has no plan: it may cache a latent, or keys that no hook shows.
+        shapes = describe_attention(hooked.config_fields()).layers
+        own = [
+            shape.cached_values * min(context, shape.window or context) for shape in shapes if not shape.cross
+        ]
+        return size * sum(own), size * sum(shape.cached_values for shape in shapes if shape.cross)
+    plan = plan_of([layer for layer in hooked.layers if layer.causal or layer.in_decoder])
+    cross = [layer.cache_bytes(1, size) for layer in plan.layers if layer.is_cross]
+    return plan.cache_bytes(context, size), sum(cross)

@@ -2,16 +2,26 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from manyheads.report.outcomes import CURVE_TITLE, KEPT_HEADER, curve_image, kept_rows
 from manyheads.report.profiles import profile_rows, sample_rows
 
-_HEADER = [["", "Before", "After"], ["---", "---:", "---:"]]
+_IMAGE = "edit-{}.png"
 _BUNDLED_NOTE = (
     "No stock config can state its attention, so `modeling_manyheads.py` in this folder resizes the stock model. "
     "That file imports only torch and transformers."
 )
+
+
+def card_files(
+    record: Mapping[str, Any], auto_class: str, checkpoint_format: str, reads_text: bool
+) -> dict[str, bytes]:
+    """The card and its images, by their names in the checkpoint."""
+    images = {_IMAGE.format(step): curve_image(edit) for step, edit in enumerate(record["edits"], 1)}
+    card = model_card(record, auto_class, checkpoint_format, reads_text)
+    return {"README.md": card.encode(errors="replace")} | {name: png for name, png in images.items() if png}
 
 
 def model_card(
@@ -34,7 +44,9 @@ def model_card(
         parts += [
             f"## Edit {step}: {_code(edit['command'])}",
             f"Settings: {_code(json.dumps(edit['settings'], ensure_ascii=False))}",
-            "\n".join(f"| {' | '.join(row)} |" for row in [*_HEADER, *rows]),
+            _table(["", "Before", "After"], rows),
+            *([_table(KEPT_HEADER, kept_rows(edit))] if edit.get("windows") else []),
+            *([f"![{CURVE_TITLE}]({_IMAGE.format(step)})"] if edit.get("curve") else []),
             *(f"**Warning:** {_code(warning)}" for warning in edit["warnings"]),
             *_samples(edit),
         ]
@@ -43,6 +55,11 @@ def model_card(
         "confidence. The `manyheads` entry of `config.json` lists the original number of every head that remains."
     )
     return "\n\n".join(parts) + "\n"
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    alignment = ["---", *["---:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, alignment, *rows])
 
 
 def _samples(edit: Mapping[str, Any]) -> list[str]:

@@ -9,10 +9,11 @@ from torch import nn
 from manyheads.compute.memory import free_memory, require_memory
 from manyheads.compute.precision import BFloat16Matmul, has_native_bfloat16
 from manyheads.edit.calibration.additions import joined_length
-from manyheads.edit.calibration.batches import Calibration, MatmulPrecision, Split
+from manyheads.edit.calibration.batches import Calibration, MatmulPrecision, Split, calibrate
 from manyheads.edit.fit.distillation import distil
-from manyheads.edit.fit.layerwise import Plan, Schedule, apply_plan, fit_layerwise
+from manyheads.edit.fit.layerwise import Reshape, Schedule, fit_layerwise, reshape_layers
 from manyheads.edit.journal import Journal
+from manyheads.edit.pipeline import Job
 from manyheads.edit.settings import Effort, FitSettings
 from manyheads.evaluation.estimate import ROWS_A_BACKWARD_TOKEN
 from manyheads.evaluation.task import Task
@@ -40,6 +41,16 @@ class Fitter:
     journal: Journal
     fast: MatmulPrecision
 
+    @classmethod
+    def for_job(cls, job: Job, settings: FitSettings) -> "Fitter":
+        """Make the batches that a fit runs on."""
+        task, corpus, seed = Task(job.hooked), job.text.corpus, job.seed
+        fast = choose_precision(task, corpus.examples or corpus.held_out, seed, settings)
+        calibration = calibrate(
+            Task(job.intact), corpus, job.text.own_tokens, seed, settings, job.journal, fast
+        )
+        return cls(task, calibration, seed, settings, job.journal, fast)
+
     def statistics_batches(self) -> list[Batch]:
         """The batches that heads are chosen or grouped on."""
         hooked, settings = self.task.hooked, self.settings
@@ -51,24 +62,24 @@ class Fitter:
             hooked, tokens, _backward_tokens(hooked, settings), long=not has_rope(hooked)
         )
 
-    def fit(self, plan: Plan, effort: Effort, stage: str = "edit", *, merging: bool = False) -> None:
+    def fit(self, reshape: Reshape, effort: Effort, stage: str = "edit", *, merging: bool = False) -> None:
         """Edit the model, which must still be intact, and make up for it. `stage` names this fit in the journal."""
         hooked, settings = self.task.hooked, self.settings
         if effort == Effort.NONE:
-            apply_plan(hooked, plan)
+            reshape_layers(hooked, reshape)
             return
         schedule = self._schedule(merging) if effort == Effort.FULL else None
         batches = self.calibration.split(hooked)
         with self.fast():
             if schedule is None or not ends_by_distilling(hooked, settings):
-                fit_layerwise(hooked, plan, batches, schedule, self.journal, stage)
+                fit_layerwise(hooked, reshape, batches, schedule, self.journal, stage)
                 return
             count = self._layerwise_batches(schedule)
             # The intact model reads the batches that only the distillation uses, while it is still intact.
             others = track(batches.fitting[count:], "Reading the text")
             passes = [None if batch is None else Replay(hooked, batch).completed() for batch in others]
             first = Split(batches.fitting[:count], batches.checking)
-            teacher = fit_layerwise(hooked, plan, first, schedule, self.journal, stage)
+            teacher = fit_layerwise(hooked, reshape, first, schedule, self.journal, stage)
             teacher = Split(teacher.fitting + passes, teacher.checking)
             parameters = all_attention_parameters(hooked) + self.other_parameters()
             rate = settings.embedding_rate if hooked.pooling else settings.attention_rate

@@ -141,18 +141,18 @@ def descend(layer: Layer, samples: Samples, schedule: Schedule) -> None:
 
 
 # A layer's weights after the edit and before any fitting; None leaves its shape as it is.
-Plan = Callable[[Layer], HeadWeights | None]
+Reshape = Callable[[Layer], HeadWeights | None]
 
 
-def apply_plan(hooked: HookedModel, plan: Plan) -> None:
+def reshape_layers(hooked: HookedModel, reshape: Reshape) -> None:
     for layer in hooked.layers:
-        if (weights := plan(layer)) is not None:
+        if (weights := reshape(layer)) is not None:
             write_weights(layer, weights)
 
 
 def fit_layerwise(
     hooked: HookedModel,
-    plan: Plan,
+    reshape: Reshape,
     batches: Split[Batch],
     schedule: Schedule | None,
     journal: Journal,
@@ -180,7 +180,7 @@ def fit_layerwise(
         return_freed_memory()
         teacher, targets = _advance(teacher, layers)
         for layer in layers:
-            if (weights := plan(layer)) is not None:
+            if (weights := reshape(layer)) is not None:
                 write_weights(layer, weights)
                 student = student or below
             if student is not None:

@@ -7,6 +7,7 @@ from manyheads.edit.shapes import cheapest_picks, equal_shapes, uniform_shapes
 from manyheads.errors import ManyheadsError
 from manyheads.heads import HeadId, parse_heads, require_known
 from manyheads.models.layers import Layer
+from manyheads.plan import LayerPlan
 from manyheads.runtimes.shapes import ShapeRules
 from manyheads.units import parse_count, parse_share
 
@@ -68,9 +69,9 @@ class Amount:
     def is_uniform(self, rules: ShapeRules | None) -> bool:
         return self.uniform or (rules is not None and rules.same_in_every_layer)
 
-    def counts(self, layers: Sequence[Layer], rules: ShapeRules | None) -> list[int]:
+    def counts(self, layers: Sequence[LayerPlan], rules: ShapeRules | None) -> list[int]:
         """The numbers of heads that could go, in rising order: one, or for a budget all that are possible."""
-        total = sum(len(layer.head_ids) for layer in layers)
+        total = sum(len(layer.heads) for layer in layers)
         possible = list(range(1, total))
         condition = ""
         if self.is_uniform(rules):

@@ -8,8 +8,8 @@ from manyheads.data.corpus import Corpus
 from manyheads.edit.calibration.batches import calibrate
 from manyheads.edit.fit.fitter import Fitter, choose_precision
 from manyheads.edit.journal import Journal
-from manyheads.edit.pruning.choosing import Chooser
-from manyheads.edit.pruning.removal import without
+from manyheads.edit.pruning.choosing import Chooser, measure_heads
+from manyheads.edit.pruning.removal import Weights, sliced_to
 from manyheads.edit.settings import Effort, FitSettings
 from manyheads.edit.working_copy import scratch_copy
 from manyheads.errors import ManyheadsError
@@ -19,7 +19,6 @@ from manyheads.heads import HeadId
 from manyheads.models.hooks.replay import Replay
 from manyheads.models.hooks.sites import ablated
 from manyheads.models.model import HookedModel
-from manyheads.models.weights.views import read_weights, write_weights
 from manyheads.progress import track
 
 _POINTS = 8
@@ -67,10 +66,9 @@ def _pruned(
     fast = choose_precision(task, corpus.examples, seed, settings)
     calibration = calibrate(task, corpus, 0, seed, settings, Journal(), fast)
     fitter = Fitter(task, calibration, seed, settings, Journal(), fast)
-    chooser = Chooser(fitter, repaired=True, uniform=False)
-    intact = {layer: read_weights(layer) for layer in task.hooked.layers}
+    chooser = Chooser(measure_heads(fitter, repaired=True), uniform=False)
+    intact = Weights.of(fitter)
     for count in counts:
-        fitter.fit(without(set(chooser.heads(count))), Effort.QUICK)
+        fitter.fit(sliced_to(chooser.plan(count)), Effort.QUICK)
         yield measure_quality(task, reference)
-        for layer, weights in intact.items():
-            write_weights(layer, weights)
+        intact.install(fitter)

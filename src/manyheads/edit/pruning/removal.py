@@ -1,76 +1,82 @@
-"""Remove a number of heads, or as many as a budget allows."""
+"""Slice heads out of a model: those that a plan leaves out, or as many as a budget allows."""
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from manyheads.edit.budget import Budget
 from manyheads.edit.fit.fitter import Fitter
-from manyheads.edit.fit.layerwise import Plan
+from manyheads.edit.fit.layerwise import Reshape
 from manyheads.edit.fit.optimizer import restore, snapshot
 from manyheads.edit.journal import Tensors
 from manyheads.edit.pruning.choosing import Chooser
 from manyheads.edit.settings import Effort
-from manyheads.edit.shapes import groups_of, is_loadable
-from manyheads.errors import ManyheadsError
 from manyheads.heads import HeadId
 from manyheads.models.layers import Layer
 from manyheads.models.weights.views import HeadWeights, read_weights, write_weights
-from manyheads.runtimes.shapes import ShapeRules
+from manyheads.plan import Plan
 
 _FULL_TRIALS = 2
 _HOPELESS = 4  # a full fit does not mend a quick fit's drop of this many times the limit
 
 
-def without(heads: Collection[HeadId]) -> Plan:
-    def plan(layer: Layer) -> HeadWeights | None:
-        kept = [index for index, head in enumerate(layer.heads) if head not in heads]
-        return None if len(kept) == len(layer.head_ids) else read_weights(layer).keeping(kept)
+def without(layers: Sequence[Layer], heads: Collection[HeadId]) -> Plan:
+    return Plan(
+        tuple(
+            layer.plan.keeping([head.head for head in layer.heads if head not in heads]) for layer in layers
+        )
+    )
 
-    return plan
+
+def sliced_to(plan: Plan) -> Reshape:
+    def reshape(layer: Layer) -> HeadWeights | None:
+        kept = plan.layer(layer.plan.name).heads
+        if kept == layer.head_ids:
+            return None
+        return read_weights(layer).keeping([layer.head_ids.index(head) for head in kept])
+
+    return reshape
 
 
-def require_loadable_without(heads: Collection[HeadId], layers: Sequence[Layer], rules: ShapeRules) -> None:
-    sizes = {}
-    for layer in layers:
-        kept = [
-            kv_head for head, kv_head in zip(layer.heads, layer.kv_of_head, strict=True) if head not in heads
-        ]
-        sizes[layer] = [len(members) for members in groups_of(kept)]
-    if not is_loadable(sizes, rules):
-        raise ManyheadsError(
-            "the runtime cannot load the shape that these heads leave; let --remove or --keep choose the heads, "
-            "or leave out --for"
+@dataclass(frozen=True)
+class Weights:
+    """A copy of all that a fit changes."""
+
+    attention: list[HeadWeights]
+    others: Tensors
+
+    @classmethod
+    def of(cls, fitter: Fitter) -> "Weights":
+        return cls(
+            [read_weights(layer) for layer in fitter.task.hooked.layers], snapshot(fitter.other_parameters())
         )
 
+    def install(self, fitter: Fitter) -> None:
+        for layer, weights in zip(fitter.task.hooked.layers, self.attention, strict=True):
+            write_weights(layer, weights)
+        restore(fitter.other_parameters(), self.others)
 
-def prune_within(budget: Budget, counts: Sequence[int], chooser: Chooser, fitter: Fitter) -> None:
-    """Leave the model with the largest of `counts` removed that was found to keep within the budget.
 
-    It bisects with closed-form repair. A full fit costs far more, so it gets only a few tries beyond that.
+def deepest_within(
+    budget: Budget, counts: Sequence[int], chooser: Chooser, fitter: Fitter
+) -> tuple[int, Weights]:
+    """The largest of `counts` that was found to keep within the budget, or 0, and the weights that did so.
+
+    It bisects with closed-form repair. Gradient steps cost far more, so they get only a few tries beyond that.
     """
-    layers = fitter.task.hooked.layers
     fit = fitter.settings.effort
-    others = fitter.other_parameters()
     drops: dict[int, float] = {}
-
-    def present() -> tuple[list[HeadWeights], Tensors]:
-        return [read_weights(layer) for layer in layers], snapshot(others)
-
-    def install(weights: tuple[list[HeadWeights], Tensors]) -> None:
-        for layer, each in zip(layers, weights[0], strict=True):
-            write_weights(layer, each)
-        restore(others, weights[1])
-
-    intact = best = present()
+    intact = Weights.of(fitter)
+    best = 0, intact
 
     def passes(index: int, effort: Effort) -> bool:
         nonlocal best
-        install(intact)
-        fitter.fit(without(set(chooser.heads(counts[index]))), effort, f"{effort}-{counts[index]}")
+        intact.install(fitter)
+        fitter.fit(sliced_to(chooser.plan(counts[index])), effort, f"{effort}-{counts[index]}")
         kept = budget.is_kept()
         drops[index] = budget.drop
         if kept:
-            best = present()
+            best = counts[index], Weights.of(fitter)
         return kept
 
     def bisect(good: int, bad: int, effort: Effort, trials: float = math.inf) -> int:
@@ -92,4 +98,5 @@ def prune_within(budget: Budget, counts: Sequence[int], chooser: Chooser, fitter
         further = bisect(found, hopeless, fit, _FULL_TRIALS)
         if further == found and found >= 0:
             passes(found, fit)
-    install(best)
+    intact.install(fitter)
+    return best

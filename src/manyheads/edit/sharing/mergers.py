@@ -1,6 +1,6 @@
 """Merge a decoder's KV heads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from manyheads.edit.fit.fitter import Fitter
-from manyheads.edit.fit.layerwise import Plan
+from manyheads.edit.fit.layerwise import Reshape
 from manyheads.edit.fit.statistics import key_value_moments
+from manyheads.edit.shapes import groups_of
 from manyheads.edit.sharing.grouping import Group
 from manyheads.edit.sharing.merging import Average, Merge, Subspace, plain_mean
 from manyheads.models.hooks.keys_values import has_key_norm, rotary_width
 from manyheads.models.layers import Layer
 from manyheads.models.weights.views import HeadWeights, bias_of, read_weights
+from manyheads.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Merger:
         return _apply(weights, groups, merges, self.values.mean)
 
 
-def mergers_for(fitter: Fitter, layers: Sequence[Layer]) -> dict[Layer, Merger]:
+def measure_mergers(fitter: Fitter, layers: Sequence[Layer]) -> dict[str, Merger]:
     with fitter.fast():
         measure = partial(
             key_value_moments,
@@ -76,7 +78,7 @@ def mergers_for(fitter: Fitter, layers: Sequence[Layer]) -> dict[Layer, Merger]:
         rotary = rotary_width(fitter.task.hooked, layer)
         # The mean value moves into the bias only if a head's weights sum to 1, which a learned sink prevents.
         centred = bias_of(layer.out) is not None and not layer.traits.sinks
-        mergers[layer] = Merger(
+        mergers[layer.plan.name] = Merger(
             Average(keys, key_metric) if has_key_norm(layer) else Subspace(keys, key_metric, rotary=rotary),
             Average(values, value_metric)
             if layer.traits.output_gate
@@ -86,16 +88,21 @@ def mergers_for(fitter: Fitter, layers: Sequence[Layer]) -> dict[Layer, Merger]:
     return mergers
 
 
-def merge_plan(groups: Mapping[Layer, Sequence[Group]], mergers: dict[Layer, Merger]) -> Plan:
-    """One KV head for each group. A layer without a merger gets the plain mean."""
+def merged_to(plan: Plan, mergers: dict[str, Merger]) -> Reshape:
+    """A layer without a merger gets the plain mean. Each merger is used up, which frees its statistics."""
 
-    def plan(layer: Layer) -> HeadWeights | None:
-        if layer not in groups or len(groups[layer]) == layer.kv_heads:
+    def reshape(layer: Layer) -> HeadWeights | None:
+        planned = plan.layer(layer.plan.name)
+        if planned.kv_heads == layer.kv_heads:
             return None
-        merge = mergers.pop(layer).merged if layer in mergers else _averaged
-        return merge(read_weights(layer), groups[layer])
+        present = [layer.kv_of_head[layer.head_ids.index(head)] for head in planned.heads]
+        groups = [
+            tuple(dict.fromkeys(present[index] for index in heads)) for heads in groups_of(planned.kv_of_head)
+        ]
+        merge = mergers.pop(planned.name).merged if planned.name in mergers else _averaged
+        return merge(read_weights(layer), groups)
 
-    return plan
+    return reshape
 
 
 def _averaged(weights: HeadWeights, groups: Sequence[Group]) -> HeadWeights:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from manyheads.calculator.widths import divisors
-from manyheads.edit.shapes import groups_of, is_loadable
 from manyheads.errors import ManyheadsError
 from manyheads.models.layers import Layer
 from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
+from manyheads.plan import Plan
 from manyheads.runtimes.shapes import ShapeRules
 
 
@@ -39,11 +39,9 @@ def kv_budget(layers: Sequence[Layer], share: float) -> int:
     return total
 
 
-def require_loadable(layers: Sequence[Layer], rules: ShapeRules) -> None:
+def require_loadable(plan: Plan, rules: ShapeRules) -> None:
     """Merging equal groups keeps a shape loadable, and cannot make it so."""
-    if not is_loadable(
-        {layer: [len(group) for group in groups_of(layer.kv_of_head)] for layer in layers}, rules
-    ):
+    if not rules.loads(plan):
         raise ManyheadsError(
             "the runtime cannot load this model's present shape; prune the original with the same --for first"
         )

@@ -33,7 +33,7 @@ _LONGEST_WINDOW = 8192  # a longer one is compared as a number only
 def save_checkpoint(
     model: Any,
     tokenizer: Any,
-    card: str,
+    card: Mapping[str, bytes],
     folder: Path,
     *,
     overwrite: bool,
@@ -46,8 +46,9 @@ def save_checkpoint(
         writing_folder(folder, overwrite=overwrite, sources=sources) as staging,
     ):
         save_model(model, tokenizer, staging)
-        (staging / "README.md").write_text(card, encoding="utf-8")
         gone = copy_companions(companions or {}, staging)
+        for name, content in card.items():
+            (staging / name).write_bytes(content)
         _verify(model, staging)
     if gone:
         warnings.warn(f"{folder} lacks files that have gone from its source: {', '.join(gone)}", stacklevel=3)
