@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import manyheads
-from manyheads.compute.half_weights import is_narrow, narrow_linear
+from manyheads.compute import half_weights
+from manyheads.compute.half_weights import half_weight_linear
 from manyheads.compute.onednn import OneDnnMatmul
 from manyheads.compute.precision import BFloat16Matmul
-from manyheads.loading import placement
 from manyheads.loading.checkpoint import LoadOptions, load_model
 from manyheads.loading.opening import open_model
 
@@ -19,7 +19,7 @@ MODES = [nullcontext, BFloat16Matmul, *([OneDnnMatmul] if torch.backends.mkldnn.
 
 @pytest.fixture
 def any_size(monkeypatch):
-    monkeypatch.setattr(placement, "_FEWEST_NARROW_WEIGHTS", 0)
+    monkeypatch.setattr(half_weights, "_FEWEST_WEIGHTS", 0)
 
 
 def saved(folder, family, dtype=torch.bfloat16):
@@ -30,7 +30,7 @@ def saved(folder, family, dtype=torch.bfloat16):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_product_is_that_of_the_widened_matrix_and_keeps_no_copy_of_it(mode, dtype):
+def test_a_product_is_that_of_the_upcast_matrix_and_keeps_no_copy_of_it(mode, dtype):
     torch.manual_seed(0)
     weight, bias = torch.randn(300, 256).to(dtype), torch.randn(300)
     inputs = torch.randn(2, 20, 256, requires_grad=True)
@@ -41,7 +41,7 @@ def test_a_product_is_that_of_the_widened_matrix_and_keeps_no_copy_of_it(mode, d
         with torch.autograd.graph.saved_tensors_hooks(
             lambda each: kept.append(each) or each, lambda each: each
         ):
-            found = narrow_linear(inputs, weight, bias)
+            found = half_weight_linear(inputs, weight, bias)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(each, inputs, gradient) for each in (found, expected)))
     assert all(each.dtype == dtype for each in kept)
@@ -50,12 +50,23 @@ def test_a_product_is_that_of_the_widened_matrix_and_keeps_no_copy_of_it(mode, d
 @pytest.mark.parametrize("family", [*FAMILIES, *MORE_SETTINGS])
 def test_the_outputs_are_those_of_the_float32_model(family, tmp_path, any_size):
     folder = saved(tmp_path, family)
-    wide = load_model(folder, LoadOptions("cpu")).model
-    narrow = load_model(folder, READ_ONLY).model
-    inputs = tiny_inputs(wide)
-    assert not is_narrow(wide)
-    assert narrow.dtype == torch.float32
-    torch.testing.assert_close(narrow(**inputs)[0], wide(**inputs)[0])
+    full = load_model(folder, LoadOptions("cpu")).model
+    inputs = tiny_inputs(full)
+    with open_model(folder, None, READ_ONLY) as hooked:
+        assert hooked.model.dtype == torch.float32
+        torch.testing.assert_close(hooked.model(**inputs)[0], full(**inputs)[0])
+
+
+def test_a_loaded_model_is_upcast_without_a_copy_of_its_matrices_and_given_back(any_size):
+    model = tiny_model("llama").bfloat16()
+    matrix = model.model.layers[0].mlp.up_proj.weight
+    classes, inputs = [type(module) for module in model.modules()], tiny_inputs(model)
+    expected = tiny_model("llama").bfloat16().float()(**inputs).logits
+    with open_model(model, tiny_tokenizer("llama"), READ_ONLY):
+        assert matrix.dtype == torch.bfloat16
+        torch.testing.assert_close(model(**inputs).logits, expected)
+    assert [type(module) for module in model.modules()] == classes
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox", "bert", "t5"])
@@ -68,24 +79,24 @@ def test_inspect_and_rank_find_the_same(family, tmp_path, monkeypatch):
         return census.to_dict(), ranking.to_dict()
 
     expected = findings()
-    monkeypatch.setattr(placement, "_FEWEST_NARROW_WEIGHTS", 0)
+    monkeypatch.setattr(half_weights, "_FEWEST_WEIGHTS", 0)
     with open_model(folder, None, READ_ONLY) as hooked:
-        assert hooked.layers[0].out.narrow.dtype == torch.bfloat16
+        assert hooked.layers[0].out.half_weight.dtype == torch.bfloat16
     assert findings() == expected
 
 
 def test_the_curve_of_a_large_model_is_the_same(tmp_path, monkeypatch):
     folder = saved(tmp_path, "llama")
     expected = manyheads.rank(folder, tokens=512, curve=True).to_dict()
-    monkeypatch.setattr(placement, "_FEWEST_NARROW_WEIGHTS", 0)
+    monkeypatch.setattr(half_weights, "_FEWEST_WEIGHTS", 0)
     assert manyheads.rank(folder, tokens=512, curve=True).to_dict() == expected
 
 
 def test_a_named_dtype_and_a_small_model_are_loaded_as_usual(tmp_path, monkeypatch):
     folder = saved(tmp_path, "llama")
-    assert not is_narrow(load_model(folder, READ_ONLY).model)
-    monkeypatch.setattr(placement, "_FEWEST_NARROW_WEIGHTS", 0)
-    assert not is_narrow(load_model(folder, LoadOptions("cpu", "fp32", read_only=True)).model)
+    assert load_model(folder, READ_ONLY).model.dtype == torch.float32
+    monkeypatch.setattr(half_weights, "_FEWEST_WEIGHTS", 0)
+    assert load_model(folder, LoadOptions("cpu", "fp32", read_only=True)).model.dtype == torch.float32
 
 
 def test_a_tensor_that_was_saved_in_float32_is_not_rounded(tmp_path, any_size):

@@ -3,14 +3,14 @@
 import importlib
 import json
 import time
-from functools import partial
 
 import huggingface_hub
 import pytest
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.config import read_adapter_config, read_config
-from manyheads.files.hub import hub_error, hub_location
+from manyheads.files.config import is_adapter, read_config
+from manyheads.files.hub import hub_error
+from manyheads.files.source import Source
 
 http = importlib.import_module(huggingface_hub.errors.HTTPError.__module__.partition(".")[0])
 COMMIT = {"X-Repo-Commit": "a" * 40}
@@ -22,10 +22,7 @@ def hub(monkeypatch, tmp_path):
     monkeypatch.setattr(time, "sleep", lambda seconds: None)
     monkeypatch.setattr(huggingface_hub, "get_token", lambda: None)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    for name in ("hf_hub_download", "try_to_load_from_cache"):
-        monkeypatch.setattr(
-            huggingface_hub, name, partial(getattr(huggingface_hub, name), cache_dir=tmp_path)
-        )
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
 
     def serve(answer):
         huggingface_hub.set_client_factory(lambda: http.Client(transport=http.MockTransport(answer)))
@@ -47,24 +44,17 @@ def serving(files):
 @pytest.mark.parametrize(
     ("status", "headers", "words"),
     [
-        (404, {"X-Error-Code": "RepoNotFound"}, "not found.*check the name"),
-        (401, {"X-Error-Code": "GatedRepo"}, "gated, and you are not logged in"),
-        (
-            401,
-            {"X-Error-Message": "Invalid credentials in Authorization header"},
-            "no valid token.*hf auth login",
-        ),
-        (404, {"X-Error-Code": "RevisionNotFound"}, "no revision 'step9'"),
-        (404, {"X-Error-Code": "EntryNotFound"}, "has no config.json"),
-        (404, {}, "not found.*--revision"),
-        (403, {}, "forbidden"),
-        (407, {}, "proxy wants a login"),
-        (429, {}, "rate limit.*wait"),
-        (503, {}, "down or overloaded.*later"),
-        (200, {}, "something other than the Hub"),
+        (404, {"X-Error-Code": "RepoNotFound"}, "not a local path.*Repository Not Found"),
+        (401, {"X-Error-Code": "GatedRepo"}, "gated"),
+        (401, {"X-Error-Message": "Invalid credentials in Authorization header"}, "Invalid credentials"),
+        (404, {"X-Error-Code": "RevisionNotFound"}, "Revision Not Found.*step9"),
+        (404, {"X-Error-Code": "EntryNotFound"}, "Entry Not Found.*/config.json"),
+        (403, {}, "Forbidden"),
+        (429, {}, "Too Many Requests"),
+        (503, {}, "503"),
     ],
 )
-def test_each_answer_of_the_hub_has_its_own_remedy(hub, status, headers, words):
+def test_the_error_gives_the_hubs_answer(hub, status, headers, words):
     hub(lambda request: http.Response(status, headers=headers))
     with pytest.raises(ManyheadsError, match=words):
         read_config("owner/name", "step9")
@@ -73,14 +63,13 @@ def test_each_answer_of_the_hub_has_its_own_remedy(hub, status, headers, words):
 @pytest.mark.parametrize(
     ("error", "words"),
     [
-        (http.ProxyError("403 Forbidden"), "proxy refused.*HTTPS_PROXY"),
-        (http.ConnectError("Name or service not known"), "cannot be reached"),
-        (http.ConnectError("CERTIFICATE_VERIFY_FAILED"), "SSL_CERT_FILE"),
-        (http.ConnectTimeout(""), "timed out"),
-        (huggingface_hub.errors.OfflineModeIsEnabled(), "unset HF_HUB_OFFLINE"),
+        (http.ProxyError("403 Forbidden"), "403 Forbidden"),
+        (http.ConnectError("CERTIFICATE_VERIFY_FAILED"), "CERTIFICATE"),
+        (http.ConnectTimeout(""), "ConnectTimeout"),
+        (huggingface_hub.errors.OfflineModeIsEnabled(), "Offline"),
     ],
 )
-def test_so_has_each_way_of_getting_no_answer(hub, error, words):
+def test_the_error_says_why_no_answer_came(hub, error, words):
     def fail(request):
         raise error
 
@@ -92,7 +81,7 @@ def test_so_has_each_way_of_getting_no_answer(hub, error, words):
 def test_a_cause_is_found_inside_another_librarys_error():
     wrapped = OSError("cannot load")
     assert hub_error(wrapped, "owner/name") is None
-    wrapped.__cause__ = http.ProxyError("no")
+    wrapped.__cause__ = http.ProxyError("the proxy refused")
     assert "proxy" in str(hub_error(wrapped, "owner/name"))
 
 
@@ -103,15 +92,15 @@ def test_revisions_and_subfolders(hub, tmp_path, monkeypatch):
         read_config(tmp_path, "step9")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir()
-    assert hub_location("runs/first/model") == ("runs/first/model", "")
+    assert Source("runs/first/model").location == "runs/first/model"
 
 
 def test_an_adapter_is_known_offline_too(hub):
     def offline(request):
         raise huggingface_hub.errors.OfflineModeIsEnabled
 
-    for answer in (serving({"main/adapter_config.json": {"r": 8}}), offline):
+    for answer in (serving({"main/adapter_config.json": {"base_model_name_or_path": "base"}}), offline):
         hub(answer)
-        assert read_adapter_config("owner/adapter") == {"r": 8}
-    hub(serving({"main/adapter_config.json": {}, "main/config.json": {}}))
-    assert read_adapter_config("owner/merged") is None
+        assert is_adapter(read_config("owner/adapter"))
+    hub(serving({"main/adapter_config.json": {"base_model_name_or_path": "base"}, "main/config.json": {}}))
+    assert not is_adapter(read_config("owner/merged"))

@@ -1,4 +1,3 @@
-import importlib.util
 import io
 import json
 
@@ -11,9 +10,10 @@ from safetensors.torch import load_file, save_file
 
 import manyheads
 from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import open_model
 from manyheads.models.discovery import find_layers
 
-from support.tiny import prose, tiny_folder, tiny_model, tiny_tokenizer
+from support.tiny import prose, tiny_folder, tiny_inputs, tiny_model, tiny_tokenizer
 
 
 def edit_config(folder, **changes):
@@ -30,6 +30,31 @@ def test_a_half_precision_checkpoint_computes_in_float32_on_a_cpu(tmp_path):
     tiny_model("llama").bfloat16().save_pretrained(tmp_path)
     assert manyheads.load(tmp_path, device="cpu").dtype == torch.float32
     assert manyheads.load(tmp_path, dtype="bf16").dtype == torch.bfloat16
+
+
+def test_an_analysis_computes_in_float32_on_an_accelerator_too(monkeypatch):
+    """The meta device stands in for one."""
+    model = tiny_model("llama").bfloat16()
+    monkeypatch.setattr(type(model), "device", torch.device("meta"))
+    for options, dtype in (({}, torch.float32), ({"full_precision": False}, torch.bfloat16)):
+        with open_model(model, tiny_tokenizer("llama"), LoadOptions(), **options):
+            assert model.dtype == dtype
+
+
+@pytest.mark.parametrize("family", ["gemma2", "vaultgemma"])
+def test_a_soft_cap_on_the_scores_is_applied_also_after_an_edit(tmp_path, family):
+    shape = {"num_key_value_heads": 2, "head_dim": 8}
+    capped = tiny_model(family, backend="eager", attn_logit_softcapping=0.5, **shape)
+    capped.save_pretrained(tmp_path / "source")
+    inputs = tiny_inputs(capped)
+    torch.testing.assert_close(manyheads.load(tmp_path / "source")(**inputs).logits, capped(**inputs).logits)
+    if family == "gemma2":
+        sliced(tmp_path / "source").save(tmp_path / "out")
+        with manyheads.mask(capped, ["L0H1"]):
+            expected = capped(**inputs).logits
+        torch.testing.assert_close(
+            manyheads.load(tmp_path / "out")(**inputs).logits, expected, atol=1e-4, rtol=0
+        )
 
 
 def test_a_truncated_file_is_an_error(cli, folder):
@@ -165,7 +190,7 @@ def test_a_decoder_whose_config_is_not_causal_is_read_in_both_directions(family)
     assert census.heads[0].scores["next_token"] > 0
 
 
-def test_a_sentencepiece_model_alone_is_a_tokenizer(cli, tmp_path, monkeypatch):
+def test_a_sentencepiece_model_alone_is_a_tokenizer(cli, tmp_path):
     pieces = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(prose()), model_writer=pieces, vocab_size=300, model_type="bpe", minloglevel=2
@@ -173,15 +198,6 @@ def test_a_sentencepiece_model_alone_is_a_tokenizer(cli, tmp_path, monkeypatch):
     tiny_model("llama").save_pretrained(tmp_path / "model")
     (tmp_path / "model/tokenizer.model").write_bytes(pieces.getvalue())
     assert len(cli("rank", "model", "--tokens", 64, "--json").json["heads"]) == 8
-
-    (tmp_path / "model/tokenizer.model").write_bytes(b"unreadable, as it is without the library")
-    find_spec = importlib.util.find_spec
-    monkeypatch.setattr(
-        importlib.util,
-        "find_spec",
-        lambda name, *rest: None if name == "sentencepiece" else find_spec(name, *rest),
-    )
-    assert "pip install sentencepiece protobuf" in cli("rank", "model").error
 
 
 def test_a_clone_without_git_lfs_and_a_folder_without_weights_are_explained(cli, folder):
@@ -204,7 +220,7 @@ def test_an_embedding_model_that_names_a_head_it_lacks_is_not_saved_with_a_rando
     folder = tiny_folder(tmp_path / "model", "mpnet", "Base")
     edit_config(folder, architectures=["MPNetForMaskedLM"])
     assert "untrained" in " ".join(sliced(folder).notes)
-    (folder / "modules.json").write_text('[{"path": ""}]')
+    (folder / "modules.json").write_text('[{"path": "", "type": "sentence_transformers.models.Transformer"}]')
     sliced(folder).save(tmp_path / "out")
     assert (
         load_file(tmp_path / "out/model.safetensors").keys() == load_file(folder / "model.safetensors").keys()

@@ -13,7 +13,7 @@ from manyheads.data.corpus import DataOptions, read_corpus
 from manyheads.loading.checkpoint import LoadOptions
 from manyheads.loading.opening import open_model
 
-from support.tiny import prose, tiny_folder
+from support.tiny import prose, tiny_folder, tiny_model, tiny_tokenizer
 
 library = pytest.importorskip("sentence_transformers")
 modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
@@ -38,10 +38,10 @@ def full_embedder(folder):
     )
 
 
-def our_embeddings(model):
+def our_embeddings(model, data=TEXTS):
     with open_model(model, None, LoadOptions()) as hooked, torch.no_grad():
-        examples = read_corpus(hooked, DataOptions(TEXTS), tokens=999, context=64).examples
-        return hooked.outputs(hooked.batches(examples)[0])
+        examples = read_corpus(hooked, DataOptions(data), tokens=999, context=64).examples
+        return hooked.outputs(hooked.batches(examples, 9999)[0])
 
 
 def their_embeddings(model):
@@ -140,5 +140,89 @@ def test_the_graph_gives_the_librarys_embeddings(tmp_path):
 
 
 def test_modules_that_are_not_understood_are_named(tmp_path):
-    embedder(tmp_path, after=[modules.LayerNorm(32)]).save(str(tmp_path / "saved"), create_model_card=False)
-    assert any("LayerNorm" in note for note in manyheads.inspect(tmp_path / "saved", tokens=64).notes)
+    model = embedder(tmp_path, after=[modules.Normalize(module_input_name="token_embeddings")])
+    with open_model(model, None, LoadOptions()) as hooked:
+        assert hooked.pooling is None
+        assert "2_Normalize" in hooked.notes[0]
+
+
+def test_truncate_dim_cuts_the_embedding(tmp_path):
+    model = embedder(tmp_path, after=[modules.LayerNorm(32), modules.Normalize()], truncate_dim=5)
+    close(our_embeddings(model), their_embeddings(model))
+
+
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_a_backbones_chat_template_is_applied_and_its_end_outlasts_the_cut(tmp_path, include_prompt):
+    transformer = modules.Transformer(str(chat_backbone(tmp_path)), max_seq_length=28)
+    pooling = modules.Pooling(32, ("mean", "lasttoken"), include_prompt=include_prompt)
+    prompts = {"prompts": {"query": "Ask"}, "default_prompt_name": "query"}
+    model = library.SentenceTransformer(modules=[transformer, pooling], device="cpu", **prompts)
+    close(our_embeddings(model), their_embeddings(model))
+
+
+def test_a_text_is_read_up_to_max_seq_length_by_default(tmp_path):
+    model = embedder(tmp_path)
+    model.max_seq_length = 100
+    text = " ".join(SENTENCES[:20])
+    with open_model(model, None, LoadOptions()) as hooked:
+        [example] = read_corpus(hooked, DataOptions([text]), tokens=999, context=64).examples
+    assert example.ids == model.preprocess([text])["input_ids"][0].tolist()
+
+
+def test_an_embedder_whose_checkpoint_holds_a_task_head_is_an_embedder(tmp_path):
+    embedder(tmp_path).save(str(tmp_path / "saved"), create_model_card=False)
+    tiny_model("bert", seed=1).save_pretrained(tmp_path / "saved")
+    model = library.SentenceTransformer(str(tmp_path / "saved"))
+    close(our_embeddings(tmp_path / "saved"), their_embeddings(model))
+
+
+def chat_backbone(folder):
+    folder = tiny_folder(folder / "base", "llama", "Base")
+    turns = "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}. {% endfor %}So"
+    tokenizer = tiny_tokenizer("llama")
+    tokenizer.chat_template, tokenizer.pad_token = turns, tokenizer.eos_token
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def pooling_cross_encoder(backbone, outputs=1):
+    torch.manual_seed(0)
+    scores = modules.Dense(32, outputs, activation_function=None, module_output_name="scores")
+    parts = [modules.Transformer(str(backbone), max_seq_length=40), modules.Pooling(32, "mean"), scores]
+    return library.CrossEncoder(modules=parts, device="cpu")
+
+
+@pytest.mark.parametrize("design", ["classifier", "pooling", "three classes", "chat"])
+def test_a_cross_encoder_gives_the_librarys_scores(tmp_path, design):
+    if design == "classifier":
+        folder = tiny_folder(tmp_path / "base", "bert", "ForSequenceClassification", num_labels=1)
+        prompts = {"prompts": {"query": "Ask: "}, "default_prompt_name": "query"}
+        model = library.CrossEncoder(str(folder), max_length=24, **prompts)
+    else:
+        backbone = (
+            chat_backbone(tmp_path) if design == "chat" else tiny_folder(tmp_path / "base", "bert", "Base")
+        )
+        model = pooling_cross_encoder(backbone, 3 if design == "three classes" else 1)
+    pairs = [(TEXTS[2], TEXTS[0]), (TEXTS[1], SENTENCES[0])]
+    rows = [{"sentence1": first, "sentence2": second} for first, second in pairs]
+    expected = model.predict(pairs, activation_fn=torch.nn.Identity(), convert_to_tensor=True)
+    close(our_embeddings(model, rows), expected.reshape(2, -1))
+
+
+def test_a_cross_encoder_that_pools_is_ranked_and_pruned_by_its_score(tmp_path):
+    model, rows = pooling_cross_encoder(tiny_folder(tmp_path / "base", "bert", "Base")), rated_pairs()
+    assert all(head.importance > 0 for head in manyheads.rank(model, data=rows, tokens=256).heads)
+    edited = manyheads.prune(model, remove="75%", fit="none", data=rows, tokens=512)
+    assert edited.after.divergence > 0
+    edited.save(tmp_path / "out")
+    pruned = library.CrossEncoder(str(tmp_path / "out"), trust_remote_code=True)
+    scores = pruned.predict([(row["sentence1"], row["sentence2"]) for row in rows])
+    expected = spearmanr(scores, [row["score"] for row in rows]).statistic
+    assert manyheads.compare(model, edited, data=rows).models[1].spearman == pytest.approx(expected, abs=2e-3)
+
+
+@pytest.mark.hub
+def test_a_real_embedder_gives_the_librarys_embeddings_also_of_a_text_that_is_too_long():
+    name, texts = "sentence-transformers/all-MiniLM-L6-v2", [*TEXTS, " ".join(SENTENCES[:40])]
+    expected = library.SentenceTransformer(name, device="cpu").encode(texts, convert_to_tensor=True)
+    close(our_embeddings(name, texts), expected)

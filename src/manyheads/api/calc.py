@@ -15,7 +15,7 @@ from manyheads.calculator.layers import AttentionLayer, ModelShape
 from manyheads.calculator.overrides import ShapeOverrides
 from manyheads.calculator.summary import Section, find_notes, find_warnings, summarise
 from manyheads.errors import ManyheadsError
-from manyheads.files.config import FileAbsentError, read_adapter_config, read_config
+from manyheads.files.config import is_adapter, read_config
 from manyheads.files.gguf_header import is_gguf, read_gguf_header
 from manyheads.files.hub import is_hub_name
 from manyheads.report.tables import html_table
@@ -170,12 +170,10 @@ def _shape_of(model: object, revision: str | None, encoding: str | None) -> Mode
         return describe_attention(_config_of(model))
     if is_gguf(model):
         return describe_gguf(read_gguf_header(model))
-    try:
-        return describe_attention(read_config(model, revision, encoding=encoding))
-    except FileAbsentError:
-        base = (read_adapter_config(model, revision) or {}).get("base_model_name_or_path")
-        if not isinstance(base, str):
-            raise
+    config = read_config(model, revision, encoding=encoding)
+    if not is_adapter(config):
+        return describe_attention(config)
+    base = str(config["base_model_name_or_path"])
     shape = describe_attention(read_config(base))
     return replace(
         shape, notes=(f"This is an adapter; the figures are those of its base, {base}.", *shape.notes)

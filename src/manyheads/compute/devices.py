@@ -34,12 +34,15 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def choose_dtype(name: str | torch.dtype, device: torch.device, stored: torch.dtype | None) -> torch.dtype:
+def choose_dtype(
+    name: str | torch.dtype, device: torch.device, stored: torch.dtype, *, full_precision: bool = False
+) -> torch.dtype:
     if name == "stored":  # for work that only copies the weights
-        return stored or torch.float32
+        return stored
     if name == "auto":
         # Most CPUs multiply half-precision matrices hundreds of times more slowly.
-        return torch.float32 if device.type == "cpu" and stored != torch.float64 else stored or torch.float32
+        upcast = full_precision or device.type == "cpu"
+        return torch.float32 if upcast and stored != torch.float64 else stored
     for dtype, names in _DTYPES.items():
         if str(name).lower().removeprefix("torch.") in names:
             return dtype
@@ -55,6 +58,12 @@ def free_memory_by_device(device: torch.device) -> dict[int, int]:
 def should_spread(size: int, free: Sequence[int]) -> bool:
     """Gradients and activations need room too, so weights that take over half of the first device are spread."""
     return len(free) > 1 and free[0] / 2 < size <= sum(free)
+
+
+def is_quantised(model: Any) -> bool:
+    return getattr(model.config, "quantization_config", None) is not None or any(
+        not parameter.is_floating_point() or parameter.dtype.itemsize < 2 for parameter in model.parameters()
+    )
 
 
 def is_spread(model: Any) -> bool:

@@ -1,6 +1,6 @@
 """Compute in float32 while a large model's matrices stay in the half precision that they were saved in.
 
-Widening a number is exact, so doing it to one matrix at a time gives the same results in half the memory.
+Upcasting a number is exact, so doing it to one matrix at a time gives the same results in half the memory.
 """
 
 from typing import Any
@@ -10,54 +10,45 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
 HALF_PRECISION = (torch.bfloat16, torch.float16)
+_FEWEST_WEIGHTS = 10**9  # in a smaller model, the memory saved is not worth the time
 
 
-class NarrowLinear(nn.Linear):
-    """A frozen linear layer. Whoever reads `weight` gets a float32 copy."""
+class HalfWeightLinear(nn.Linear):
+    """A frozen linear layer takes this class for a while. Whoever reads `weight` then gets a float32 copy."""
 
-    narrow: nn.Parameter
+    @property
+    def half_weight(self) -> Any:
+        return self._parameters["weight"]
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        return self.narrow.float()
+        return self.half_weight.float()
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return narrow_linear(inputs, self.narrow, self.bias)
+        return half_weight_linear(inputs, self.half_weight, self.bias)
 
 
-def is_narrow(model: nn.Module) -> bool:
-    return any(isinstance(module, NarrowLinear) for module in model.modules())
-
-
-def narrowable_layers(model: Any) -> list[nn.Linear]:
-    """The plain linear layers. The unembedding is left out, since it may share the embedding's weights."""
+def layers_to_keep_in_half(model: Any) -> list[nn.Linear]:
+    """A large model's plain linear layers. The unembedding is left out, since it may share the embedding's weights."""
+    if model.num_parameters() < _FEWEST_WEIGHTS:
+        return []
     unembedding = model.get_output_embeddings()
-    return [module for module in model.modules() if type(module) is nn.Linear and module is not unembedding]
+    return [
+        module
+        for module in model.modules()
+        if type(module) is nn.Linear and module is not unembedding and module.weight.dtype in HALF_PRECISION
+    ]
 
 
-def widen_all_but_matrices(model: Any) -> None:
-    """Make a half-precision model compute in float32."""
-    layers = narrowable_layers(model)
-    matrices = {layer.weight for layer in layers}
-    for parameter in model.parameters():
-        if parameter.is_floating_point() and parameter not in matrices:
-            parameter.data = parameter.data.float()
-    for layer in layers:
-        matrix = layer.weight
-        del layer.weight
-        layer.__class__ = NarrowLinear
-        layer.narrow = matrix
-
-
-def narrow_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def half_weight_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`linear` for float32 inputs and a half-precision weight. The modes that speed up `linear` see this too."""
     if has_torch_function((inputs,)):
-        return handle_torch_function(narrow_linear, (inputs,), inputs, weight, bias)
-    return _NarrowProduct.apply(inputs, weight, bias)
+        return handle_torch_function(half_weight_linear, (inputs,), inputs, weight, bias)
+    return _UpcastProduct.apply(inputs, weight, bias)
 
 
-class _NarrowProduct(torch.autograd.Function):
-    """Autograd by itself would keep every widened matrix for the backward pass."""
+class _UpcastProduct(torch.autograd.Function):
+    """Autograd by itself would keep every float32 copy for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.activations import NewGELUActivation
 
-from manyheads.compute.half_weights import narrow_linear
+from manyheads.compute.half_weights import half_weight_linear
 
-LINEARS = (nn.functional.linear, narrow_linear)
+LINEARS = (nn.functional.linear, half_weight_linear)
 FEWEST_PARAMETERS = 30_000_000  # a smaller model is fast enough as it is
 _FEWEST_ROWS = 32
 _FEWEST_WEIGHTS = 2**16
@@ -37,7 +37,7 @@ def fuse_activations(model: nn.Module) -> None:
 class Float32Matmul(TorchFunctionMode):
     """Within this, a half-precision model multiplies in float32 on a CPU that would be slow at its own dtype.
 
-    One matrix at a time is widened, so the model takes no more memory.
+    One matrix at a time is upcast, so the model takes no more memory.
     """
 
     def __torch_function__(
@@ -49,8 +49,8 @@ class Float32Matmul(TorchFunctionMode):
     ) -> Any:
         if func not in _PRODUCTS or not args or not _is_slow(args[0]):
             return func(*args, **(kwargs or {}))
-        wide_args, wide_kwargs = tree_map_only(_is_slow, Tensor.float, (args, kwargs or {}))
-        return func(*wide_args, **wide_kwargs).to(args[0].dtype)
+        float_args, float_kwargs = tree_map_only(_is_slow, Tensor.float, (args, kwargs or {}))
+        return func(*float_args, **float_kwargs).to(args[0].dtype)
 
 
 def _is_slow(value: Any) -> bool:

@@ -31,6 +31,7 @@ _CHARACTERS_PER_TOKEN = 8
 # A tokenizer takes hundreds of bytes for each character that it is given, even if it is told to keep few tokens.
 _MOST_CHARACTERS_PER_TOKEN = 256
 _SHORTEST_CONTEXT = 8
+_LONGEST_DEFAULT_TEXT = 512  # up to here, a text is cut only where sentence-transformers would cut it
 _RECORDS_AT_ONCE = 32
 _TOO_LITTLE_TEXT = "the data holds no text of two tokens or more; give more text"
 
@@ -180,6 +181,8 @@ def _spread(examples: list[Example], tokens: int) -> list[Example]:
 
 
 def passage_length(hooked: HookedModel, data_options: DataOptions, default: int, *, maps: bool = True) -> int:
+    if hooked.text_format:
+        default = max(default, min(hooked.text_format.most_tokens, _LONGEST_DEFAULT_TEXT))
     context = (
         min(default, hooked.context)
         if data_options.context is None

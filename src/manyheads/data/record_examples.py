@@ -33,8 +33,8 @@ def as_examples(
     _note_unused_columns(tokenizing.hooked.kind, records, notes)
     if tokenizing.hooked.kind in READ_IN_PASSAGES:
         return _passages(tokenizing, records, context, notes, joined=joined, wanted=wanted)
-    if tokenizing.hooked.pooling:
-        return [each for record in records for each in _embedded_texts(tokenizing, record, context, notes)]
+    if tokenizing.hooked.text_format:
+        return [each for record in records for each in _formatted(tokenizing, record, context, notes)]
     return list(filter(None, (_example(tokenizing, record, context, notes) for record in records)))
 
 
@@ -102,17 +102,29 @@ def _given_ids(tokenizing: Tokenizing, record: Record, start: int, end: int) -> 
     return Example(ids, type_ids if any(type_ids) else None)
 
 
-def _embedded_texts(tokenizing: Tokenizing, record: Record, context: int, notes: list[str]) -> list[Example]:
-    """An embedding model reads each text of a pair by itself, after its prompt."""
-    pooling = tokenizing.hooked.pooling
-    assert pooling is not None
-    context = min(context, pooling.most_tokens or context)
+def _formatted(tokenizing: Tokenizing, record: Record, context: int, notes: list[str]) -> list[Example]:
+    """A record as sentence-transformers reads it. An embedding model takes each text of a pair by itself."""
+    hooked = tokenizing.hooked
+    text_format = hooked.text_format
+    assert text_format is not None
+    label = _label(hooked, record, notes)
     if record.ids:
-        return [_given_ids(tokenizing, record, 0, context)]
+        return [
+            replace(_given_ids(tokenizing, record, 0, min(context, text_format.most_tokens)), label=label)
+        ]
     text = chat_text(tokenizing.tokenizer, record, notes) if record.messages else record.text
-    texts = [pooling.prepared(part.strip()) for part in (text, record.pair) if part]
-    examples = filter(None, (_example(tokenizing, Record(text), context, notes) for text in texts))
-    return [replace(example, rating=_rating(record)) for example in examples]
+    text = text.strip() if record.running else text
+    parts = (
+        [(text, record.pair)] if text_format.pairs else [(part, None) for part in (text, record.pair) if part]
+    )
+    examples = []
+    for first, second in parts:
+        example = text_format.encode(tokenizing.tokenizer, first, second, context)
+        typed_pair = None if second else tokenizing.segments(example.ids)
+        if ids := tokenizing.checked(list(example.ids)):
+            rating = _rating(record) if hooked.kind in _RATED else None
+            examples.append(Example(ids, typed_pair or example.type_ids, label=label, rating=rating))
+    return examples
 
 
 def _rating(record: Record) -> Rating | None:

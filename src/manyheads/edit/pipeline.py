@@ -179,7 +179,7 @@ def _method_settings(settings: Any, hooked: HookedModel) -> dict[str, Any]:
     if settings is None:
         return {}
     unused = [
-        *(() if hooked.pooling else FOR_EMBEDDINGS),
+        *(() if hooked.embeds_text else FOR_EMBEDDINGS),
         *(() if hooked.medium == Medium.IMAGES else FOR_IMAGES),
     ]
     used = {name: value for name, value in asdict(settings).items() if name not in unused}

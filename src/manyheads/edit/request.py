@@ -62,7 +62,7 @@ def read_text(
         corpus = read_corpus(
             reader,
             request.data_options,
-            tokens=max(tokens, _EMBEDDING_TOKENS) if hooked.pooling else tokens,
+            tokens=max(tokens, _EMBEDDING_TOKENS) if hooked.embeds_text else tokens,
             context=DEFAULT_CONTEXT,
             held_out=held_out_tokens(hooked),
         )

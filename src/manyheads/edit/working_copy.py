@@ -120,7 +120,7 @@ def working_copy(
         training = model.training
         if not named:
             shared = (
-                inplace and not edits_all and not hooked.pooling
+                inplace and not edits_all and not hooked.embeds_text
             )  # an embedding model's fit trains its MLPs
             hooked = replace(hooked, model=_copied_model(hooked, load_options, shared=shared))
         if torch.promote_types(hooked.model.dtype, hooked.stored_dtype) != hooked.model.dtype:

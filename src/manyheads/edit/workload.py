@@ -83,7 +83,7 @@ def _calibration(hooked: HookedModel, tokens: int, settings: FitSettings) -> tup
     if hooked.medium == Medium.IMAGES:
         return tokens * (1 + settings.collage_share), 0
     if hooked.kind != Kind.CAUSAL:
-        return tokens * (1 + settings.wider_share if hooked.pooling else 1), 0
+        return tokens * (1 + settings.wider_share if hooked.embeds_text else 1), 0
     if settings.effort != Effort.FULL:
         return tokens * (1 + settings.recall_share / 2 + settings.quick_repeat_share), 0
     prose = tokens * (1 + settings.own_share)

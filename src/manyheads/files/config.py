@@ -2,16 +2,17 @@
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.hub import hub_error, hub_location, is_hub_name
+from manyheads.files.hub import is_hub_name
+from manyheads.files.source import Source
 from manyheads.files.text.decoding import decode, file_name, read_bytes
 
 CONFIG_NAME = "config.json"
+_ADAPTER_CONFIG = "adapter_config.json"
 SIZE_LIMIT = 16 * 1024**2
 DEPTH_LIMIT = 64
 
@@ -19,22 +20,39 @@ DEPTH_LIMIT = 64
 def read_config(
     source: str | os.PathLike[str], revision: str | None = None, *, encoding: str | None = None
 ) -> dict[str, Any]:
-    """`source` is a file, a folder, `owner/name` or `owner/name/subfolder`. A revision is for the Hub alone."""
-    return _read_json(_locate(source, CONFIG_NAME, revision), encoding)
+    """`source` is a file, a folder, `owner/name` or `owner/name/subfolder`. A revision is for the Hub alone.
+
+    A PEFT adapter has no config.json. Its adapter_config.json is read instead, which `is_adapter` tells apart.
+    """
+    name = os.fspath(source)
+    if not name.strip() or "\0" in name:
+        raise ManyheadsError(f"{name!r} is not a model; give a Hub name, a folder or a {CONFIG_NAME}")
+    files = Source(name, revision)
+    if is_hub_name(source):
+        try:
+            path: Path | None = files.require(CONFIG_NAME)
+        except ManyheadsError:
+            if (path := files.fetch(_ADAPTER_CONFIG)) is None:
+                raise
+    elif revision is not None and os.path.lexists(files.location):
+        raise ManyheadsError(
+            f"--revision is for a model on the Hub, and {name} is a local path; leave it out"
+        )
+    else:
+        path = (
+            files.fetch(CONFIG_NAME) or files.fetch(_ADAPTER_CONFIG)
+            if files.is_folder
+            else Path(files.location)
+        )
+    if path is None:
+        gguf = next(Path(files.location).glob("*.gguf"), None)
+        remedy = f"calc reads the file {gguf}; other commands need" if gguf else "give"
+        raise ManyheadsError(f"{name} holds no {CONFIG_NAME}; {remedy} a transformers model's folder")
+    return _read_json(path, encoding)
 
 
-def read_adapter_config(source: str | os.PathLike[str], revision: str | None = None) -> dict[str, Any] | None:
-    """A PEFT adapter's config, if the folder or repository has that and no model's config."""
-    try:
-        _locate(source, CONFIG_NAME, revision)
-    except FileAbsentError:
-        with suppress(FileAbsentError):
-            return _read_json(_locate(source, "adapter_config.json", revision), None)
-    return None
-
-
-class FileAbsentError(ManyheadsError):
-    """The folder or repository exists, and lacks the file."""
+def is_adapter(config: Mapping[str, Any]) -> bool:
+    return "base_model_name_or_path" in config and "model_type" not in config
 
 
 def _read_json(path: Path, encoding: str | None) -> dict[str, Any]:
@@ -70,47 +88,6 @@ def _within_limit(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
                 f"{name} is larger than the limit of {SIZE_LIMIT >> 20} MiB; check that it is the right file"
             )
         yield chunk
-
-
-def _locate(source: str | os.PathLike[str], file: str, revision: str | None) -> Path:
-    name = os.fspath(source)
-    if not name.strip() or "\0" in name:
-        raise ManyheadsError(f"{name!r} is not a model; give a Hub name, a folder or a {CONFIG_NAME}")
-    if is_hub_name(source):
-        return _download(name, file, revision)
-    # os.path, since pathlib raises on an unknown ~user and on a name that is too long.
-    path = Path(os.path.expanduser(name))  # noqa: PTH111
-    if revision is not None and os.path.lexists(path):
-        raise ManyheadsError(
-            f"--revision is for a model on the Hub, and {name} is a local path; leave it out"
-        )
-    if not os.path.isdir(path):  # noqa: PTH112
-        return path
-    if not os.path.lexists(path / file):
-        gguf = next(path.glob("*.gguf"), None)
-        remedy = f"calc reads the file {gguf}; other commands need" if gguf else "give"
-        raise FileAbsentError(f"{path} holds no {file}; {remedy} a transformers model's folder")
-    return path / file
-
-
-def _download(name: str, file: str, revision: str | None) -> Path:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-    repository, subfolder = hub_location(name)
-    try:
-        return Path(hf_hub_download(repository, file, subfolder=subfolder or None, revision=revision))
-    except errors.RemoteEntryNotFoundError as error:
-        raise FileAbsentError(str(hub_error(error, name, revision))) from error
-    except Exception as error:  # The Hub's HTTP library has errors of its own.
-        # Without the Hub, the cache may still remember that there is no such file.
-        unreachable = isinstance(error, errors.LocalEntryNotFoundError)
-        if unreachable and try_to_load_from_cache(
-            repository, f"{subfolder}/{file}".lstrip("/"), revision=revision
-        ):
-            raise FileAbsentError(f"{name} has no {file}; name a transformers checkpoint") from error
-        raise hub_error(error, name, revision) or ManyheadsError(
-            f"cannot fetch the {file} of {name} ({error}); check the name, and that HF_HOME can be written"
-        ) from error
 
 
 def _depth(config: object) -> int:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from manyheads.errors import ManyheadsError
 from manyheads.files.extras import import_extra
-from manyheads.loading.source import Source
+from manyheads.files.source import Source
 from manyheads.models.kinds import AUTO_CLASSES
 
 _AUTO_CLASS_OF_TASK = {
@@ -32,7 +32,9 @@ class Adapter:
     def read(cls, source: Source) -> "Adapter":
         peft = import_extra("peft", f"the adapter {source.name}", extra="lora")
         arguments = {name: value for name, value in source.arguments.items() if value}
-        config = peft.PeftConfig.from_pretrained(source.location, **arguments)
+        with source.reading("adapter"):
+            config = peft.PeftConfig.from_pretrained(source.location, **arguments)
+            tensors = peft.load_peft_weights(source.location, device="cpu", **arguments)
         if config.is_prompt_learning:
             raise ManyheadsError(
                 f"{source.name} is a learned prompt, which cannot be merged into weights; its base model "
@@ -42,7 +44,7 @@ class Adapter:
             raise ManyheadsError(
                 f"{source.name} does not say what it adapts; set base_model_name_or_path in its adapter_config.json"
             )
-        return cls(source.name, config, peft.load_peft_weights(source.location, device="cpu", **arguments))
+        return cls(source.name, config, tensors)
 
     @property
     def base(self) -> Source:

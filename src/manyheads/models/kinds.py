@@ -97,3 +97,13 @@ def auto_class_name(model: Any) -> str:
         auto for auto, (_, classes) in AUTO_CLASSES.items() for name in names if name in classes.values()
     )
     return next(fitting, "AutoModel")
+
+
+def body_tensors(model: Any) -> set[str]:
+    """The names of the tensors below the task head. A pooler counts as part of the head."""
+    prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
+    return {
+        key
+        for key in model.state_dict()
+        if key.startswith(prefix) and "pooler" not in key and "lm_head" not in key
+    }

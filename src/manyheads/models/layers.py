@@ -157,12 +157,8 @@ def family_of(model: Any) -> Family | None:
 
 def blocks_path(model: Any, spec: AttentionSpec) -> str | None:
     """Where the spec's blocks are under the base model, if this model has them."""
-    names = [name for name, _ in model.base_model.named_modules()]
-    # An older transformers may lay the same family's blocks out otherwise.
-    holders = {
-        name.removesuffix(f".{spec.out}").rpartition(".")[0] for name in names if name.endswith(spec.out)
-    }
-    return next((path for path in spec.blocks if path in holders), None)
+    modules = dict(model.base_model.named_modules())
+    return next((path for path in spec.blocks if path in modules), None)
 
 
 def listed_layers(model: Any, family: Family) -> list[Layer]:

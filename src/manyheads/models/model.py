@@ -11,14 +11,15 @@ from jaxtyping import Bool
 from torch import Tensor, nn
 
 from manyheads.errors import ManyheadsError
+from manyheads.files.source import Source
 from manyheads.heads import HeadId
-from manyheads.loading.source import Source
 from manyheads.models.batch import Batch, Example
 from manyheads.models.discovery import find_layers
 from manyheads.models.kinds import LANGUAGE_MODELS, Kind, kind_of
 from manyheads.models.layers import Layer
 from manyheads.models.media import Medium, image_embedding, media_inputs, medium_of, noise_example
 from manyheads.models.pooling import Pooling
+from manyheads.models.text_format import TextFormat
 
 BATCH_TOKENS = 512
 _UNLIMITED = 10**9
@@ -35,11 +36,11 @@ class HookedModel:
     name: str
     untrained: str | None = None  # why its task head's outputs mean nothing, if so
     stored_dtype: torch.dtype = torch.float32  # the checkpoint's, whatever it computes in now
-    notes: list[str] = field(
-        default_factory=list
-    )  # what a verb's result should say about the model as loaded
+    notes: list[str] = field(default_factory=list)  # for a verb's result, on the model as it was loaded
     source: Source | None = None  # where its files are, if it came from a checkpoint
-    pooling: Pooling | None = None  # what makes it an embedding model
+    # What sentence-transformers does before the model, and after it.
+    text_format: TextFormat | None = None
+    pooling: Pooling | None = None
     layers: list[Layer] = field(init=False)
     kind: Kind = field(init=False)
     medium: Medium = field(init=False)
@@ -48,8 +49,14 @@ class HookedModel:
         self.layers = find_layers(self.model)
         self.medium = medium_of(self.model, self.layers)
         self.kind = kind_of(self.model)
-        if self.kind == Kind.FEATURES and (self.pooling or self.medium == Medium.IMAGES):
+        if self.pooling:
+            self.kind = self.pooling.kind
+        elif self.kind == Kind.FEATURES and self.medium == Medium.IMAGES:
             self.kind = Kind.EMBEDDING
+
+    @property
+    def embeds_text(self) -> bool:
+        return self.pooling is not None and self.kind == Kind.EMBEDDING
 
     @property
     def text_tokenizer(self) -> Any:
@@ -128,12 +135,15 @@ class HookedModel:
 
     @property
     def cache_argument(self) -> str:
-        """transformers renamed it in the course of version 5."""
+        """A checkpoint's own code may still have the name that transformers gave up."""
         return "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
 
     @property
     def labels(self) -> dict[int, str]:
-        return dict(self.model.config.id2label or {})
+        named = dict(self.model.config.id2label or {})
+        if self.pooling and self.kind != Kind.EMBEDDING and len(named) != self.pooling.width:
+            return {index: f"LABEL_{index}" for index in range(self.pooling.width)}
+        return named
 
     @property
     def _pad_id(self) -> int | None:
@@ -180,21 +190,21 @@ class HookedModel:
 
         With `positions` there is one row for each, and a language model computes no other logits.
         """
-        narrowed = False
+        selected = False
 
-        def narrow(_: nn.Module, given: tuple[Tensor, ...]) -> Tensor:
-            nonlocal narrowed
-            narrowed = True
+        def select(_: nn.Module, given: tuple[Tensor, ...]) -> Tensor:
+            nonlocal selected
+            selected = True
             return given[0][cast(Tensor, positions).to(given[0].device)][None]
 
         with ExitStack() as hooks:
             if positions is not None and self.kind in LANGUAGE_MODELS:
-                hooks.enter_context(self.model.get_output_embeddings().register_forward_pre_hook(narrow))
+                hooks.enter_context(self.model.get_output_embeddings().register_forward_pre_hook(select))
             output = self._call(batch)
         result = self._answer(output, batch)
         if positions is not None:
             # A replay may skip the unembedding, and with it the hook.
-            result = result.squeeze(0) if narrowed else result[positions]
+            result = result.squeeze(0) if selected else result[positions]
         require_finite(result, "outputs")
         return result.float()
 

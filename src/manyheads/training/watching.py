@@ -17,7 +17,7 @@ class RoleWatcher:
 
     def __init__(self, model: Any, tokenizer: Any, seed: int) -> None:
         self._model = model
-        with open_model(model, tokenizer, LoadOptions()) as hooked:
+        with open_model(model, tokenizer, LoadOptions(), full_precision=False) as hooked:
             self._tokenizer = hooked.tokenizer
             self._probes = repeat_probes(Tokenizing(hooked), seed)
 
@@ -25,7 +25,7 @@ class RoleWatcher:
         """By role, then by head id."""
         with (
             torch.random.fork_rng(devices=[]),
-            open_model(self._model, self._tokenizer, LoadOptions()) as hooked,
+            open_model(self._model, self._tokenizer, LoadOptions(), full_precision=False) as hooked,
         ):
             findings = repeat_roles(hooked, self._probes)
         return {

@@ -117,7 +117,7 @@ def calibrate(
         ]
     elif hooked.medium == Medium.IMAGES and settings.collage_share:
         others = [collages(texts, math.ceil(settings.collage_share * len(texts)), seed)]
-    elif hooked.pooling and settings.wider_share:
+    elif hooked.embeds_text and settings.wider_share:
         others = wider_texts(Tokenizing(hooked), corpus, round(settings.wider_share * corpus.tokens), seed)
 
     tokens = sum(len(example) for examples in prose + others for example in examples)

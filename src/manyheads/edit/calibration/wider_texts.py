@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from dataclasses import replace
 
 from manyheads.data.corpus import Corpus
 from manyheads.data.prose import built_in_prose
@@ -14,17 +15,16 @@ _SHORTEST_TEXT = 6
 
 def wider_texts(tokenizing: Tokenizing, corpus: Corpus, tokens: int, seed: int) -> list[list[Example]]:
     """Stretches of the user's text and of the built-in prose, with some of their words drawn at random."""
-    pooling = tokenizing.hooked.pooling
-    assert pooling is not None
+    text_format = tokenizing.hooked.text_format
+    assert text_format is not None
     rng = random.Random(seed)
     special = tokenizing.special_ids
     words = tokenizing.ordinary_ids
     own = [token for example in corpus.examples for token in example.ids if token not in special]
     prose = tokenizing.token_ids(" ".join(record.text.strip() for record in built_in_prose()))
-    prompts = [tokenizing.token_ids(prompt.strip()) for prompt in (pooling.prompt, *pooling.named_prompts)]
-    room = min(corpus.context, pooling.most_tokens or corpus.context) - sum(
-        map(len, tokenizing.default_specials)
-    )
+    prompts = (text_format.prompt, *text_format.named_prompts)
+    frames = [replace(text_format, prompt=prompt).frame(tokenizing.tokenizer) for prompt in prompts]
+    longest = min(corpus.context, text_format.most_tokens)
 
     def stretch(text: list[int], most_replaced: float) -> list[int]:
         length = rng.randint(_SHORTEST_TEXT, _LONGEST_TEXT)
@@ -37,7 +37,8 @@ def wider_texts(tokenizing: Tokenizing, corpus: Corpus, tokens: int, seed: int) 
     def many(draw: Callable[[], list[int]], wanted: float) -> list[Example]:
         examples = []
         while wanted > 0:
-            ids = tokenizing.with_default_specials([*rng.choice(prompts), *draw()][:room])
+            before, after = rng.choice(frames)
+            ids = [*before, *draw()][: longest - len(after)] + after
             examples.append(Example(ids, tokenizing.segments(ids)))
             wanted -= len(ids)
         return examples

@@ -82,7 +82,7 @@ class Fitter:
             teacher = fit_layerwise(hooked, reshape, first, schedule, self.journal, stage)
             teacher = Split(teacher.fitting + passes, teacher.checking)
             parameters = all_attention_parameters(hooked) + self.other_parameters()
-            rate = settings.embedding_rate if hooked.pooling else settings.attention_rate
+            rate = settings.embedding_rate if hooked.embeds_text else settings.attention_rate
             distil(self.task, parameters, teacher, None, rate, settings, self.journal, f"{stage}-whole")
 
     def other_parameters(self) -> list[nn.Parameter]:
@@ -91,7 +91,7 @@ class Fitter:
         A whole vector has to come out right, and not just its best class. The heads that remain cannot do that alone.
         """
         hooked = self.task.hooked
-        if not hooked.pooling:
+        if not hooked.embeds_text:
             return []
         attention = set(all_attention_parameters(hooked))
         return [each for block in blocks_of(hooked) for each in block.parameters() if each not in attention]
@@ -116,7 +116,7 @@ class Fitter:
         elif merging:
             steps *= settings.merge_step_factor
             rates = settings.merge_rates
-        elif (hooked.kind == Kind.CAUSAL or hooked.pooling) and ends_by_distilling(hooked, settings):
+        elif (hooked.kind == Kind.CAUSAL or hooked.embeds_text) and ends_by_distilling(hooked, settings):
             rates = ()  # after pruning, the closed form and the distillation do the work
         steps = min(steps, settings.most_layer_passes * len(self.calibration.fitting))
         return Schedule(steps, rates, settings.layer_momentum, gain, self.seed)
@@ -151,7 +151,7 @@ def require_room(hooked: HookedModel, tokens: int, context: int, settings: FitSe
     for_backward = ROWS_A_BACKWARD_TOKEN * row * len(hooked.layers) * backward_tokens
     # Gradients, Adam's two moments, and the copy that a stage falls back on.
     for_optimizer = 16 * _attention_weights(hooked) if distils and settings.effort == Effort.FULL else 0
-    if hooked.pooling:
+    if hooked.embeds_text:
         for_optimizer *= 3  # the MLPs are trained too
     # Two matrices a layer. What is worked out from them, in float64, stays on the CPU.
     for_statistics = (32 if hooked.device.type == "cpu" else 8) * hooked.d_model**2 * len(hooked.layers)

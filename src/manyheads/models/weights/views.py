@@ -10,9 +10,9 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from manyheads.compute.half_weights import NarrowLinear
+from manyheads.compute.devices import is_quantised
+from manyheads.compute.half_weights import HalfWeightLinear
 from manyheads.errors import ManyheadsError
-from manyheads.loading.opening import is_quantised
 from manyheads.modeling import modeling_manyheads as bundled
 from manyheads.models.families import AttentionSpec, Family
 from manyheads.models.layers import Layer
@@ -114,7 +114,7 @@ def _undeclared_members(layer: Layer) -> list[str]:
 
 
 def is_plain(projection: nn.Module) -> bool:
-    if type(projection) is NarrowLinear:
+    if type(projection) is HalfWeightLinear:
         return True
     if type(projection) not in (nn.Linear, Conv1D):
         return False
@@ -136,8 +136,8 @@ def qkv_projections(layer: Layer) -> list[nn.Module]:
 
 
 def matrix_of(projection: nn.Module) -> Float[Tensor, "inputs outputs"]:
-    """A view of the projection's weight, which writes through to it. A narrow layer's is a copy."""
-    if isinstance(projection, NarrowLinear):
+    """A view of the projection's weight, which writes through to it. That of a `HalfWeightLinear` is a copy."""
+    if isinstance(projection, HalfWeightLinear):
         return projection.weight.detach().T
     weight = projection.get_parameter("weight").detach()
     return weight if isinstance(projection, Conv1D) else weight.T

@@ -10,8 +10,8 @@ from pathlib import Path, PurePosixPath
 from huggingface_hub import list_repo_files
 
 from manyheads.files.hub import hub_error
+from manyheads.files.source import Source
 from manyheads.files.writing.atomic import MARKER
-from manyheads.loading.source import Source
 from manyheads.modeling import modeling_manyheads as bundled
 
 # Weights in any runtime's format, and a trainer's state. They would all describe the model before the edit.
@@ -54,7 +54,7 @@ def find_companions(source: Source | None, *, with_tokenizer: bool) -> Companion
         fetched = {name: source.fetch(name) for name in _travelling(source, names, with_tokenizer)}
     # The Hub's client raises its HTTP library's errors too; anything that is not the Hub's is raised again.
     except Exception as error:
-        if not isinstance(error, OSError) and not hub_error(error, source.name, source.revision):
+        if not isinstance(error, OSError) and not hub_error(error, source.name):
             raise
         reason = str(error).partition("\n")[0]
         return Companions(
@@ -84,7 +84,7 @@ def _listing(source: Source) -> tuple[list[str], list[str]]:
     try:
         names = list_repo_files(source.location, revision=source.revision)
     except Exception as error:
-        config = source.fetch("config.json") if hub_error(error, source.name, source.revision) else None
+        config = source.fetch("config.json") if hub_error(error, source.name) else None
         if config is None:
             raise
         note = f"The Hub did not list the files of {source.name}, so only those downloaded before will be copied."
