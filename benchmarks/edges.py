@@ -113,9 +113,12 @@ def circuit(arguments: argparse.Namespace) -> None:
     from manyheads.heads import parse_heads
 
     rows = tasks.TASKS[arguments.task](arguments.prompts)
-    found = manyheads.trace(arguments.model, prompts=rows, keep_edges=arguments.keep_edges).circuit
+    found = manyheads.trace(
+        arguments.model, prompts=rows, keep_edges=arguments.keep_edges, patching=False
+    ).circuit
     for point in found.curve:
         print(f"{point.edges:,} edges: faithfulness {point.faithfulness:.3f} ± {point.error:.3f}")
+    print(f"CMD {found.cmd:.3f}")
     published = {str(head) for head in parse_heads(tasks.PUBLISHED_HEADS[arguments.task])}
     print(f"{len(found.heads)} heads. The 30 strongest:", *found.heads[:30])
     print(

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from manyheads.api.heal import heal
     from manyheads.api.inspect import Census, inspect
     from manyheads.api.load import load
+    from manyheads.api.marks import marks
     from manyheads.api.mask import mask
     from manyheads.api.patch import patch
     from manyheads.api.prune import prune
@@ -52,6 +53,7 @@ _HOMES = {
     "heal": "api.heal",
     "inspect": "api.inspect",
     "load": "api.load",
+    "marks": "api.marks",
     "mask": "api.mask",
     "patch": "api.patch",
     "prune": "api.prune",
@@ -85,6 +87,7 @@ __all__ = [
     "heal",
     "inspect",
     "load",
+    "marks",
     "mask",
     "patch",
     "prune",

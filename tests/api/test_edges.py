@@ -1,6 +1,9 @@
 import json
 
+import numpy as np
 import pytest
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import manyheads
 from manyheads import ManyheadsError
@@ -60,6 +63,41 @@ def test_faithfulness_is_measured_on_other_prompts_and_repeats_stay_together():
     assert traced.circuit.curve[-1].faithfulness == pytest.approx(1, abs=1e-3)
     assert list(traced.to_frame("edges")) == ["from", "to", "input", "score"]
     assert traced.plot("faithfulness").axes[0].get_xlabel() == "Edges"
+
+
+def test_cmd_is_the_area_between_the_curve_and_one():
+    circuit = trace(tiny_model("gpt2", num_hidden_layers=7), keep_edges=0, patching=False).circuit
+    shares = np.array([0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100]) / 100
+    by_size = {point.edges: point.faithfulness for point in circuit.curve}
+    # Where no connected circuit has just that many edges, the next smaller one stands for it.
+    sizes = [max(size for size in by_size if size <= share * circuit.total_edges) for share in shares]
+    distances = np.abs([1 - by_size[size] for size in sizes])
+    assert circuit.cmd == pytest.approx(
+        (np.diff(shares) * (distances[1:] + distances[:-1]) / 2).sum(), abs=1e-5
+    )
+
+
+def test_a_long_prompt_forms_no_whole_patterns_and_its_memory_is_counted(monkeypatch):
+    sizes, counted = [], []
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            sizes.extend(
+                leaf.untyped_storage().nbytes() for leaf in tree_leaves(result) if hasattr(leaf, "shape")
+            )
+            return result
+
+    monkeypatch.setattr(
+        "manyheads.analysis.tracing.circuit.require_memory", lambda needed, *_: counted.append(needed)
+    )
+    length = 1200
+    row = ROWS[0] | {
+        key: " the" * length + ending for key, ending in (("prompt", " a of"), ("corrupt", " in of"))
+    }
+    with Sizes():
+        trace(tiny_model("llama", max_position_embeddings=2048), [row], keep_edges=1000)
+    assert max(sizes) < counted[0] < 4 * 4 * length**2  # the bytes of one layer's four patterns
 
 
 def test_the_command_gives_the_edges_strongest_first_and_a_page(cli, tmp_path):

@@ -1,6 +1,7 @@
 import json
 import math
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,11 +9,6 @@ from transformers import AutoTokenizer
 
 import manyheads
 from manyheads import ManyheadsError
-from manyheads.analysis.tracing.patching import _Shortcut, _WholeModel
-from manyheads.analysis.tracing.task import PromptBatch
-from manyheads.data.prompts import tokenize_prompts
-from manyheads.files.text.prompts import read_prompts
-from manyheads.models.hooks.graph import Decoder
 from manyheads.models.hooks.residual import add_mlp_hook
 from manyheads.models.hooks.sites import add_hook, recording
 from manyheads.models.weights.norms import Streams
@@ -87,6 +83,7 @@ def test_direct_effects_add_up_to_the_logit_difference(family):
     remainder = trace(model, [row]).logit_difference
     total = sum(head.direct_effect or 0 for head in traced.heads)
     assert total == pytest.approx(traced.logit_difference - remainder, rel=2e-3)
+    assert traced["embed"].direct_effect == pytest.approx(remainder, abs=2e-3 * abs(total), rel=2e-3)
     assert all((head.direct_effect is None) == head.id.startswith("enc") for head in traced.heads)
 
 
@@ -168,6 +165,35 @@ def test_answers_of_several_tokens_and_lists_count_by_their_whole_probability(fa
         assert found == pytest.approx(right - wrong, rel=1e-4)
 
 
+def test_an_answer_alone_counts_by_its_log_probability_and_is_right_where_it_is_the_likeliest():
+    model, tokenizer = tiny_model("llama"), tiny_tokenizer("llama")
+    favourite = tokenizer(" the").input_ids[-1]
+    lift = 50 * (torch.arange(model.config.vocab_size) == favourite)
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits + lift)
+    rows = [{"prompt": "It was in", "answer": answer} for answer in (" the", " the the", " the sea", " a")]
+    traced = trace(model, rows)
+    expected = [log_probability(model, row["prompt"], row["answer"]) for row in rows]
+    assert traced.metric_by_prompt == pytest.approx(expected, abs=1e-4)
+    assert (traced.metric, traced.accuracy) == ("log-probability", 0.5)
+    assert "mix two metrics (prompts[1])" in " ".join(trace(model, [ROWS[0], rows[0]]).notes)
+
+
+def test_the_row_for_biases_is_what_the_biases_write():
+    model, tokenizer, row = tiny_model("gpt_neox"), tiny_tokenizer(), ROWS[0]
+    traced, norm, streams = trace(model, [row]), model.gpt_neox.final_layer_norm, []
+    with torch.no_grad(), norm.register_forward_pre_hook(lambda _, inputs: streams.append(inputs[0][0, -1])):
+        model(torch.tensor([[tokenizer.bos_token_id, *tokenizer(row["prompt"]).input_ids]]))
+    answer, wrong = (
+        model.get_output_embeddings().weight[tokenizer(row[key]).input_ids[0]] for key in ("answer", "wrong")
+    )
+    written = sum(layer.attention.dense.bias for layer in model.gpt_neox.layers)
+    normed = (written - written.mean()) / (
+        streams[0].var(correction=0) + norm.eps
+    ).sqrt() * norm.weight + norm.bias
+    assert traced["bias"].direct_effect == pytest.approx((normed @ (answer - wrong)).item(), abs=1e-4)
+    assert abs(traced["bias"].direct_effect) > 1e-2
+
+
 def test_a_metric_of_the_users_gets_the_rows_and_needs_no_answers():
     model, tokenizer = tiny_model("gpt2"), tiny_tokenizer()
     ids = {word: tokenizer(word).input_ids[0] for word in (" a", " the", " to")}
@@ -209,24 +235,7 @@ def test_effects_come_by_prompt_with_their_standard_error():
         first, _, last = traced[name].patch_by_prompt
         assert traced[name].patch_error == pytest.approx(abs(first - last) / 2)
     assert traced.to_frame().loc["L0H1", "patch_effect"] == traced["L0H1"].patch_effect
-    assert len(traced.to_frame("prompts")) == 3 * 10
-
-
-@pytest.mark.parametrize("family", ["gpt_bigcode", "gpt_neox", "opt", "qwen3", "gemma2", "gemma3_text"])
-def test_patching_from_the_first_difference_equals_whole_forward_passes(family):
-    """The longer prompt passes every window, and the rows differ in length, in both ways."""
-    rows = [
-        ROWS[1] | {"corrupt": "and to the water and the end of"},
-        ROWS[0] | {"corrupt": "It was not in the"},
-    ]
-    rows[1] |= {"answer": " of a", "wrong": " the"}
-    with reading(tiny_model(family)) as tokenizing:
-        task = PromptBatch(tokenizing.hooked, tokenize_prompts(tokenizing, read_prompts(rows))[0])
-        short, whole = _Shortcut(Decoder(tokenizing.hooked, "a test"), task), _WholeModel(task)
-        for offset in (None, -2):
-            found, expected = (torch.cat(list(patcher.losses(offset))) for patcher in (short, whole))
-            torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
-            assert expected.abs().max() > 1e-3
+    assert len(traced.to_frame("prompts")) == 3 * 12
 
 
 def test_an_effect_by_position_is_what_patch_gives_there():
@@ -354,3 +363,29 @@ def test_gpt2_equals_transformer_lens(test_data):
     assert traced.logit_difference == pytest.approx(reference["mean_logit_diff"], abs=1e-3)
     expected = [score for row in reference["scores"] for score in row]
     assert [head.direct_effect for head in traced.heads] == pytest.approx(expected, abs=1e-2)
+
+
+@pytest.mark.hub
+def test_token_ids_are_refused_as_answers_and_numbers_are_not():
+    model = manyheads.load("openai-community/gpt2")
+    with pytest.raises(ManyheadsError, match=r"line 2.*look like token ids.*' Rose'"):
+        manyheads.trace(model, prompts=Path(__file__).parents[1] / "faults/token-id-answers.csv")
+    years = {"prompt": "The Second World War ended in ", "answer": 1945, "wrong": 1939}
+    assert manyheads.trace(model, prompts=[years]).accuracy == 1
+
+
+@pytest.mark.hub
+def test_a_chat_model_reads_a_plain_prompt_after_its_base_models_start_token():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model, tokenizer = manyheads.load(name, dtype="fp32"), AutoTokenizer.from_pretrained(name)
+    row = {"prompt": "France has its capital in", "answer": " Paris"}
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "answer": "Hello"}
+    traced = manyheads.trace(model, prompts=[row])
+    ids = tokenizer(f"<|endoftext|>{row['prompt']} Paris", return_tensors="pt").input_ids
+    expected = model(ids).logits[0, -2].log_softmax(-1)[ids[0, -1]].item()
+    assert (traced.start_token, traced.logit_difference) == (
+        "<|endoftext|>",
+        pytest.approx(expected, abs=1e-3),
+    )
+    typed = {"prompt": "<|im_start|>user", "answer": "\n"}
+    assert manyheads.trace(model, prompts=[chat, typed]).start_token == "<|im_start|>"

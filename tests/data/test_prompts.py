@@ -79,6 +79,33 @@ def test_an_answer_that_finishes_a_word_is_not_scored_as_a_new_one(row, context,
     assert "end of that word" in notes
 
 
+@pytest.mark.parametrize(
+    ("text", "mark", "before"),
+    [
+        ("Anna met Ann, and Ann left", "Ann", "Anna met Ann"),
+        ("Anna met Ann, and Ann left", ["Ann", 2], "Anna met Ann, and Ann"),
+        ("Anna met Ann, and Ann left", ["Ann", -1], "Anna met Ann, and Ann"),
+        ("Anna met Ann, and Ann left", ",", "Anna met Ann,"),
+        ("in New York's sea", " New York", "in New York"),
+        ("東京と大阪は", "大阪", "東京と大阪"),
+    ],
+)
+def test_a_mark_is_the_last_token_of_a_whole_word(text, mark, before):
+    prompt, _ = tokenize(prompt=text, answer=" a", marks={"X": mark})
+    assert tiny_tokenizer().decode(prompt.example.ids[1 : prompt.marks["X"] + 1]) == before
+    assert prompt.marks["END"] == len(prompt.example) - 1
+
+
+def test_a_mark_counts_only_the_words_that_the_user_wrote():
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "the rule\n{% for turn in messages %}{{ turn.content }}\n{% endfor %}the reply"
+    row = {"messages": [{"role": "user", "content": "in the sea"}], "answer": " a"}
+    prompt, _ = tokenize(tokenizer, **row, marks={"X": "the"})
+    assert tokenizer.decode(prompt.example.ids[: prompt.marks["X"] + 1]) == "the rule\nin the"
+    with pytest.raises(ManyheadsError, match="occurrence 2 of the word 'the', and the prompt has 1"):
+        tokenize(tokenizer, **row, marks={"X": ["the", 2]})
+
+
 def test_a_chat_ends_where_the_assistant_writes():
     tokenizer = tiny_tokenizer()
     turns = [{"role": "user", "content": "Where?"}, {"role": "assistant", "content": "It was in"}]

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.text.prompts import Prompt, read_prompts
+from manyheads.files.text.prompts import Mark, Prompt, read_prompts
 
 ROWS = [
     {"prompt": "France, capital:", "answer": " Paris", "wrong": " Rome", "corrupt": "Italy, capital:"},
@@ -37,7 +37,12 @@ def test_answers_keep_their_leading_spaces(file, name, content):
 @pytest.mark.parametrize(
     ("second", "cause"),
     [
-        ('{"prompt": "a", "answer": "b"}', "has no field 'wrong'"),
+        ('{"prompt": "a", "wrong": "b"}', "has no field 'answer'"),
+        ('{"prompt": "a", "answer": "b", "wrongs": "c"}', "'wrongs' and no 'wrong'"),
+        ('{"prompt": "a", "answer": "b", "marks": ["a"]}', "gives names to words"),
+        ('{"prompt": "a", "answer": "b", "marks": {"S": 3}}', "the mark 'S' is 3"),
+        ('{"prompt": "a", "answer": "b", "marks": {"S": ["a", 0]}}', "counted from 1"),
+        ('{"prompt": "a", "answer": "b", "marks": {"END": "a"}}', "always the last token"),
         ('{"prompt": "", "answer": "b", "wrong": "c"}', "'prompt' is empty"),
         ('{"prompt": "a", "answer": [["b"]], "wrong": "c"}', "holds a list"),
         ('{"prompt": "a", "answer": [], "wrong": "c"}', "is empty"),
@@ -72,8 +77,11 @@ CHATS = st.lists(st.fixed_dictionaries({"role": st.just("user"), "content": WORD
 @settings(max_examples=15)
 @given(prompt=WORDS | CHATS, answers=st.lists(WORDS, min_size=2, max_size=4, unique=True))
 def test_lists_and_chats_are_read_back_from_every_form(tmp_path_factory, prompt, answers):
-    rows = [{"prompt": prompt, "answer": answers[1:], "wrong": answers[0]}]
-    expected = [Prompt(prompt if isinstance(prompt, str) else tuple(prompt), tuple(answers[1:]), answers[0])]
+    rows = [
+        {"prompt": prompt, "answer": answers[1:], "wrong": answers[0], "marks": {"A": "x", "B": ["x", 2]}}
+    ]
+    form = prompt if isinstance(prompt, str) else tuple(prompt)
+    expected = [Prompt(form, tuple(answers[1:]), answers[0], marks=(Mark("A", "x", 1), Mark("B", "x", 2)))]
     folder, frame = tmp_path_factory.mktemp("prompts"), pandas.DataFrame(rows)
     frame.to_csv(folder / "a.csv", index=False)
     frame.to_json(folder / "a.jsonl", orient="records", lines=True)

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from manyheads.analysis.tracing.circuit import CurvePoint, Edge, FoundCircuit
-from manyheads.analysis.tracing.effects import Effects
+from manyheads.analysis.tracing.direct import EMBED
+from manyheads.analysis.tracing.effects import BIAS, Effects, Patches
 from manyheads.analysis.tracing.shown import ShownText
 from manyheads.api.result import Result, head_row, index_of, require_plottable
 from manyheads.errors import ManyheadsError
@@ -24,21 +25,23 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-_MEANS = ("direct_effect", "direct_error", "patch_effect", "patch_error")
-
 
 @dataclass(frozen=True)
 class TracedHead:
-    """A head's or an MLP's effects: means over the prompts, with their standard errors. None was not measured."""
+    """A node's effects: means over the prompts, with their standard errors. None was not measured."""
 
     id: str
     direct_effect: float | None
     patch_effect: float | None
+    path_effect: float | None
     direct_error: float | None
     patch_error: float | None
+    path_error: float | None
     direct_by_prompt: list[float | None] | None = field(repr=False)
     patch_by_prompt: list[float | None] | None = field(repr=False)
+    path_by_prompt: list[float | None] | None = field(repr=False)
     patch_by_position: list[float | None] | None = field(repr=False)  # at each of `Trace.positions`
+    path_by_position: list[float | None] | None = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Circuit:
     edges: int
     faithfulness: float
     faithfulness_error: float | None
+    cmd: float  # the area between the curve and the whole model
     total_edges: int
     curve: list[CurvePoint] = field(repr=False)
     chosen_on: list[int] = field(repr=False)  # indices into the prompts
@@ -59,8 +63,9 @@ class Trace(Result):
     def __init__(
         self,
         model: str,
+        start_token: str | None,
+        patches: Patches,
         effects: Effects,
-        tokens: list[str],
         found: FoundCircuit | None,
         shown: Sequence[ShownText],
         notes: list[str],
@@ -68,34 +73,40 @@ class Trace(Result):
     ) -> None:
         self.model = model
         self.prompts = len(effects.values)
+        self.start_token = start_token
+        self.to = patches.receivers.names if patches.receivers else None
+        self.denoise = patches.denoise
         self.metric = effects.metric
-        self.accuracy = (effects.values > 0).double().mean().item()
+        self.accuracy = effects.right.double().mean().item()
         self.logit_difference = effects.values.mean().item()
         self.corrupt_logit_difference = _mean(effects.corrupt_values)
         self.metric_by_prompt = _listed(effects.values)
         self.corrupt_metric_by_prompt = _listed(effects.corrupt_values)
-        self.positions = effects.positions
-        self.tokens = tokens
+        self.positions = list(effects.positions)
+        self.tokens = list(effects.positions.values())
         self.heads = [_traced(str(head), effects) for head in effects.heads]
         self.mlps = [_traced(name, effects) for name in effects.mlps]
+        self.rest = [_traced(name, effects) for name in (EMBED, BIAS) if name in effects.by_prompt["direct"]]
         self.edges: list[Edge] | None = found.edges if found else None
         self.circuit = _circuit(found) if found else None
         self.notes = notes + effects.notes + (found.notes if found else [])
         self._head_ids = effects.heads
+        self._kinds = ["direct", "patch", *(["path"] if self.to else [])]
         self._shown = shown
+        self._parts = found.parts if found else {}
         self._input_paths = [given for given in inputs if isinstance(given, str | PathLike)]
 
     def __getitem__(self, name: str) -> TracedHead:
-        for mlp in self.mlps:
-            if mlp.id.lower() == str(name).lower():
-                return mlp
+        for node in self.mlps + self.rest:
+            if node.id.lower() == str(name).lower():
+                return node
         return self.heads[index_of(name, self._head_ids)]
 
     def __repr__(self) -> str:
         return f"<Trace of {len(self.heads)} heads of {self.model} on {self.prompts} prompts>"
 
     def to_frame(self, table: str = "heads") -> "DataFrame":
-        """A pandas table of the `heads`, `mlps`, `prompts`, `positions`, `edges` or the faithfulness `curve`."""
+        """A pandas table of the `heads`, `mlps`, `rest`, `prompts`, `positions`, `edges` or the `curve`."""
         from pandas import DataFrame  # slow to import
 
         tables = self._tables()
@@ -131,6 +142,9 @@ class Trace(Result):
         return {
             "model": self.model,
             "prompts": self.prompts,
+            "start_token": self.start_token,
+            "to": self.to,
+            "denoise": self.denoise,
             "metric": self.metric,
             "accuracy": self.accuracy,
             "logit_difference": self.logit_difference,
@@ -141,13 +155,19 @@ class Trace(Result):
             "tokens": self.tokens,
             "heads": [vars(head) for head in self.heads],
             "mlps": [vars(mlp) for mlp in self.mlps],
+            "rest": [vars(node) for node in self.rest],
             "edges": None if self.edges is None else self._edge_rows(),
             "circuit": circuit,
             "notes": self.notes,
         }
 
     def _tables(self) -> dict[str, Any]:
-        tables = {"heads": self._rows, "mlps": self._mlp_rows, "prompts": self._prompt_rows}
+        tables = {
+            "heads": self._rows,
+            "mlps": lambda: [self._means(mlp) for mlp in self.mlps],
+            "rest": lambda: [self._means(node) for node in self.rest],
+            "prompts": self._prompt_rows,
+        }
         if self.positions:
             tables["positions"] = self._position_rows
         if self.circuit:
@@ -156,32 +176,25 @@ class Trace(Result):
         return tables
 
     def _rows(self) -> list[dict[str, Any]]:
-        return [
-            head_row(head.id, {name: _number(getattr(head, name)) for name in _MEANS}) for head in self.heads
-        ]
+        return [head_row(head.id, self._means(head)) for head in self.heads]
 
-    def _mlp_rows(self) -> list[dict[str, Any]]:
-        return [{"id": mlp.id} | {name: _number(getattr(mlp, name)) for name in _MEANS} for mlp in self.mlps]
+    def _means(self, node: TracedHead) -> dict[str, Any]:
+        names = [f"{kind}_{figure}" for kind in self._kinds for figure in ("effect", "error")]
+        return {"id": node.id} | {name: _number(getattr(node, name)) for name in names}
 
     def _prompt_rows(self) -> list[dict[str, Any]]:
         return [
-            {
-                "id": node.id,
-                "prompt": index,
-                "direct_effect": _number(node.direct_by_prompt and node.direct_by_prompt[index]),
-                "patch_effect": _number(node.patch_by_prompt and node.patch_by_prompt[index]),
-            }
-            for node in self.heads + self.mlps
+            {"id": node.id, "prompt": index} | _effects_at(node, self._kinds, "by_prompt", index)
+            for node in self.heads + self.mlps + self.rest
             for index in range(self.prompts)
         ]
 
     def _position_rows(self) -> list[dict[str, Any]]:
         return [
-            {"id": node.id, "position": position, "token": token, "patch_effect": effect}
+            {"id": node.id, "position": position, "token": self.tokens[index]}
+            | _effects_at(node, self._kinds[1:], "by_position", index)
             for node in self.heads + self.mlps
-            for position, token, effect in zip(
-                self.positions, self.tokens, node.patch_by_position or [], strict=True
-            )
+            for index, position in enumerate(self.positions)
         ]
 
     def _edge_rows(self) -> list[dict[str, Any]]:
@@ -192,17 +205,20 @@ class Trace(Result):
 
 
 def _traced(name: str, effects: Effects) -> TracedHead:
-    direct, patched = effects.direct_by_prompt.get(name), effects.patch_by_prompt.get(name)
-    return TracedHead(
-        name,
-        direct_effect=_mean(direct),
-        patch_effect=_mean(patched),
-        direct_error=_standard_error(direct),
-        patch_error=_standard_error(patched),
-        direct_by_prompt=_listed(direct),
-        patch_by_prompt=_listed(patched),
-        patch_by_position=_listed(effects.patch_by_position.get(name)),
-    )
+    figures: dict[str, Any] = {}
+    for kind in ("direct", "patch", "path"):
+        values = effects.by_prompt[kind].get(name)
+        figures[f"{kind}_effect"] = _mean(values)
+        figures[f"{kind}_error"] = _standard_error(values)
+        figures[f"{kind}_by_prompt"] = _listed(values)
+        if kind != "direct":
+            figures[f"{kind}_by_position"] = _listed(effects.by_position[kind].get(name))
+    return TracedHead(name, **figures)
+
+
+def _effects_at(node: TracedHead, kinds: Sequence[str], by: str, index: int) -> dict[str, float]:
+    lists = {kind: getattr(node, f"{kind}_{by}") for kind in kinds}
+    return {f"{kind}_effect": _number(values and values[index]) for kind, values in lists.items()}
 
 
 def _circuit(found: FoundCircuit) -> Circuit:
@@ -211,6 +227,7 @@ def _circuit(found: FoundCircuit) -> Circuit:
         edges=len(found.edges),
         faithfulness=found.measured.faithfulness,
         faithfulness_error=found.measured.error,
+        cmd=found.cmd,
         total_edges=found.total_edges,
         curve=found.curve,
         chosen_on=found.chosen_on,

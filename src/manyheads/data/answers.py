@@ -1,9 +1,14 @@
-"""The tokens of an answer, which depend on the text that it follows."""
+"""The tokens of an answer, which depend on the text that it follows, and their probability."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import torch
 
 from manyheads.data.tokenizing import Tokenizing
+from manyheads.models.batch import Example
+from manyheads.models.kinds import Kind
+from manyheads.models.model import HookedModel
 
 Tokens = tuple[int, ...]
 
@@ -44,6 +49,22 @@ def continued(tokenizing: Tokenizing, prompt: str, answers: Sequence[str], *, ma
         for answer, tokens, count in zip(answers, whole, kept, strict=True)
     ]
     return Continued(context, endings, merges)
+
+
+def followed_by(example: Example, tokens: Sequence[int]) -> Example:
+    if example.decoder_ids is not None:
+        return replace(example, decoder_ids=[*example.decoder_ids, *tokens])
+    return replace(example, ids=[*example.ids, *tokens])
+
+
+def log_probability(hooked: HookedModel, example: Example, position: int, tokens: Sequence[int]) -> float:
+    """Of these tokens, the first of which is predicted at `position`."""
+    if hooked.kind == Kind.MASKED and len(tokens) > 1:
+        return -torch.inf
+    [batch] = hooked.batches([followed_by(example, tokens[:-1])])
+    predicts = torch.zeros_like(batch.queries(hooked.layers[-1])[1])
+    predicts[0, position : position + len(tokens)] = True
+    return hooked.outputs(batch, predicts).log_softmax(-1)[range(len(tokens)), list(tokens)].sum().item()
 
 
 def _as_ending(tokenizing: Tokenizing, text: str) -> Tokens:

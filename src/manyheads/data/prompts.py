@@ -1,20 +1,24 @@
 """Prompts as tokens, with the answers that each one compares, and notes on whatever looks unmeant."""
 
+import math
+import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from manyheads.data.answers import Continued, Tokens, agreement, continued
-from manyheads.data.corpus import label_number
+from manyheads.data.answers import Continued, Tokens, agreement, continued, log_probability
+from manyheads.data.labels import find_label
+from manyheads.data.marks import marked_positions, prompt_text
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
-from manyheads.files.text.prompts import Chat, Prompt
+from manyheads.files.text.prompts import END, Prompt
 from manyheads.models.batch import Example
 from manyheads.models.kinds import LANGUAGE_MODELS, Kind
 
 _SEVERAL_TOKENS = "An answer of several tokens counts by the probability of all of them"
 _MIXED_LISTS = "Since other rows have lists of answers, a row with one answer is measured in probability too"
+_MIXED_WRONGS = "A row with no `wrong` is measured by its answer alone, so the means mix two metrics"
 _NESTED = "One answer in the lists begins another, so the probability of the longer is counted twice"
 _NO_SPACE = (
     "An answer follows the prompt's last word with no space, so it is scored as the end of that word, "
@@ -37,7 +41,11 @@ _SAME = "A corrupted prompt has the same tokens as the clean one, so patching it
 _UNEQUAL = "A corrupted prompt of another length is aligned with the clean one at both ends"
 _NO_CORRUPT = "Patch effects leave out the prompts that have no corrupted form"
 
-# One token or label; or alternatives, each a run of tokens. There are none under a metric of the user's.
+# Whole numbers are taken for token ids if, over a few rows, the tokens with those ids are this much likelier.
+_ID_LEAD = math.log(1000)
+_ID_ROWS = 4
+
+# One token or label; or alternatives, each a run of tokens. There are none where the row gives none.
 Answer = int | tuple[Tokens, ...]
 
 
@@ -50,6 +58,7 @@ class TokenizedPrompt:
     corrupt: "TokenizedPrompt | None" = None
     in_probability: bool = False  # its answers are summed probabilities, and not logits or log-probabilities
     row: Any = None  # as the user gave it
+    marks: dict[str, int] = field(default_factory=dict)  # the position of each, and of END
 
     @property
     def answers(self) -> tuple[Tokens, ...]:
@@ -65,6 +74,22 @@ class TokenizedPrompt:
         clean, corrupt = self.example, (self.corrupt or self).example
         return min(agreement(clean.ids, corrupt.ids), len(clean) - 1, len(corrupt) - 1)
 
+    def counterparts(self, positions: Iterable[int]) -> list[int]:
+        """The positions that stand for these in the corrupted prompt, also in an answer that follows.
+
+        Positions are matched from the start while the two prompts agree, and then from the end.
+        """
+        shared = self.shared_prefix
+        longer_by = len((self.corrupt or self).example) - len(self.example)
+        return [
+            position if position < shared else max(position + longer_by, shared) for position in positions
+        ]
+
+    def swapped(self) -> "TokenizedPrompt":
+        """The corrupted prompt, with the clean one as its corruption."""
+        assert self.corrupt is not None
+        return replace(self.corrupt, corrupt=replace(self, corrupt=None))
+
 
 def tokenize_prompts(
     tokenizing: Tokenizing, prompts: Sequence[Prompt]
@@ -73,6 +98,8 @@ def tokenize_prompts(
     _require_logits(tokenizing, with_answers=bool(prompts[0].answers))
     any_lists = any(map(_has_lists, prompts))
     any_corrupt = any(prompt.corrupt for prompt in prompts)
+    any_wrongs = any(prompt.wrongs for prompt in prompts)
+    _refuse_token_ids(tokenizing, prompts)
     tokenized = []
     noted_rows = defaultdict(list)
     for prompt in prompts:
@@ -80,6 +107,8 @@ def tokenize_prompts(
         tokenized.append(_tokenize(tokenizing, prompt, any_lists, remarks))
         if any_lists and not _has_lists(prompt):
             remarks.append(_MIXED_LISTS)
+        if any_wrongs and not prompt.wrongs:
+            remarks.append(_MIXED_WRONGS)
         if any_corrupt and not prompt.corrupt:
             remarks.append(_NO_CORRUPT)
         for remark in remarks:
@@ -89,7 +118,7 @@ def tokenize_prompts(
 
 
 def _has_lists(prompt: Prompt) -> bool:
-    return bool(prompt.answers) and (isinstance(prompt.answer, tuple) or isinstance(prompt.wrong, tuple))
+    return any(side and isinstance(side, tuple) for side in (prompt.answer, prompt.wrong))
 
 
 def _note(remark: str, first: str, *others: str) -> str:
@@ -110,10 +139,40 @@ def _require_logits(tokenizing: Tokenizing, with_answers: bool) -> None:
         raise ManyheadsError(f"tracing needs the model's predictions, but {hooked.untrained}")
 
 
+def _refuse_token_ids(tokenizing: Tokenizing, prompts: Sequence[Prompt]) -> None:
+    """A number may be the answer, or the id of the answer's token. The model can tell which it expects."""
+    hooked = tokenizing.hooked
+
+    def could_be_id(text: str) -> bool:
+        return bool(re.fullmatch("[1-9][0-9]{0,8}", text)) and int(text) < len(tokenizing.tokenizer)
+
+    numeric = [row for row in prompts if row.answers and all(map(could_be_id, row.answers + row.wrongs))]
+    if hooked.kind not in LANGUAGE_MODELS or not numeric:
+        return
+    leads = []
+    for prompt in numeric[:_ID_ROWS]:
+        number = prompt.answers[0]
+        text = prompt_text(tokenizing.tokenizer, prompt.prompt, prompt.where)
+        read = Continued(tokenizing.token_ids(text), [tuple(tokenizing.token_ids(number))])
+        example, position = _model_input(tokenizing, prompt, "prompt", read, ())
+        # A writer may have left the space before a number out, and so both spellings count.
+        spellings = [tokenizing.token_ids(spelling) for spelling in (number, f" {number}")]
+        as_text = max(log_probability(hooked, example, position, tokens) for tokens in spellings)
+        leads.append(log_probability(hooked, example, position, [int(number)]) - as_text)
+    if sum(leads) / len(leads) > _ID_LEAD:
+        number = numeric[0].answers[0]
+        raise ManyheadsError(
+            f"{numeric[0].where}: the answers look like token ids, since the model expects the token with the id "
+            f"{number} far more than that number; write each answer as its text, here "
+            f"{tokenizing.tokenizer.decode([int(number)])!r}"
+        )
+
+
 def _tokenize(
     tokenizing: Tokenizing, prompt: Prompt, in_probability: bool, remarks: list[str]
 ) -> TokenizedPrompt:
-    texts = [_as_text(tokenizing, form, prompt.where) for form in (prompt.prompt, prompt.corrupt) if form]
+    tokenizer = tokenizing.tokenizer
+    texts = [prompt_text(tokenizer, form, prompt.where) for form in (prompt.prompt, prompt.corrupt) if form]
     read = _with_answers(tokenizing, prompt, texts)
     endings = read[0].endings
     _check_answers(tokenizing, prompt, endings)
@@ -121,7 +180,7 @@ def _tokenize(
 
     answers = tuple(dict.fromkeys(endings[: len(prompt.answers)]))
     wrongs = tuple(dict.fromkeys(endings[len(prompt.answers) :]))
-    if any(len(ending) > 1 for ending in endings):
+    if wrongs and any(len(ending) > 1 for ending in endings):
         remarks.append(_SEVERAL_TOKENS)
     beginnings = {ending[:length] for ending in endings for length in range(1, len(ending))}
     if beginnings & set(endings):
@@ -129,7 +188,7 @@ def _tokenize(
     answer: Answer = answers
     wrong: Answer = wrongs
     shared: Tokens = ()
-    if endings and not in_probability:
+    if wrongs and not in_probability:
         # The tokens that both begin with cancel, so they join the prompt.
         shared = answers[0][: agreement(answers[0], wrongs[0])]
         if shared in (answers[0], wrongs[0]):
@@ -140,12 +199,15 @@ def _tokenize(
         answer, wrong = (_simplest(tokens[len(shared) :]) for tokens in (answers[0], wrongs[0]))
 
     forms = []
-    for field, text in zip(("prompt", "corrupt"), read, strict=False):
-        example, position = _model_input(tokenizing, prompt, field, text, shared)
+    for name, text in zip(("prompt", "corrupt"), read, strict=False):
+        example, position = _model_input(tokenizing, prompt, name, text, shared)
         forms.append(TokenizedPrompt(example, position, answer, wrong, None, in_probability, prompt.row))
+    ids = forms[0].example.ids
+    marks = marked_positions(tokenizer, prompt, ids, read[0].context) | {END: len(ids) - 1}
+    clean = replace(forms[0], marks=marks)
     if len(forms) == 1:
-        return forms[0]
-    clean, corrupt = forms
+        return clean
+    corrupt = forms[1]
     if len(corrupt.example) != len(clean.example):
         remarks.append(_UNEQUAL)
     if corrupt.example == clean.example:
@@ -157,23 +219,6 @@ def _simplest(tokens: Tokens) -> Answer:
     return tokens[0] if len(tokens) == 1 else (tokens,)
 
 
-def _as_text(tokenizing: Tokenizing, form: str | Chat, where: str) -> str:
-    """A chat ends where the assistant is about to write, or is in the middle of writing."""
-    if isinstance(form, str):
-        return form
-    if tokenizing.tokenizer.chat_template is None:
-        raise ManyheadsError(
-            f"{where} is a chat, and {tokenizing.hooked.name} has no chat template; write it as a text in 'prompt'"
-        )
-    begun = form[-1]["role"] == "assistant"
-    try:
-        return tokenizing.tokenizer.apply_chat_template(
-            list(form), tokenize=False, add_generation_prompt=not begun, continue_final_message=begun
-        )
-    except Exception as error:  # a template may raise anything
-        raise ManyheadsError(f"{where}: the model's chat template refuses these messages: {error}") from error
-
-
 def _with_answers(tokenizing: Tokenizing, prompt: Prompt, texts: Sequence[str]) -> list[Continued]:
     """The clean text and any corrupted one. Both are scored on the clean one's answer tokens."""
     hooked = tokenizing.hooked
@@ -181,7 +226,7 @@ def _with_answers(tokenizing: Tokenizing, prompt: Prompt, texts: Sequence[str]) 
     if hooked.kind != Kind.CAUSAL:
         endings: list[Tokens]
         if hooked.kind == Kind.CLASSIFIER:
-            endings = [(label_number(hooked, answer, prompt.where),) for answer in answers]
+            endings = [(find_label(hooked.labels, answer, prompt.where),) for answer in answers]
         else:
             endings = [tuple(tokenizing.token_ids(answer)) for answer in answers]
         return [Continued(tokenizing.token_ids(text), endings) for text in texts]
@@ -226,11 +271,11 @@ def _spacing_remarks(
     bare = [answer for answer in answers if answer[0].isalnum()]
     remarks = []
     # A list may well hold both spellings of a word. Then each side has one with the space.
-    spaced = [any(answer[0] == " " for answer in side) for side in (prompt.answers, prompt.wrongs)]
+    spaced = [any(answer[0] == " " for answer in side) for side in (prompt.answers, prompt.wrongs) if side]
     space_matters = kind == Kind.CAUSAL or any(
         tokenizing.token_ids(answer) != tokenizing.token_ids(f" {answer}") for answer in bare
     )
-    if bare and space_matters and spaced[0] != spaced[1]:
+    if bare and space_matters and len(set(spaced)) > 1:
         remarks.append(_UNLIKE_SPACES)
     if any(answer[-1].isspace() for answer in answers):
         remarks.append(_ANSWER_SPACE)
@@ -259,7 +304,7 @@ def _lacks_space(last: str, first: str) -> bool:
 
 
 def _model_input(
-    tokenizing: Tokenizing, prompt: Prompt, field: str, text: Continued, begun: Tokens
+    tokenizing: Tokenizing, prompt: Prompt, name: str, text: Continued, begun: Tokens
 ) -> tuple[Example, int]:
     hooked, tokenizer = tokenizing.hooked, tokenizing.tokenizer
     # A chat template writes its own special tokens.
@@ -276,14 +321,14 @@ def _model_input(
     elif hooked.kind == Kind.MASKED:
         if ids.count(tokenizer.mask_token_id) != 1:
             raise ManyheadsError(
-                f"{prompt.where}: the {field} must hold {tokenizer.mask_token} once, where the answer goes"
+                f"{prompt.where}: the {name} must hold {tokenizer.mask_token} once, where the answer goes"
             )
         position = ids.index(tokenizer.mask_token_id)
     longest_answer = max(map(len, text.endings), default=1) - len(begun)
     length = max(len(example), position + longest_answer)
     if not ids or length > hooked.context:
         raise ManyheadsError(
-            f"{prompt.where}: the {field} has {length:,} tokens, and this model takes 1 to {hooked.context:,}; "
+            f"{prompt.where}: the {name} has {length:,} tokens, and this model takes 1 to {hooked.context:,}; "
             "change its length"
         )
     return example, position

@@ -10,6 +10,8 @@ from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
 
 _LONGEST_CHARACTER = 4  # in bytes
+_START_OF_TURN = "<|im_start|>"
+_BETWEEN_DOCUMENTS = "<|endoftext|>"
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,7 @@ class Tokenizing:
         self.default_specials = _default_specials(tokenizer)
         self.probe_specials = self.default_specials
         if hooked.causal:
-            named = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
-            first = self.default_specials[0][:1] or named
+            first = self.default_specials[0][:1] or _start_of_text(tokenizer)
             self.probe_specials = (first if bos else [], [])
         added = [token for token, entry in tokenizer.added_tokens_decoder.items() if entry.special]
         self.special_ids = {*tokenizer.all_special_ids, *added}
@@ -77,7 +78,7 @@ class Tokenizing:
         return [0] * second + [1] * (len(ids) - second)
 
     def with_probe_specials(self, ids: Sequence[int]) -> list[int]:
-        before, after = _lacking(self.probe_specials, ids)
+        before, after = self._lacking_probe_specials(ids)
         return [*before, *ids, *after]
 
     def with_default_specials(self, ids: Sequence[int]) -> list[int]:
@@ -90,7 +91,7 @@ class Tokenizing:
         bare = self.checked(encoding["input_ids"])
         # Tokenizers written in Python give no offsets.
         spans = [tuple(span) for span in encoding.get("offset_mapping", [(0, 0)] * len(bare))]
-        before, after = _lacking(self.probe_specials, bare)
+        before, after = self._lacking_probe_specials(bare)
         ids = [*before, *bare, *after]
         return Encoded(text, ids, [(0, 0)] * len(before) + spans + [(0, 0)] * len(after), self.segments(ids))
 
@@ -137,6 +138,23 @@ class Tokenizing:
                 "use the tokenizer that belongs to this model"
             )
         return ids
+
+    def _lacking_probe_specials(self, ids: Sequence[int]) -> tuple[list[int], list[int]]:
+        before, after = _lacking(self.probe_specials, ids)
+        opens_a_chat = self.hooked.causal and list(ids[:1]) == [self.tokenizer.bos_token_id]
+        return [] if opens_a_chat else before, after
+
+
+def _start_of_text(tokenizer: Any) -> list[int]:
+    """The token to put before a plain text, for a tokenizer that adds none by itself.
+
+    Tuning for ChatML may rename the BOS to the token that opens each turn. A plain text is no turn, so it follows the
+    token between documents, as it does in the base model. The two models are then measured on the same tokens.
+    """
+    start = tokenizer.bos_token_id
+    if tokenizer.bos_token == _START_OF_TURN:
+        start = tokenizer.get_added_vocab().get(_BETWEEN_DOCUMENTS)
+    return [] if start is None else [start]
 
 
 def _default_specials(tokenizer: Any) -> tuple[list[int], list[int]]:

@@ -89,7 +89,7 @@ def test_a_circuits_run_and_scores_equal_the_slow_ones():
             expected[list(streams)] += (
                 torch.stack(gradients).flatten(1) @ changes.flatten(1).T / GRADIENT_STEPS
             )
-        torch.testing.assert_close(subgraph.score(runs) * edges, expected * edges, atol=1e-5, rtol=1e-3)
+        torch.testing.assert_close(subgraph.score(runs)[0] * edges, expected * edges, atol=1e-5, rtol=1e-3)
         assert (expected * edges).abs().max() > 1e-2
 
 
@@ -116,7 +116,7 @@ def errors_of_both_scorings(seed):
     with reading(tiny_model("llama", seed=seed)) as tokenizing:
         graph = Graph(Decoder(tokenizing.hooked, "a test"))
         runs = Runs(graph.decoder, tokenize_prompts(tokenizing, read_prompts([ROW]))[0], None, 1)
-        strengths = score_edges(graph, runs).abs()
+        strengths = score_edges(graph, runs)[0].abs()
         expected = graph.decoder.logits(runs[0].clean_final_stream[runs[0].reads]).softmax(-1)
         errors = []
         for tried in (strengths, refined_strengths(graph, strengths, 20, runs, seed=0)):

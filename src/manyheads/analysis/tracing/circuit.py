@@ -1,5 +1,6 @@
 """Find the circuit behind a task, and measure its faithfulness on prompts that it was not chosen on."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,13 +13,18 @@ from manyheads.analysis.tracing.edges import Edges, Graph, Subgraph
 from manyheads.analysis.tracing.refining import refined_strengths
 from manyheads.analysis.tracing.runs import Runs
 from manyheads.analysis.tracing.task import Metric
+from manyheads.compute.memory import require_memory
 from manyheads.data.prompts import TokenizedPrompt
 from manyheads.errors import ManyheadsError
 from manyheads.models.hooks.graph import Decoder
 from manyheads.models.model import require_finite
 from manyheads.progress import track
 
-_CURVE_SIZES = (1 / 30, 1 / 10, 1 / 4, 1 / 2, 2, 4)  # as multiples of the circuit's
+# The shares of all edges at which CMD takes the faithfulness (MIB, Mueller et al. 2025).
+CMD_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+_ROUND_SIZES = (5, 10, 20, 50, 100, 200, 500, 1000)  # of the circuit's parts, for a reader to look at
+_TRIED_TILT = math.log(2)
+_MOST_TILT = math.log(4)
 _FEWEST_TO_SPLIT = 4
 
 
@@ -43,68 +49,141 @@ class FoundCircuit:
     heads: list[str]  # strongest first
     measured: CurvePoint
     curve: list[CurvePoint]
+    cmd: float
+    parts: dict[int, list[int]]  # by size, the smaller circuits on the curve, as indices into `edges`
     total_edges: int
     chosen_on: list[int]  # the prompts' indices
     measured_on: list[int]
     notes: list[str]
 
 
-def find_circuit(
-    decoder: Decoder, prompts: Sequence[TokenizedPrompt], metric: Metric | None, size: int, seed: int
-) -> FoundCircuit:
-    graph = Graph(decoder)
-    total = int(graph.all_edges.sum())
-    chosen_on, measured_on = _split(prompts, seed)
-    choosing = Runs(decoder, [prompts[index] for index in chosen_on], metric, graph.bytes_per_token)
-    measuring = Runs(decoder, [prompts[index] for index in measured_on], metric, graph.bytes_per_token)
-    clean, corrupt = measuring.values()
-    if (clean - corrupt).mean().abs() <= 1e-6 * clean.abs().mean():
-        raise ManyheadsError(
-            "the corrupted prompts leave the metric as it was, so there is no circuit to find; "
-            "corrupt the words that decide the answer"
+class CircuitSearch:
+    """Making one splits the prompts and checks the memory, and runs nothing."""
+
+    def __init__(
+        self, decoder: Decoder, prompts: Sequence[TokenizedPrompt], metric: Metric | None, seed: int
+    ) -> None:
+        self._graph = Graph(decoder)
+        self._seed = seed
+        self.chosen_on, self.measured_on = _split(prompts, seed)
+        self._choosing, self._measuring = halves = [
+            Runs(decoder, [prompts[index] for index in half], metric, self._graph.bytes_per_token)
+            for half in (self.chosen_on, self.measured_on)
+        ]
+        # The graph runs on a float32 copy of the attention's weights.
+        copies = sum(
+            4 * weight.numel() for layer in decoder.hooked.layers for weight in layer.attention.parameters()
+        )
+        kept = sum(half.kept_bytes for half in halves)
+        self.working_bytes = copies + kept + max(half.working_bytes for half in halves)
+        require_memory(
+            self.working_bytes,
+            decoder.hooked.device,
+            "scoring the edges",
+            "use shorter prompts, or ones with fewer tokens after their first difference",
         )
 
-    scores = score_edges(graph, choosing)
-    # Edges that work against the answer count too. Without them the circuit would do better than the model.
-    strengths = scores.abs()
-    if 0 < size < total:
-        strengths = refined_strengths(graph, strengths, size, choosing, seed)
-    edges = graph.strongest(strengths, size)
+    def find(self, size: int) -> FoundCircuit:
+        graph = self._graph
+        total = int(graph.all_edges.sum())
+        clean, corrupt = self._measuring.values
+        if (clean - corrupt).mean().abs() <= 1e-6 * clean.abs().mean():
+            raise ManyheadsError(
+                "the corrupted prompts leave the metric as it was, so there is no circuit to find; "
+                "corrupt the words that decide the answer"
+            )
 
-    others = [graph.strongest(strengths, round(multiple * min(size, total))) for multiple in _CURVE_SIZES]
-    circuits = {int(kept.sum()): kept for kept in (torch.zeros_like(edges), *others, graph.all_edges, edges)}
-    curve = [
-        _faithfulness(graph, circuits[count], measuring, clean, corrupt)
-        for count in track(sorted(circuits), "Running circuits")
-    ]
+        scores, magnitudes = score_edges(graph, self._choosing)
+        # Edges that work against the answer count too. Without them the circuit would do better than the model.
+        strengths = scores.abs()
+        if 0 < size < total:
+            strengths = refined_strengths(graph, strengths, size, self._choosing, self._seed)
+        kept = graph.strongest(strengths, size)
+        count = int(kept.sum())
+        listed = _listed(graph, kept, scores)
 
-    listed = _listed(graph, edges, scores)
-    measured = next(point for point in curve if point.edges == len(listed))
-    notes = []
-    if chosen_on == measured_on:
-        notes.append(
-            f"With fewer than {_FEWEST_TO_SPLIT} different prompts, faithfulness was measured on the prompts that "
-            "the edges were chosen on, which flatters it."
+        cmd_sizes = [int(share * total) for share in CMD_SHARES]
+        sizes = {0, count, *cmd_sizes, *(smaller for smaller in _ROUND_SIZES if smaller < count)}
+        points, parts = {}, {}
+        for wanted in track(sorted(sizes), "Running circuits"):
+            if wanted <= count:
+                edges = graph.strongest(strengths.masked_fill(~kept, -torch.inf), wanted)
+                parts[int(edges.sum())] = [index for index, place in enumerate(listed) if edges[place]]
+            else:
+                edges = _balanced(graph, scores, magnitudes, wanted, self._choosing)
+            points[wanted] = _faithfulness(graph, edges, self._measuring)
+
+        distances = torch.tensor([abs(1 - points[wanted].faithfulness) for wanted in cmd_sizes])
+        by_size = {point.edges: point for point in points.values()} | {count: points[count]}
+        return FoundCircuit(
+            edges=list(listed.values()),
+            heads=_ranked_heads(list(listed.values())),
+            measured=points[count],
+            curve=[by_size[edges] for edges in sorted(by_size)],
+            cmd=torch.trapezoid(distances, torch.tensor(CMD_SHARES)).item(),
+            parts=parts,
+            total_edges=total,
+            chosen_on=self.chosen_on,
+            measured_on=self.measured_on,
+            notes=self._notes(count, min(size, total)),
         )
-    if len(listed) < min(size, total):
-        notes.append(
-            f"Only {len(listed):,} of the strongest edges join into paths from the embedding to the logits."
-        )
-    return FoundCircuit(listed, _ranked_heads(listed), measured, curve, total, chosen_on, measured_on, notes)
+
+    def _notes(self, count: int, wanted: int) -> list[str]:
+        notes = []
+        if self.chosen_on == self.measured_on:
+            notes.append(
+                f"With fewer than {_FEWEST_TO_SPLIT} different prompts, faithfulness was measured on the prompts "
+                "that the edges were chosen on, which flatters it."
+            )
+        if count < wanted:
+            notes.append(
+                f"Only {count:,} of the strongest edges join into paths from the embedding to the logits."
+            )
+        return notes
 
 
-def score_edges(graph: Graph, runs: Runs) -> Tensor:
-    """Every edge's mean score in the whole model."""
+def score_edges(graph: Graph, runs: Runs) -> tuple[Tensor, Tensor]:
+    """In the whole model, the mean over the prompts of every edge's score, and that of its magnitude."""
     whole = Subgraph(graph, graph.all_edges)
     scores = torch.zeros(graph.all_edges.shape)
+    magnitudes = torch.zeros_like(scores)
     for batch in track(runs, "Scoring edges", total=len(runs)):
-        scores += whole.score(batch)
+        by_prompt = whole.score(batch)
+        scores += by_prompt.sum(0)
+        magnitudes += by_prompt.abs().sum(0)
     require_finite(scores, "gradients")
-    return scores / runs.prompts
+    return scores / runs.prompts, magnitudes / runs.prompts
 
 
-def _faithfulness(graph: Graph, edges: Edges, runs: Runs, clean: Tensor, corrupt: Tensor) -> CurvePoint:
+def _balanced(graph: Graph, scores: Tensor, magnitudes: Tensor, size: int, runs: Runs) -> Edges:
+    """The `size` strongest edges, with the weakest of them chosen so that what is left out cancels.
+
+    Thousands of edges that are each too weak to keep lean to one side, and together they can hold a third of the
+    metric. So the edges that help are favoured over those that hinder, or the reverse, by a bounded factor. One
+    secant step finds the factor at which the circuit matches the model on these prompts.
+    """
+
+    def tilted(tilt: float) -> Edges:
+        return graph.strongest(magnitudes * (tilt * (scores > 0)).exp(), size)
+
+    def shortfall(edges: Edges) -> float:
+        return 1 - _faithfulness(graph, edges, runs).faithfulness
+
+    if size >= graph.all_edges.sum():
+        return graph.all_edges
+    clean, corrupt = runs.values
+    level = tilted(0.0)
+    missing = shortfall(level)
+    tried = math.copysign(_TRIED_TILT, missing * (clean - corrupt).mean().item())
+    gained = missing - shortfall(tilted(tried))
+    if not gained * missing > 0:
+        return level
+    return tilted(tried * min(missing / gained, _MOST_TILT / _TRIED_TILT))
+
+
+def _faithfulness(graph: Graph, edges: Edges, runs: Runs) -> CurvePoint:
     """The share of the gap between the corrupted and the clean metric that the circuit restores when it is run."""
+    clean, corrupt = runs.values
     subgraph = Subgraph(graph, edges)
     restored = torch.cat([batch.metric(subgraph.run(batch)) for batch in runs]).cpu().double() - corrupt
     require_finite(restored, "outputs")
@@ -129,12 +208,13 @@ def _split(prompts: Sequence[TokenizedPrompt], seed: int) -> tuple[list[int], li
     return first, second
 
 
-def _listed(graph: Graph, edges: Edges, scores: Tensor) -> list[Edge]:
-    listed = []
+def _listed(graph: Graph, edges: Edges, scores: Tensor) -> dict[tuple[int, int], Edge]:
+    """Strongest first, each under its place in the matrix."""
+    listed = {}
     for target, source in edges.nonzero().tolist():
         node, input_name = graph.targets[target]
-        listed.append(Edge(graph.sources[source], node, input_name, scores[target, source].item()))
-    return sorted(listed, key=lambda edge: -abs(edge.score))
+        listed[target, source] = Edge(graph.sources[source], node, input_name, scores[target, source].item())
+    return dict(sorted(listed.items(), key=lambda item: -abs(item[1].score)))
 
 
 def _ranked_heads(edges: Sequence[Edge]) -> list[str]:

@@ -159,8 +159,8 @@ class Subgraph:
         changes = self._new_buffer(len(self._sources), runs)
         return self._forward(runs, 1.0, changes, None)[runs.reads]
 
-    def score(self, runs: PairedRuns) -> Float[Tensor, "targets sources"]:
-        """Each edge's score, summed over the prompts: its source's change times the mean gradient at its target."""
+    def score(self, runs: PairedRuns) -> Float[Tensor, "prompts targets sources"]:
+        """Each edge's score on each prompt: its source's change times the mean gradient at its target."""
         changes = self._new_buffer(len(self._sources), runs)
         gradients = self._new_buffer(len(self._targets), runs)
         total = torch.zeros_like(gradients)
@@ -168,7 +168,8 @@ class Subgraph:
             self._fill_gradients(runs, runs.metric, (step + 0.5) / GRADIENT_STEPS, changes, gradients)
             total += gradients
         self._forward(runs, 1.0, changes, None)
-        return self._products(total, changes) / GRADIENT_STEPS
+        by_row = [self._products(*pair) for pair in zip(total.unbind(1), changes.unbind(1), strict=True)]
+        return runs.task.by_prompt(torch.stack(by_row)) / GRADIENT_STEPS
 
     def gate_gradients(self, runs: PairedRuns, objective: Objective) -> Float[Tensor, "targets sources"]:
         """The objective's gradient at a gate on each edge, which is 1 on those that are on and 0 on the others."""

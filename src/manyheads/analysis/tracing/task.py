@@ -1,14 +1,13 @@
 """Prompts as a batch, and the metric that is read from its logits: one number a prompt."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from manyheads.data.answers import Tokens
+from manyheads.data.answers import Tokens, followed_by
 from manyheads.data.prompts import TokenizedPrompt
 from manyheads.errors import ManyheadsError
 from manyheads.models.batch import Example
@@ -24,6 +23,8 @@ Metric = Callable[[Tensor, list[Any]], Any]
 def metric_name(prompts: Sequence[TokenizedPrompt], metric: Metric | None) -> str:
     if metric is not None:
         return getattr(metric, "__name__", type(metric).__name__)
+    if not any(prompt.wrongs for prompt in prompts):
+        return "probability" if prompts[0].in_probability else "log-probability"
     if prompts[0].in_probability:
         return "probability difference"
     return "logit difference" if all(map(_compares_two_logits, prompts)) else "log-probability difference"
@@ -83,7 +84,7 @@ class PromptBatch:
                         reads[index, tokens[:length]] = len(self.read_rows)
                         self.read_rows.append(len(examples))
                         self.read_positions.append(prompt.position + length)
-                examples.append(_followed_by(prompt.example, tokens))
+                examples.append(followed_by(prompt.example, tokens))
                 self.owners.append(index)
         [self.batch] = hooked.batches(examples, len(examples) * max(map(len, examples)))
         # The only logits that the metric needs: each prompt's answer, and then each one's wrong answer.
@@ -100,14 +101,24 @@ class PromptBatch:
 
     def run(self) -> Float[Tensor, " prompts"]:
         """The metric, from a forward pass of the model."""
+        logits = self._logits()
+        return self.metric(logits if self.columns is None else logits[:, self.columns])
+
+    def answered(self) -> Bool[Tensor, " prompts"]:
+        """Whether the model's likeliest tokens spell one of the prompt's answers."""
+        index = self._answer_index
+        likeliest = self._logits().argmax(-1).cpu()[index.reads]
+        misses = _sums((likeliest != torch.tensor(index.tokens)).int(), index.answer_of_token)
+        return _sums(((misses == 0) & (torch.tensor(index.signs) > 0)).int(), index.prompt_of_answer) > 0
+
+    def _logits(self) -> Float[Tensor, "reads vocabulary"]:
         positions = None
         if self.hooked.kind in LANGUAGE_MODELS:
             positions = torch.zeros_like(
                 self.batch.queries(self.hooked.layers[-1])[1], device=self.hooked.device
             )
             positions[self.read_rows, self.read_positions] = True
-        logits = self.hooked.outputs(self.batch, positions)
-        return self.metric(logits if self.columns is None else logits[:, self.columns])
+        return self.hooked.outputs(self.batch, positions)
 
     def metric(self, logits: Float[Tensor, "reads columns"]) -> Float[Tensor, " prompts"]:
         """`logits` has only the `columns`, if there are any."""
@@ -126,30 +137,33 @@ class PromptBatch:
         return _sums(by_row, self.owners)
 
     def alignment(self, layer: Layer) -> Int[Tensor, "rows position"]:
-        """For each position of the layer's queries, the corrupted row's position that stands for it.
-
-        Positions are matched from the start while the two prompts agree, and then from the end.
-        """
-        index = torch.arange(self.batch.queries(layer)[0].shape[1])
+        """For each position of the layer's queries, the corrupted row's position that stands for it."""
+        width = self.batch.queries(layer)[0].shape[1]
         rows = []
         for owner, example in zip(self.owners, self.batch.examples, strict=True):
-            prompt = self.prompts[owner]
-            if layer.in_decoder and prompt.example.decoder_ids and example.decoder_ids:
-                rows.append(index.clamp(max=len(example.decoder_ids) - 1))
-                continue
-            longer_by = len((prompt.corrupt or prompt).example) - len(prompt.example)
-            from_the_end = (index + longer_by).clamp(prompt.shared_prefix, len(example) + longer_by - 1)
-            rows.append(torch.where(index < prompt.shared_prefix, index, from_the_end))
-        return torch.stack(rows).to(layer.device)
+            if layer.in_decoder and self.prompts[owner].example.decoder_ids and example.decoder_ids:
+                row = list(range(len(example.decoder_ids)))
+            else:
+                row = self.prompts[owner].counterparts(range(len(example)))
+            rows.append(row + row[-1:] * (width - len(row)))  # padding stands for the last token
+        return torch.tensor(rows, device=layer.device)
 
-    def window(self, starts: Sequence[int]) -> tuple[Int[Tensor, "rows chosen"], tuple[Tensor, Tensor]]:
-        """Equally many positions of each row, which cover it from its prompt's start on; and the reads among them."""
+    def tail(self, starts: Sequence[int] | None = None, within: "Tail | None" = None) -> "Tail":
+        """Each row from its prompt's start on, which by default is its first difference from the corrupted prompt."""
         ends = torch.tensor([len(example) for example in self.batch.examples])
-        first = torch.tensor(starts)[self.owners]
+        first = torch.tensor(starts or [prompt.shared_prefix for prompt in self.prompts])[self.owners]
         width = int((ends - first).max())
-        first = first.clamp(max=int(ends.max()) - width)
+        limit = ends.max() if within is None else within.positions[:, -1].cpu() + 1
+        first = first.minimum(limit - width)
         reads = torch.tensor(self.read_rows), torch.tensor(self.read_positions) - first[self.read_rows]
-        return (first[:, None] + torch.arange(width)).to(self.hooked.device), reads
+        return Tail((first[:, None] + torch.arange(width)).to(self.hooked.device), reads)
+
+
+class Tail(NamedTuple):
+    """Equally many positions of each row of a batch, up to its end."""
+
+    positions: Int[Tensor, "rows chosen"]
+    reads: tuple[Tensor, Tensor]  # the row of each read, and its index among that row's positions
 
 
 def node_names(layer: Layer) -> list[str]:
@@ -193,12 +207,6 @@ def group_prompts(
         else:
             groups.append([index])
     return groups
-
-
-def _followed_by(example: Example, tokens: Tokens) -> Example:
-    if example.decoder_ids is not None:
-        return replace(example, decoder_ids=[*example.decoder_ids, *tokens])
-    return replace(example, ids=[*example.ids, *tokens])
 
 
 def _sums(values: Tensor, groups: Sequence[int]) -> Tensor:

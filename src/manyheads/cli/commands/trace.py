@@ -20,9 +20,25 @@ def command(
     model: options.Model,
     prompts: Annotated[
         Path,
-        Option(help="JSON Lines or CSV of prompt (or messages), answer, wrong and, optionally, corrupt."),
+        Option(
+            help="JSON Lines or CSV of prompt (or messages), answer and, optionally, wrong, corrupt and marks."
+        ),
     ],
-    by_position: Annotated[bool, Option("--by-position", help="Also patch one position at a time.")] = False,
+    by_position: Annotated[
+        bool, Option("--by-position", help="Also patch one position, or one mark, at a time.")
+    ] = False,
+    to: Annotated[
+        list[str] | None,
+        Option(
+            metavar="INPUTS", help="Also patch the paths into these inputs, such as L9H9.q,L9H6.q or MLP9."
+        ),
+    ] = None,
+    denoise: Annotated[
+        bool, Option("--denoise", help="Put clean outputs into the corrupted run, and not the reverse.")
+    ] = False,
+    no_patching: Annotated[
+        bool, Option("--no-patching", help="Leave out the patch effects, which take most of the time.")
+    ] = False,
     edges: Annotated[
         bool, Option("--edges", help="Also find the circuit, and measure its faithfulness.")
     ] = False,
@@ -47,11 +63,15 @@ def command(
         check_outputs([output], [model, prompts])
         check_writable(output)
     if prompts.is_file():  # a bad file is refused before torch is imported; a pipe can be read only once
-        require_corrupt(read_prompts(prompts, encoding), edges=edges, by_position=by_position)
+        flags = {"--edges": edges, "--to": to, "--by-position": by_position, "--denoise": denoise}
+        require_corrupt(read_prompts(prompts, encoding), flags)
     traced = manyheads.trace(
         model,
         prompts=prompts,
         by_position=by_position,
+        to=",".join(to) if to else None,
+        denoise=denoise,
+        patching=not no_patching,
         edges=edges,
         keep_edges=keep_edges,
         bos=not no_bos,

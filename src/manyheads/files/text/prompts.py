@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from manyheads.errors import ManyheadsError
 from manyheads.files.chats import Message, holds_chat, read_messages
@@ -16,26 +16,39 @@ from manyheads.files.tables.rows import (
     named_cells,
     parse_literal,
     plain_name,
+    whole_number,
 )
 from manyheads.files.text.decoding import check_encoding, file_name
 from manyheads.files.text.formats import DataFile
 
-_FIELDS = ("prompt", "messages", "corrupt", "answer", "wrong")
+_FIELDS = ("prompt", "messages", "corrupt", "answer", "completion", "wrong", "marks")
+
+END = "END"  # the mark that every prompt has, on its last token
 
 Chat = tuple[Message, ...]
+
+
+class Mark(NamedTuple):
+    """A name for one word of a prompt."""
+
+    name: str
+    word: str
+    occurrence: int  # 1 is the first, and -1 the last
 
 
 @dataclass(frozen=True)
 class Prompt:
     """Spaces are kept as they were written, since " Mary" and "Mary" are different tokens.
 
-    A tuple of answers is a list of alternatives. An empty one means that a metric of the user's takes their place.
+    A tuple of answers is a list of alternatives. `wrong` is empty where the answer is scored alone, and both are
+    empty where a metric of the user's takes their place.
     """
 
     prompt: str | Chat
     answer: str | tuple[str, ...]
     wrong: str | tuple[str, ...]
     corrupt: str | Chat | None = None
+    marks: tuple[Mark, ...] = ()
     where: str = field(default="", compare=False)
     row: Any = field(default=None, compare=False)  # as it was given, for that metric
     notes: tuple[str, ...] = field(default=(), compare=False)  # on how it was read
@@ -74,26 +87,29 @@ def read_prompts(source: Any, encoding: str | None = None, *, with_answers: bool
     return prompts
 
 
-def require_corrupt(prompts: Sequence[Prompt], *, edges: bool, by_position: bool) -> None:
-    if (edges or by_position) and not any(prompt.corrupt for prompt in prompts):
+def require_corrupt(prompts: Sequence[Prompt], options: Mapping[str, object]) -> None:
+    """`options` has the value of each flag that needs corrupted prompts."""
+    flags = [flag for flag, value in options.items() if value]
+    if flags and not any(prompt.corrupt for prompt in prompts):
         raise ManyheadsError(
-            f"{'--edges' if edges else '--by-position'} compares each prompt with a corrupted one; "
+            f"{flags[0]} compares each prompt with a corrupted one; "
             "add a `corrupt` field, with the words that decide the answer changed"
         )
 
 
 def _prompt(row: Row, notes: list[str], with_answers: bool) -> Prompt:
     given = row.cells if isinstance(row.cells, Mapping) else {}
-    if not any(plain_name(name) in ("prompt", "messages") for name in given):
+    names = {plain_name(name) for name in given}
+    if not names & {"prompt", "messages"}:
         raise ManyheadsError(
             f"{row.where} has no field 'prompt'; it has {list_names(map(str, given))}, and needs 'prompt' or 'messages'"
         )
+    optional = ["prompt", "messages", "corrupt", *names & {"marks"}]
+    answer_name = "completion" if "completion" in names and "answer" not in names else "answer"
     if with_answers:
-        cells = named_cells(row, ("answer", "wrong"), ("prompt", "messages", "corrupt"), notes=notes)
+        cells = named_cells(row, [answer_name], [*optional, "wrong"], notes=notes)
     else:
-        cells = named_cells(
-            row, (), ("prompt", "messages", "corrupt")
-        )  # the metric may read any other column
+        cells = named_cells(row, (), optional)  # the metric may read any other column
     if "prompt" in cells and "messages" in cells:
         raise ManyheadsError(f"{row.where} has both 'prompt' and 'messages'; keep one")
     if "prompt" not in cells and "messages" not in cells:
@@ -110,10 +126,11 @@ def _prompt(row: Row, notes: list[str], with_answers: bool) -> Prompt:
         )
         corrupt = (*prompt[:-1], prompt[-1] | {"content": corrupt})
 
-    answer = _answers(cells["answer"], "answer", row.where) if with_answers else ()
-    wrong = _answers(cells["wrong"], "wrong", row.where) if with_answers else ()
+    answer = _answers(cells[answer_name], answer_name, row.where) if with_answers else ()
+    wrong = _answers(cells["wrong"], "wrong", row.where) if "wrong" in cells else ()
+    marks = _marks(cells["marks"], row.where) if "marks" in cells else ()
     as_given = {name: None if cell is MISSING else cell for name, cell in given.items()}
-    result = Prompt(prompt, answer, wrong, corrupt, row.where, as_given, tuple(notes))
+    result = Prompt(prompt, answer, wrong, corrupt, marks, row.where, as_given, tuple(notes))
     for text in result.answers:
         if text in result.wrongs:
             raise ManyheadsError(f"{row.where}: answer and wrong are both {text!r}; change one")
@@ -142,6 +159,30 @@ def _answers(cell: object, name: str, where: str) -> str | tuple[str, ...]:
     if not texts or None in texts:
         raise ManyheadsError(f"{where}: the list in {name!r} is empty or holds an empty text; fill it in")
     return tuple(dict.fromkeys(filter(None, texts)))
+
+
+def _marks(cell: object, where: str) -> tuple[Mark, ...]:
+    named = parse_literal(cell) if isinstance(cell, str) else cell
+    if not isinstance(named, Mapping):
+        raise ManyheadsError(
+            f"{where}: 'marks' gives names to words of the prompt; "
+            'write it as {"IO": "Mary", "S2": ["John", 2]}'
+        )
+    # Parquet gives each row the marks of all rows, with nothing in those that it lacks.
+    return tuple(_mark(str(name), _plain(word), where) for name, word in named.items() if word is not None)
+
+
+def _mark(name: str, given: object, where: str) -> Mark:
+    if name == END:
+        raise ManyheadsError(f"{where}: the mark {END} is always the last token; delete it, or rename it")
+    word, count = given if isinstance(given, list | tuple) and len(given) == 2 else (given, 1)
+    occurrence = whole_number(str(count))
+    if not isinstance(word, str) or not word.strip() or not occurrence:
+        raise ManyheadsError(
+            f"{where}: the mark {name!r} is {given!r}; give a word of the prompt as a text, "
+            'or a word and which occurrence, counted from 1, as in ["John", 2]'
+        )
+    return Mark(name, word.strip(), occurrence)
 
 
 def _plain(cell: Any) -> object:

@@ -5,27 +5,27 @@ hooks that record it, and each later run takes the earlier keys and values from 
 and MLPs are the model's own modules. `Decoder.reproduces` checks that they add up to the model's own output.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from manyheads.errors import ManyheadsError
 from manyheads.modeling import modeling_manyheads as bundled
 from manyheads.models.batch import Example
-from manyheads.models.hooks.attention import Scoring, applied_softcap
-from manyheads.models.hooks.residual import has_mlp, recording_mlps
-from manyheads.models.hooks.sites import is_hooked, recording
+from manyheads.models.hooks.attention import AttentionInputs, Scoring
+from manyheads.models.hooks.residual import add_mlp_hook, has_mlp
+from manyheads.models.hooks.sites import add_attention_hook, add_hook, is_hooked
 from manyheads.models.kinds import Kind
 from manyheads.models.layers import Layer, text_config
 from manyheads.models.model import HookedModel
 from manyheads.models.weights.embeddings import final_logits, has_unembedding
 from manyheads.models.weights.norms import Norm, Streams, mlp_output_norm, output_norm, query_key_norms
+from manyheads.models.weights.rotary import Rotation, hook_rotation
 from manyheads.models.weights.views import (
     HeadWeights,
     bias_of,
@@ -59,14 +59,14 @@ class Context:
     key: Float[Tensor, "batch heads key d_head"]
     value: Float[Tensor, "batch heads key d_head"]
     scoring: Scoring
-    rotation: tuple[Tensor, Tensor] | None  # RoPE's cos and sin
+    rotation: Rotation | None
 
-    def at(self, positions: Int[Tensor, "batch chosen"]) -> "Context":
-        """Narrow a context that has all positions."""
+    def at(self, chosen: Int[Tensor, "batch chosen"]) -> "Context":
+        """Keep some of its positions, given as indices among them."""
         assert self.scoring.mask is not None
-        mask = take(self.scoring.mask.transpose(1, 2), positions).transpose(1, 2)
-        rotation = self.rotation and (take(self.rotation[0], positions), take(self.rotation[1], positions))
-        return Context(positions, self.key, self.value, replace(self.scoring, mask=mask), rotation)
+        scoring = replace(self.scoring, mask=_queries_of(self.scoring.mask, chosen))
+        rotation = self.rotation and _rotation_at(self.rotation, chosen)
+        return Context(take(self.positions, chosen), self.key, self.value, scoring, rotation)
 
     def of_heads(self, heads: Sequence[int]) -> "Context":
         if len(heads) == self.key.shape[1]:
@@ -79,7 +79,7 @@ class Context:
 
 @dataclass(frozen=True)
 class Record:
-    """One forward pass, block by block. A layer without heads has no context."""
+    """The chosen positions of one forward pass, block by block. A layer without heads has no context."""
 
     activations: list[Activations]
     contexts: list[Context | None]
@@ -91,6 +91,14 @@ class Record:
             [context and context.at(positions) for context in self.contexts],
             take(self.final_stream, positions),
         )
+
+
+@dataclass(frozen=True)
+class Rerouted:
+    """Another stream, which some of a block's inputs read in place of the block's own."""
+
+    stream: Tensor
+    inputs: Bool[Tensor, "3 heads"]  # each head's q, k and v
 
 
 def take(tensor: Tensor, positions: Int[Tensor, "batch chosen"]) -> Tensor:
@@ -112,18 +120,15 @@ class Block:
         self._mlp = [layer.block.get_submodule(path) for path in spec.mlp]
         self._dtype = matrix_of(layer.out).dtype
 
-    def heads(self, stream: Tensor, context: Context | None) -> Tensor:
+    def heads(self, stream: Tensor, context: Context | None, rerouted: Rerouted | None = None) -> Tensor:
         """Every head's `z`, as [..., batch, position, heads, d_head]."""
         if context is None:
             return stream.new_zeros(*stream.shape[:-1], 0, self.layer.d_head)
-        normed = self.attention_norm(stream)
-        outputs = [projection(normed) for projection in qkv_projections(self.layer)]
-        query, key, value = (
-            part.to(self._dtype).transpose(-2, -3) for part in split_outputs(self.layer, outputs)
-        )
-        shared = list(self.layer.kv_of_head)
-        z = self._attend(query, key[..., shared, :, :], value[..., shared, :, :], context)
-        return z.transpose(-2, -3)
+        query, key, value = self._projected(stream)
+        if rerouted is not None:
+            pairs = zip(rerouted.inputs, self._projected(rerouted.stream), (query, key, value), strict=True)
+            query, key, value = (torch.where(heads[:, None, None], new, own) for heads, new, own in pairs)
+        return self._attend(query, key, value, context).transpose(-2, -3)
 
     def separate_heads(
         self, streams: Float[Tensor, "3 heads batch position d_model"], weights: HeadWeights, context: Context
@@ -173,22 +178,44 @@ class Block:
             hidden = module(hidden)
         return _normed(mlp_output_norm(self.layer), hidden)
 
-    def finish(self, stream: Tensor, z: Tensor) -> Tensor:
-        """The stream after the block. Each position needs only itself."""
+    def sublayers(self, stream: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+        """The stream after the attention, and the MLP's output. Each position needs only itself."""
         attended = stream + self.attention_output(z)
-        return attended + self.mlp(stream if self.parallel else attended)
+        return attended, self.mlp(stream if self.parallel else attended)
+
+    def finish(self, stream: Tensor, z: Tensor) -> Tensor:
+        """The stream after the block."""
+        return torch.add(*self.sublayers(stream, z))
+
+    def _projected(self, stream: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each head's q, k and v, as [..., batch, heads, position, d_head], before QK-norm and RoPE."""
+        normed = self.attention_norm(stream)
+        outputs = [projection(normed) for projection in qkv_projections(self.layer)]
+        query, key, value = (
+            part.to(self._dtype).transpose(-2, -3) for part in split_outputs(self.layer, outputs)
+        )
+        shared = list(self.layer.kv_of_head)
+        return query, key[..., shared, :, :], value[..., shared, :, :]
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
         """Tensors are [..., batch, heads, position, d_head], and hold the context's positions."""
         query_norm, key_norm = query_key_norms(self.layer)
         query, key = _normed(query_norm, query), _normed(key_norm, key)
         if context.rotation is not None:
-            query, key = bundled.rotate(query, *context.rotation), bundled.rotate(key, *context.rotation)
+            cos, sin = context.rotation.cos, context.rotation.sin
+            query, key = bundled.rotate(query, cos, sin), bundled.rotate(key, cos, sin)
         index = context.positions[:, None, :, None].expand_as(key)
         leading = query.shape[:-4]
         key = context.key.expand(*leading, -1, -1, -1, -1).scatter(-2, index, key.to(context.key))
         value = context.value.expand(*leading, -1, -1, -1, -1).scatter(-2, index, value)
-        return context.scoring.pattern(query, key).to(value.dtype) @ value
+        scoring = context.scoring
+        if not scoring.fusable:
+            return scoring.pattern(query, key).to(value.dtype) @ value
+        # The fused kernel forms no pattern, which for a long prompt outweighs all else. It takes one batch axis.
+        assert scoring.mask is not None
+        mask = scoring.mask.expand(*leading, -1, -1, -1, -1).flatten(0, -4)
+        rows, key, value = (part.to(value.dtype).flatten(0, -4) for part in (query, key, value))
+        return replace(scoring, mask=mask).fused(rows, key, value, 0.0).reshape(query.shape)
 
 
 class Decoder:
@@ -220,40 +247,60 @@ class Decoder:
         if traits.output_gate or traits.norm_across_heads or not self.reproduces():
             raise ManyheadsError(f"{needs}, and those of {hooked.name} do more than that")
 
-    def record(self, run: Callable[[], Tensor]) -> tuple[Record, Tensor]:
-        """Record the one forward pass that `run` makes, and return its result too."""
+    def record(
+        self, run: Callable[[], Tensor], positions: Int[Tensor, "batch chosen"], *, contexts: bool = True
+    ) -> tuple[Record, Tensor]:
+        """Record the one forward pass that `run` makes, and return its result too.
+
+        Only the contexts' keys and values are kept for all positions, and without `contexts` nothing is.
+        """
         layers = self.hooked.layers
         last = self._final_norm.module
-        readers = [norm for block in self.blocks for norm in (block.attention_norm, block.mlp_norm)]
-        with (
-            _recording_inputs([*readers, last] if last else readers) as streams,
-            _recording_rotations(layers) as rotations,
-            recording_mlps(layers) as mlp_outputs,
-            recording(layers, "k") as keys,
-            recording(layers, "v") as values,
-            recording(layers, "visible_by_head") as visible,
-            recording(layers, "z") as outputs,
-        ):
-            result = run()
-        activations = []
-        contexts: list[Context | None] = []
-        for block in self.blocks:
-            layer, stream = block.layer, streams[block.attention_norm]
+        kept: dict[tuple[str, object], Tensor] = {}  # by what it is, and its layer or module
+        rotations: dict[Layer, Rotation] = {}
+        by_layer: dict[Layer, Context] = {}
+
+        def keep_rows(name: str, place: object, rows: Tensor) -> None:
             # OPT flattens the batch and the positions for its MLP.
-            mlp_input = streams[block.mlp_norm].view_as(stream)
-            mlp_output = _normed(mlp_output_norm(layer), mlp_outputs[layer].view_as(stream))
-            z = outputs[layer] if layer.head_ids else block.heads(stream, None)
-            activations.append(Activations(stream, z, mlp_input, mlp_output))
-            if not layer.head_ids:
-                contexts.append(None)
-                continue
-            positions = torch.arange(stream.shape[1], device=stream.device).expand(len(stream), -1)
-            key, value = (by_layer[layer].transpose(1, 2).contiguous() for by_layer in (keys, values))
-            contexts.append(
-                Context(positions, key, value, _scoring(layer, visible[layer]), rotations.get(layer))
+            kept[name, place] = take(
+                rows.unflatten(0, (len(positions), -1)) if rows.ndim == 2 else rows, positions
             )
-        final_stream = streams[last] if last else self.blocks[-1].finish(stream, z)
-        return Record(activations, contexts, final_stream), result
+
+        def keep_input(norm: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+            keep_rows("input", norm, arguments[0])
+
+        def keep_context(layer: Layer, inputs: AttentionInputs) -> None:
+            visible = _queries_of(inputs.scoring.visible(inputs.query, inputs.key), positions)
+            # OPT scales its queries before it attends, and the queries here come straight from the projection.
+            scaling = layer.declared(layer.traits.scaling) or layer.d_head**-0.5
+            scoring = replace(inputs.scoring, scaling=scaling, mask=visible, causal=False)
+            rotation = _rotation_at(rotations[layer], positions) if layer in rotations else None
+            by_layer[layer] = Context(
+                positions, inputs.key.contiguous(), inputs.value.contiguous(), scoring, rotation
+            )
+
+        norms = [norm for block in self.blocks for norm in (block.attention_norm, block.mlp_norm)]
+        with ExitStack() as hooks:
+            for norm in [*norms, last] if last else norms:
+                hooks.enter_context(norm.register_forward_pre_hook(keep_input))
+            hooks.enter_context(add_mlp_hook(layers, partial(keep_rows, "mlp")))
+            hooks.enter_context(add_hook(layers, "z", partial(keep_rows, "z")))
+            if contexts:
+                hooks.enter_context(add_attention_hook(layers, keep_context))
+                for layer in layers:
+                    hooks.enter_context(hook_rotation(layer, partial(rotations.__setitem__, layer)))
+            result = run()
+
+        def activations_of(block: Block) -> Activations:
+            layer, stream = block.layer, kept["input", block.attention_norm]
+            z = kept["z", layer] if layer.head_ids else block.heads(stream, None)
+            mlp_output = _normed(mlp_output_norm(layer), kept["mlp", layer])
+            return Activations(stream, z, kept["input", block.mlp_norm], mlp_output)
+
+        activations = [activations_of(block) for block in self.blocks]
+        top = activations[-1]
+        final_stream = kept["input", last] if last else self.blocks[-1].finish(top.stream, top.z)
+        return Record(activations, [by_layer.get(layer) for layer in layers], final_stream), result
 
     def logits(self, stream: Tensor, columns: Sequence[int] | None = None) -> Tensor:
         """From the final stream to float32 logits, of all tokens or only of `columns`."""
@@ -270,7 +317,8 @@ class Decoder:
         """Whether the steps give the model's own logits, on a few tokens."""
         tokens = torch.linspace(3, self.hooked.vocabulary_size // 2, 6).long().tolist()
         [batch] = self.hooked.batches([Example(tokens)])
-        record, expected = self.record(partial(self.hooked.outputs, batch))
+        positions = torch.arange(len(tokens), device=self.hooked.device)[None]
+        record, expected = self.record(partial(self.hooked.outputs, batch), positions)
         stream = record.activations[0].stream
         for block, context in zip(self.blocks, record.contexts, strict=True):
             stream = block.finish(stream, block.heads(stream, context))
@@ -283,41 +331,10 @@ def _normed(norm: Norm, rows: Tensor) -> Tensor:
     return norm.scaled(rows) if norm.module is None else norm.module(rows)
 
 
-def _scoring(layer: Layer, visible: Tensor) -> Scoring:
-    traits = layer.traits
-    scaling = layer.declared(traits.scaling) or layer.d_head**-0.5
-    softcap = applied_softcap(text_config(layer.model)._attn_implementation, layer.declared(traits.softcap))
-    return Scoring(scaling, visible, softcap=softcap, sinks=layer.declared(traits.sinks))
+def _queries_of(mask: Tensor, chosen: Tensor) -> Tensor:
+    """Of [batch, heads, query, key], each row's chosen queries."""
+    return take(mask.transpose(1, 2), chosen).transpose(1, 2)
 
 
-@contextmanager
-def _recording_inputs(modules: Sequence[nn.Module]) -> Iterator[dict[nn.Module, Tensor]]:
-    recorded: dict[nn.Module, Tensor] = {}
-
-    def keep(module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        recorded[module] = arguments[0]
-
-    with ExitStack() as hooks:
-        for module in modules:
-            hooks.enter_context(module.register_forward_pre_hook(keep))
-        yield recorded
-
-
-@contextmanager
-def _recording_rotations(layers: Sequence[Layer]) -> Iterator[dict[Layer, tuple[Tensor, Tensor]]]:
-    recorded: dict[Layer, tuple[Tensor, Tensor]] = {}
-
-    def keep(layer: Layer, _: nn.Module, __: Any, keywords: dict[str, Any]) -> None:
-        cos, sin = keywords["position_embeddings"]
-        if layer.traits.rotary == "half":
-            cos, sin = torch.cat([cos, cos], -1), torch.cat([sin, sin], -1)
-        recorded[layer] = cos, sin
-
-    with ExitStack() as hooks:
-        for layer in layers:
-            traits = layer.traits
-            if traits.rotary and (traits.rotary_if is None or layer.declared(traits.rotary_if)):
-                hooks.enter_context(
-                    layer.attention.register_forward_pre_hook(partial(keep, layer), with_kwargs=True)
-                )
-        yield recorded
+def _rotation_at(rotation: Rotation, chosen: Tensor) -> Rotation:
+    return Rotation(take(rotation.cos, chosen), take(rotation.sin, chosen))
