@@ -124,3 +124,8 @@ def test_a_written_chat_is_one_even_after_a_text_or_an_empty_list():
     assert list(read_records([{"text": "a"}, {"text": str([user("Hi")])}])) == [Record("a"), chat]
     rows = [{"prompt": "removed", "messages": "[]"}, {"prompt": "kept", "messages": str([user("Hi")])}]
     assert list(read_records(rows)) == [chat]
+
+
+@pytest.mark.parametrize("role", ["User:", "user.", "\uff55\uff53\uff45\uff52"])
+def test_a_role_may_be_typed_loosely(role):
+    assert list(read_records([[{"role": role, "content": "Hi"}]])) == [Record(messages=(user("Hi"),))]

@@ -201,7 +201,7 @@ def test_whatever_goes_unused_is_named(file, tmp_path):
     assert "NFD" in notes_on(["cafe\u0301"])
     assert "no-break" in notes_on(["one two three four".replace(" ", "\xa0")])
     assert "no name" in notes_on(file("a.csv", ",text\n0,a\n"))
-    assert "at line 3" in notes_on(file("a.csv", "Our survey\n\ntext,label\na,1\n"))
+    assert "a.csv line 3" in notes_on(file("a.csv", "Our survey\n\ntext,label\na,1\n"))
     assert "'version'" in notes_on(file("a.json", '{"version": 1, "data": [{"text": "a"}]}'))
     assert "give --column" in notes_on(file("a.txt", "text\tlabel\na\t1\n"))
     (tmp_path / "a.txt").write_text("a")
@@ -214,11 +214,11 @@ def test_the_encoding_is_noted_and_can_be_overruled(file):
     assert "read as cp1250" in notes_on(file("a.txt", text.encode("cp1250")))
     path = file("a.csv", f"text\n{text}\n".encode("cp852"))
     assert list(read_records(path, encoding="cp852")) == [Record(text)]
-    with pytest.raises(ManyheadsError, match=r"line 2 cannot be decoded.*--encoding"):
+    with pytest.raises(ManyheadsError, match=r"line 2 .*not utf-8.*--encoding"):
         list(read_records(path, encoding="utf-8"))
     for name in ("klingon", "base64", ""):
         with pytest.raises(ManyheadsError, match="not a text encoding"):
-            read_records(path, encoding=name)
+            list(read_records(path, encoding=name))
 
 
 @pytest.mark.parametrize("convert", [list, numpy.array, torch.tensor, str, lambda ids: str(numpy.array(ids))])

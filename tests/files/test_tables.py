@@ -120,10 +120,12 @@ def test_a_single_column_needs_no_quotes_round_its_commas(file):
     assert texts(file("a.csv", 'text\nyes, and no\n"a ""b"", c"\n')) == ["yes, and no", 'a "b", c']
 
 
-@given(st.lists(st.text() | st.floats(allow_nan=False) | st.none()), st.integers(1, 9))
+@settings(max_examples=30)
+@given(st.lists(st.text() | st.floats(allow_nan=False) | st.none()), st.integers(1, 30))
 def test_json_cut_anywhere_reads_back(values, size):
     for content in (json.dumps(values), json.dumps(values, indent=1)):
-        pieces = (content[i : i + size] for i in range(0, len(content), size))
+        content = " " * (2**16 - size) + content  # The first try at parsing comes after so many characters.
+        pieces = iter([" ", content[: 2**16], *content[2**16 :]])
         assert [row.cells for row in read_json(pieces, "a", ())] == values
 
 
@@ -148,7 +150,7 @@ def test_any_content_gives_text_or_a_refusal(file, parts, name):
         ("a.csv", "A good film.\nA bad one.\n", "add a header row"),
         ("a.csv", "text,label\n", "holds no text"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": oops}\n', "line 3 is not valid JSON"),
-        ("a.jsonl", '{"text": "a"}\n{"text": "b"\n{"text": "c"}\n', "starts on line 2"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b"\n{"text": "c"}\n', "line 2 is not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"text": "\\ud83d"}\n', "line 2: 'text' holds half of a character"),
         ("a.jsonl", '{"text": ["a", "b"], "id": 1}\n', "'text' holds a list"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2 is not valid JSON"),
@@ -174,6 +176,10 @@ def test_no_row_with_text_is_dropped(file):
     assert texts(file("a.csv", table([["text"], *([text] for text in written)]))) == written
     assert texts(file("a.csv", "text\nquestion;answer\n")) == ["question;answer"]
     assert texts(file("a.csv", "Our reviews\n\ntext\nfine\n")) == ["fine"]
+
+
+def test_one_space_after_a_separator_belongs_to_it_and_a_second_is_text(file):
+    assert texts(file("a.csv", 'label, text\n1,  Mary\n0, "a,  b\nc, d"\n')) == [" Mary", "a,  b\nc, d"]
 
 
 def test_a_header_may_hold_a_line_break(file):

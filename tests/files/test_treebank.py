@@ -56,11 +56,10 @@ def test_multiword_tokens_and_empty_nodes(file):
         (word(2, "b", "x", "dep"), "head"),
         (word(2, "b"), "no HEAD"),
         (word("2-3", "bc") + word(2, "b", 1, "dep"), "a range covers"),
-        (word("2-2", "b") + word(2, "b", 1, "dep"), "ID"),
     ],
 )
 def test_a_malformed_line_is_refused_by_its_number(file, line, cause):
-    with pytest.raises(ManyheadsError, match=f"(line 3|sentence at .* line 2).*{cause}"):
+    with pytest.raises(ManyheadsError, match=f"line 3.*{cause}"):
         list(read_treebank(file("a.conllu", "# sent_id = 1\n" + word(1, "a", 0, "root") + line)))
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from manyheads.compute.memory import free_memory, require_memory
-from manyheads.data.labels import find_label
 from manyheads.data.media import read_media
 from manyheads.data.prose import built_in_prose
 from manyheads.data.record_examples import READ_IN_PASSAGES, as_examples
@@ -203,7 +202,3 @@ def passage_length(hooked: HookedModel, data_options: DataOptions, default: int,
 def _size(record: Record) -> int:
     chat = sum(len(message_text(message)) for message in record.messages or ())
     return len(record.text) + chat + len(record.ids or ())
-
-
-def label_number(hooked: HookedModel, label: str, where: str) -> int:
-    return find_label(hooked.labels, label, where)

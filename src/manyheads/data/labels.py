@@ -16,7 +16,7 @@ def find_label(labels: Mapping[int, str], label: str, where: str) -> int:
     """A label given as the model's name for it, in any case, or as its number."""
     numbers = {str(number): number for number in labels}
     numbers |= {_folded(name): number for number, name in labels.items()}
-    number = numbers.get(_folded(label))
+    number = numbers.get(_folded(label), numbers.get(_folded(label).removesuffix(".")))
     if number is None:
         known = ", ".join(f"{number} or {name}" for number, name in labels.items())
         raise ManyheadsError(f"{where}: the label {label!r} is not one of the model's: {known}")

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -120,7 +121,7 @@ def _message(turn: object, where: str, notes: list[str] | None) -> Message:
     role = cell_text(fields.pop("role", fields.pop("from", None)), "role", where)
     if role is None:
         raise ManyheadsError(f"{where} lacks a role; give it one, such as user or assistant")
-    role = role.strip().lower()
+    role = unicodedata.normalize("NFKC", role).strip().rstrip(".:").lower()
     content = fields.pop("content", fields.pop("value", None))
     calls = _as_list(fields.pop("tool_calls", []), "the tool calls", where)
     message = {"role": _ROLES.get(role, role), "content": _content(content, where, notes), **fields}

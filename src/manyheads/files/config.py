@@ -2,14 +2,14 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from manyheads.errors import ManyheadsError
 from manyheads.files.hub import is_hub_name
 from manyheads.files.source import Source
-from manyheads.files.text.decoding import decode, file_name, read_bytes
+from manyheads.files.text.decoding import decode, file_name, open_bytes
 
 CONFIG_NAME = "config.json"
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -58,7 +58,14 @@ def is_adapter(config: Mapping[str, Any]) -> bool:
 def _read_json(path: Path, encoding: str | None) -> dict[str, Any]:
     name = file_name(path)
     too_deep = f"{name} is nested more than {DEPTH_LIMIT} deep, the limit; check that it is the right file"
-    text = "".join(decode(_within_limit(read_bytes(path), name), name, encoding))
+    text = ""
+    with open_bytes(path) as stream:
+        for piece in decode(stream, name, encoding):
+            text += piece
+            if len(text) > SIZE_LIMIT:
+                raise ManyheadsError(
+                    f"{name} is over the limit of {SIZE_LIMIT >> 20} MiB; is it the right file?"
+                )
     try:
         # Like transformers, this takes the bare Infinity and NaN that strict JSON forbids.
         config = json.loads(text)
@@ -77,17 +84,6 @@ def _read_json(path: Path, encoding: str | None) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise ManyheadsError(f"{name} does not hold a JSON object; give the model's {CONFIG_NAME}")
     return config
-
-
-def _within_limit(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
-    size = 0
-    for chunk in chunks:
-        size += len(chunk)
-        if size > SIZE_LIMIT:
-            raise ManyheadsError(
-                f"{name} is larger than the limit of {SIZE_LIMIT >> 20} MiB; check that it is the right file"
-            )
-        yield chunk
 
 
 def _depth(config: object) -> int:

@@ -9,40 +9,12 @@ from typing import Any
 from manyheads.errors import ManyheadsError
 from manyheads.files.notes import add_note
 from manyheads.files.tables.rows import list_names
-from manyheads.files.text.decoding import reporting_read_errors
 from manyheads.files.text.records import read_records, visible_files
 from manyheads.files.writing.outputs import own_kind
 
 SUFFIXES = {
-    "images": (
-        ".jpg",
-        ".jpeg",
-        ".jfif",
-        ".png",
-        ".webp",
-        ".heic",
-        ".heif",
-        ".avif",
-        ".bmp",
-        ".gif",
-        ".tif",
-        ".tiff",
-    ),
-    "sound": (
-        ".wav",
-        ".flac",
-        ".mp3",
-        ".m4a",
-        ".aac",
-        ".ogg",
-        ".oga",
-        ".opus",
-        ".webm",
-        ".aiff",
-        ".aif",
-        ".caf",
-        ".amr",
-    ),
+    "images": ".jpg .jpeg .jfif .png .webp .heic .heif .avif .bmp .gif .tif .tiff",
+    "sound": ".wav .flac .mp3 .m4a .aac .ogg .oga .opus .webm .aiff .aif .caf .amr",
 }
 
 
@@ -61,7 +33,7 @@ class MediaItem:
 
 def holds_media(path: Path) -> bool:
     files = path.rglob("*") if os.path.isdir(path) else [path]  # noqa: PTH112 - pathlib raises on odd names
-    return any(file.suffix.lower() in suffixes for file in files for suffixes in SUFFIXES.values())
+    return any(file.suffix.lower() in suffixes.split() for file in files for suffixes in SUFFIXES.values())
 
 
 def find_media(data: Any, medium: str, notes: list[str]) -> list[MediaItem]:
@@ -96,16 +68,12 @@ def _in_memory(entry: Any, name: str, medium: str) -> MediaItem:
 
 
 def _files(path: Path, medium: str, notes: list[str]) -> Sequence[MediaItem]:
-    with reporting_read_errors(str(path)):
-        path.stat()
-        visible = visible_files(path) if path.is_dir() else [path]
-    files = [file for file in visible if file.suffix.lower() in SUFFIXES[medium]]
+    visible = visible_files(path)
+    files = [file for file in visible if file.suffix.lower() in SUFFIXES[medium].split()]
     # An earlier run's plot is not one of the folder's photos.
     files = [file for file in files if file == path or file.suffix != ".png" or not own_kind(file, 100)]
     if not files:
-        raise ManyheadsError(
-            f"this model reads {medium}, and {path} holds none; give files that end in {', '.join(SUFFIXES[medium])}"
-        )
+        raise ManyheadsError(f"this model reads {medium}, and {path} holds none; give {SUFFIXES[medium]}")
     items = []
     for file in files:
         text = file.with_suffix(".txt")

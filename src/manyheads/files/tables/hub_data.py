@@ -1,5 +1,6 @@
 """Data sets of the `datasets` library: in memory, saved to a folder, or on the Hub."""
 
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,16 +24,16 @@ def is_dataset(data: object) -> bool:
 def names_dataset(path: Path) -> bool:
     if path.as_posix().startswith(_PREFIX):
         return not path.exists()
-    return (path / "dataset_dict.json").is_file() or any(path.glob("data-00000-of-*.arrow"))
+    # os.path, since pathlib raises on a name that is too long.
+    return os.path.isdir(path) and any([*path.glob("dataset_dict.json"), *path.glob("data-00000-of-*.arrow")])  # noqa: PTH112
 
 
 def read_named_dataset(path: Path) -> Iterator[Row]:
     name = path.as_posix()
     library = import_extra("datasets", name)
     try:
-        yield from read_dataset(
-            library.load_from_disk(path) if path.exists() else _stream(library, name), name
-        )
+        data = library.load_from_disk(path) if path.exists() else _stream(library, name)
+        yield from read_dataset(data, name)
     except (ManyheadsError, MemoryError):
         raise
     except Exception as error:  # The library passes on its HTTP client's and its parsers' own errors.
@@ -41,20 +42,18 @@ def read_named_dataset(path: Path) -> Iterator[Row]:
         ) from error
 
 
-def read_dataset(data: Any, name: str = "the data set") -> Iterator[Row]:
+def read_dataset(data: Any, name: str) -> Iterator[Row]:
     """The rows of a data set or, given several splits, of `train`."""
     if isinstance(data, dict):
         if "train" not in data and len(data) != 1:
             raise ManyheadsError(f"{name} has no train split; choose one of {list_names(map(str, data))}")
         data = data["train"] if "train" in data else next(iter(data.values()))
-    features = data.features or {}
-    kinds = {column: type(feature).__name__ for column, feature in features.items()}
-    media = [column for column, kind in kinds.items() if kind in ("Image", "Audio", "Video")]
-    classes = {column: features[column].names for column, kind in kinds.items() if kind == "ClassLabel"}
+    features = data.features.to_dict() if data.features else {}
+    media = [name for name in features if type(data.features[name]).__name__ in ("Image", "Audio", "Video")]
     data = data.with_format(None)
     for number, cells in enumerate(data.remove_columns(media) if media else data, start=1):
         # Images and sound are not decoded, but their columns stay, so that they are named as unused.
-        yield Row(f"{name} row {number}", with_class_names(cells, classes) | dict.fromkeys(media, b""))
+        yield Row(f"{name} row {number}", with_class_names(cells, features) | dict.fromkeys(media, b""))
 
 
 def _stream(library: Any, name: str) -> Any:

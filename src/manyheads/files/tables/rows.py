@@ -8,9 +8,8 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from decimal import Decimal
 from difflib import SequenceMatcher
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from manyheads.errors import ManyheadsError
 from manyheads.files.notes import add_note, note_odd_characters
@@ -26,7 +25,7 @@ class Row(NamedTuple):
     """`cells` is a dict, except where a JSON file or a list holds a bare value such as a text."""
 
     where: str
-    cells: object
+    cells: Any
 
 
 @dataclass(frozen=True)
@@ -40,12 +39,13 @@ class ClassLabel:
         return str(self.index)
 
 
-def with_class_names(cells: dict[str, object], classes: Mapping[str, Sequence[str]]) -> dict[str, object]:
-    """`classes` has the names of each column's classes. The `datasets` library marks an unlabelled row with -1."""
-    for column, names in classes.items():
+def with_class_names(cells: dict[str, object], features: Mapping[str, Any]) -> dict[str, object]:
+    """`features` are as the `datasets` library writes them in JSON. It marks an unlabelled row with -1."""
+    for column, feature in features.items():
         index = cells.get(column)
-        if isinstance(index, int):
-            cells[column] = ClassLabel(index, tuple(names)) if 0 <= index < len(names) else None
+        if isinstance(index, int) and "names" in feature:
+            known = 0 <= index < len(feature["names"])
+            cells[column] = ClassLabel(index, tuple(feature["names"])) if known else None
     return cells
 
 
@@ -77,12 +77,9 @@ def cell_text(cell: object, column: str, where: str) -> str | None:
     if isinstance(cell, dict | list | tuple | bytes):
         raise ManyheadsError(f"{where}: {column!r} holds a {type(cell).__name__}; it must hold text")
     text = str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
-    try:
-        check_record_size(len(text.encode()), where)
-    except UnicodeEncodeError:
-        raise ManyheadsError(
-            f"{where}: {column!r} holds half of a character (a lone surrogate); repair or delete it"
-        ) from None
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        raise ManyheadsError(f"{where}: {column!r} holds half of a character; repair or delete it")
+    check_record_size(len(text), where)
     return text
 
 
@@ -103,7 +100,8 @@ def named_cells(
                 f"{row.where} has no field {wanted!r}; it has {list_names(cells)}, and needs {list_names(required)}"
             )
         if column is None:
-            _refuse_near_miss(unused, wanted, row.where)
+            if slips := [name for name in unused if is_near_miss(name, wanted) or wanted in plain_name(name)]:
+                raise ManyheadsError(f"{row.where} has the field {slips[0]!r} and no {wanted!r}; rename it")
         elif wanted in required and is_blank(cells[column]):
             raise ManyheadsError(f"{row.where}: {column!r} is empty; fill it in or delete the row")
         elif wanted in required or not (is_blank(cells[column]) or cells[column] is MISSING):
@@ -113,22 +111,6 @@ def named_cells(
     if unused:
         add_note(notes, f"Columns of {source} that were not used: {list_names(unused)}.")
     return found
-
-
-def named_texts(
-    row: Row, required: Sequence[str], optional: Sequence[str] = (), *, notes: list[str] | None = None
-) -> dict[str, str]:
-    cells = named_cells(row, required, optional, notes=notes)
-    return {name: cell_text(cell, name, row.where) or "" for name, cell in cells.items()}
-
-
-def _refuse_near_miss(columns: Iterable[str], wanted: str, where: str) -> None:
-    for column in columns:
-        if is_near_miss(column, wanted) or plain_name(wanted) in plain_name(column):
-            raise ManyheadsError(
-                f"{where} has the field {column!r} and no {wanted!r}; rename it to {wanted!r}, "
-                "or to something else if it is not that"
-            )
 
 
 def parse_literal(text: str) -> object:
@@ -154,16 +136,14 @@ def find_column(names: Iterable[str], wanted: str, where: str) -> str | None:
 
 def list_names(names: Iterable[str]) -> str:
     shown = [repr(name if len(name) <= 40 else name[:37] + "...") for name in names]
-    if len(shown) > 30:
-        shown[30:] = ["..."]
-    return ", ".join(shown) or "(none)"
+    return ", ".join(shown if len(shown) <= 30 else [*shown[:30], "..."]) or "(none)"
 
 
 def whole_number(text: str) -> int | None:
     """The number that a spreadsheet may have saved as `1`, `1.0`, `1,0` or `1.00E+00`, if this is one."""
     text = unicodedata.normalize("NFKC", text.strip())
     # Three decimals could as well be thousands, and a leading zero makes a code.
-    if not re.fullmatch(r"[-+]?(0|[1-9]\d{0,17})([.,]\d{1,2}|([.,]\d{1,18})?[eE]\+\d\d?)?", text):
+    if not re.fullmatch(r"[-+]?(0|[1-9]\d{0,14})([.,]\d{1,2}|([.,]\d{1,18})?[eE]\+\d\d?)?", text):
         return None
-    number = Decimal(text.replace(",", "."))
+    number = float(text.replace(",", "."))
     return int(number) if number == int(number) else None

@@ -6,33 +6,25 @@ import io
 import re
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import chain, islice
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 from manyheads.errors import ManyheadsError
 from manyheads.files.notes import add_note
 
 STANDARD_INPUT = Path("-")
 RECORD_LIMIT = 64 * 1024**2
-_CHUNK_BYTES = 64 * 1024
+_START_BYTES = 256 * 1024
+_PIECE_CHARACTERS = 2048
+_LIKELY_ENCODING = re.compile(r"utf-.*|windows-125[012]|iso-8859-1|cp932|shift_jis|gb\d+|cp949|euc-kr")
+_UNDECODED = re.compile("[\udc80-\udcff]")  # A byte that does not fit the encoding becomes such a surrogate.
 
-_ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
-    *("cp1250", "cp1251", "cp1252", "cp932", "gb18030", "cp949"),
-)
-_GZIP = b"\x1f\x8b"
-_NOT_TEXT = {
-    rb"%PDF-": "a PDF",
-    rb"\{\\rtf": "an RTF document",
-    rb"PK\x03\x04": "a zip archive or an office document",
-    rb"\xd0\xcf\x11\xe0": "an old or password-protected office document",
-    rb"BZh[1-9]1AY|\xfd7zXZ|\x28\xb5\x2f\xfd": "compressed with something other than gzip",
-    rb"version https://git-lfs\.": "a Git LFS pointer to a file that was not downloaded",
-}
-_GIVE_TEXT = "give plain text, CSV, JSON Lines, xlsx or Parquet"
+
+class _Peekable(io.BufferedReader):  # type: ignore[type-arg]
+    def close(self) -> None:
+        """What it reads is closed by whoever opened it, and standard input stays open."""
 
 
 def file_name(path: Path) -> str:
@@ -40,18 +32,16 @@ def file_name(path: Path) -> str:
     return "standard input" if path == STANDARD_INPUT else str(path)
 
 
-def read_bytes(path: Path) -> Iterator[bytes]:
-    """Stream a file, or standard input, in chunks. Gzip is known by its content, and unzipped."""
-    with reporting_read_errors(file_name(path)), ExitStack() as stack:
-        stream = sys.stdin.buffer if path == STANDARD_INPUT else stack.enter_context(path.open("rb"))
-        chunk = stream.read(_CHUNK_BYTES)
-        source: io.BufferedIOBase | BinaryIO = stream
-        if chunk.startswith(_GZIP):
-            source = stack.enter_context(gzip.GzipFile(fileobj=_Rewound(chunk, stream)))
-            chunk = source.read(_CHUNK_BYTES)
-        while chunk:
-            yield chunk
-            chunk = source.read(_CHUNK_BYTES)
+@contextmanager
+def open_bytes(path: Path) -> Iterator[Any]:
+    """A file or standard input, unzipped. `peek()` gives its start, even of a pipe."""
+    with (
+        reporting_read_errors(file_name(path)),
+        nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else path.open("rb") as file,
+    ):
+        stream = _Peekable(file, _START_BYTES)
+        zipped = stream.peek().startswith(b"\x1f\x8b")
+        yield _Peekable(gzip.GzipFile(fileobj=stream), _START_BYTES) if zipped else stream
 
 
 def check_encoding(encoding: str | None) -> None:
@@ -63,86 +53,44 @@ def check_encoding(encoding: str | None) -> None:
         ) from None
 
 
-def decode(
-    chunks: Iterator[bytes], name: str, encoding: str | None = None, notes: list[str] | None = None
-) -> Iterator[str]:
-    """Chunks of bytes to chunks of text, with no byte-order mark and every line ending as `\\n`.
-
-    The encoding is detected unless it is given.
-    """
+def decode(stream: Any, name: str, encoding: str | None, notes: list[str] | None = None) -> Iterator[str]:
+    """The text a line at a time, and a long line in several pieces. Every line ending becomes `\\n`."""
     check_encoding(encoding)
-    start = next(chunks, b"")
-    for signature, kind in _NOT_TEXT.items():
-        if re.match(signature, start):
-            raise ManyheadsError(f"{name} is {kind}; {_GIVE_TEXT}")
-    chunks = chain([start], chunks)
-    texts = codecs.iterdecode(chunks, encoding) if encoding else _decode_detected(chunks, name, notes)
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    encoding = encoding or _detect_encoding(stream.peek(), name, notes)
+    text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
     line = 1
-    try:
-        for decoded in texts:
-            # Files that were joined with `cat` have a byte-order mark at each seam.
-            text = newlines.decode(decoded).replace("\ufeff", "")
-            if "\0" in text:
-                line += text.count("\n", 0, text.index("\0"))
-                raise ManyheadsError(
-                    f"{name} holds binary data at line {line} (a NUL character); remove it, or {_GIVE_TEXT}"
-                )
-            line += text.count("\n")
-            yield text
-    except UnicodeError as error:
-        if isinstance(error, UnicodeDecodeError):
-            line += error.object.count(b"\n", 0, error.start)
-        raise ManyheadsError(
-            f"{name} line {line} cannot be decoded ({error}); save it as UTF-8, or name its encoding with --encoding"
-        ) from None
-    yield newlines.decode("", final=True)
-
-
-def _decode_detected(chunks: Iterator[bytes], name: str, notes: list[str] | None) -> Iterator[str]:
-    for chunk in chunks:
-        # ASCII says nothing of the encoding, so detection waits for the first chunk that holds more.
-        if chunk.isascii() and b"\0" not in chunk:
-            yield chunk.decode("ascii")
-            continue
-        sample = b"".join([chunk, *islice(chunks, 3)])
-        encoding = _detect_encoding(sample, name)
-        if not encoding.startswith("utf"):
-            add_note(
-                notes, f"{name} is not UTF-8, and was read as {encoding}. If that is wrong, give --encoding."
+    while piece := text.readline(_PIECE_CHARACTERS):
+        if "\0" in piece or (not piece.isascii() and _UNDECODED.search(piece)):
+            raise ManyheadsError(
+                f"{name} line {line} holds binary data (a NUL) or bytes that are not {encoding}; "
+                "save it as UTF-8 text, or name its encoding with --encoding"
             )
-        yield from codecs.iterdecode(chain([sample], chunks), encoding)
+        line += piece.endswith("\n")
+        if piece := piece.replace("\ufeff", ""):  # Files joined with `cat` have this mark at each seam.
+            yield piece
 
 
-def _detect_encoding(sample: bytes, name: str) -> str:
+def _detect_encoding(start: bytes, name: str, notes: list[str] | None) -> str:
+    with suppress(UnicodeError):
+        if "\0" not in codecs.getincrementaldecoder("utf-8")().decode(start, final=len(start) < _START_BYTES):
+            return "utf-8"
     import chardet
 
-    found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False, no_match_encoding=None)
-    if found["encoding"] is None:
-        raise ManyheadsError(
-            f"{name} holds binary data, or text in an unknown encoding; {_GIVE_TEXT}, or its --encoding"
+    guesses = (str(guess["encoding"]).lower() for guess in chardet.detect_all(start, ignore_threshold=True))
+    encoding = codecs.lookup(next(filter(_LIKELY_ENCODING.fullmatch, guesses), "utf-8")).name
+    if not encoding.startswith("utf"):
+        add_note(
+            notes, f"{name} is not UTF-8, and was read as {encoding}. If that is wrong, give --encoding."
         )
-    return found["encoding"]
+    return encoding
 
 
-def split_lines(chunks: Iterable[str], name: str) -> Iterator[str]:
-    """Each line ends in `\\n`, but the last may not."""
-    unfinished: list[str] = []
-    size = 0
-    number = 1
-    for chunk in chunks:
-        first, *rest = chunk.split("\n")
-        unfinished.append(first)
-        size += len(first.encode())
-        check_record_size(size, f"{name} line {number}")
-        if rest:
-            yield "".join([*unfinished, "\n"])
-            unfinished = [rest.pop()]
-            size = len(unfinished[0].encode())
-            number += 1 + len(rest)
-            yield from (line + "\n" for line in rest)
-    if size:
-        yield "".join(unfinished)
+def whole_lines(pieces: Iterator[str], name: str) -> Iterator[str]:
+    for number, line in enumerate(pieces, start=1):
+        while not line.endswith("\n") and (rest := next(pieces, "")):
+            line += rest
+            check_record_size(len(line) - line.endswith("\n"), f"{name} line {number}")
+        yield line
 
 
 def check_record_size(size: int, where: str) -> None:
@@ -153,28 +101,13 @@ def check_record_size(size: int, where: str) -> None:
         )
 
 
-class _Rewound(io.RawIOBase):
-    """A stream with its first bytes put back, since a pipe cannot seek."""
-
-    def __init__(self, start: bytes, rest: BinaryIO) -> None:
-        self._start = io.BytesIO(start)
-        self._rest = rest
-
-    def read(self, size: int = -1) -> bytes:
-        return self._start.read(size) or self._rest.read(size)
-
-
 @contextmanager
 def reporting_read_errors(name: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
         raise ManyheadsError(f"{name} does not exist; check the path") from None
-    except IsADirectoryError:
-        raise ManyheadsError(f"{name} is a folder; name a file in it") from None
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise ManyheadsError(f"{name} is a damaged or unfinished gzip file; fetch it again") from error
+    except (gzip.BadGzipFile, EOFError, zlib.error, UnicodeError) as error:
+        raise ManyheadsError(f"{name} is damaged or unfinished ({error}); save or fetch it again") from error
     except OSError as error:
-        raise ManyheadsError(
-            f"cannot read {name}: {error.strerror}; check the path and its rights"
-        ) from error
+        raise ManyheadsError(f"cannot read {name}: {error.strerror}; check the path") from error

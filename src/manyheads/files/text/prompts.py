@@ -19,7 +19,7 @@ from manyheads.files.tables.rows import (
     whole_number,
 )
 from manyheads.files.text.decoding import check_encoding, file_name
-from manyheads.files.text.formats import DataFile
+from manyheads.files.text.formats import read_rows
 
 _FIELDS = ("prompt", "messages", "corrupt", "answer", "completion", "wrong", "marks")
 
@@ -71,7 +71,7 @@ def read_prompts(source: Any, encoding: str | None = None, *, with_answers: bool
         source = source.to_dict("records")
     if isinstance(source, Path):
         name = file_name(source)
-        rows = DataFile.open(source, _FIELDS, encoding=encoding, notes=file_notes).rows()
+        rows = read_rows(source, _FIELDS, encoding=encoding, notes=file_notes)
     elif isinstance(source, Iterable) and not isinstance(source, str | Mapping):
         name = "the list"
         rows = (Row(f"prompts[{index}]", item) for index, item in enumerate(source))

@@ -3,8 +3,6 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from stat import S_ISDIR
 
@@ -13,10 +11,10 @@ from manyheads.files.notes import add_note, note_odd_characters
 from manyheads.files.tables.columns import Columns, known_names
 from manyheads.files.tables.hub_data import is_dataset, names_dataset, read_dataset, read_named_dataset
 from manyheads.files.tables.rows import Row, list_names
-from manyheads.files.text.decoding import STANDARD_INPUT, check_encoding, file_name, reporting_read_errors
+from manyheads.files.text.decoding import STANDARD_INPUT, file_name, open_bytes, reporting_read_errors
 from manyheads.files.text.formats import SUFFIXES, DataFile, suffix
 from manyheads.files.text.row_records import Record, records_from_rows
-from manyheads.files.text.treebank import sentence_texts
+from manyheads.files.text.treebank import parse_sentences, surface_text
 
 __all__ = ["Columns", "Record", "read_records", "visible_files"]
 
@@ -31,7 +29,6 @@ def read_records(
 
     `notes` gains what was left unused, and is complete once the last record has been taken.
     """
-    check_encoding(encoding)
     if isinstance(data, str | bytes):
         raise ManyheadsError(
             "data is a bare string, which could be a text or a file's name; pass [text] or Path(name)"
@@ -41,76 +38,74 @@ def read_records(
     if isinstance(data, list | tuple) and any(isinstance(item, os.PathLike) for item in data):
         if not all(isinstance(item, os.PathLike) for item in data):
             raise ManyheadsError("data mixes paths with other things; pass only paths, or only texts")
-        return _PathReader(columns, encoding, notes).read([Path(item) for item in data])
+        return _read_paths([Path(item) for item in data], columns, encoding, notes)
     if is_dataset(data):
-        return _checked(
-            records_from_rows(read_dataset(data), columns, "the data set", notes), "the data set", notes
-        )
+        rows = read_dataset(data, "the data")
     # Iterating over a dict or a data frame would give its column names as the texts.
-    if not isinstance(data, Iterable) or isinstance(data, Mapping) or hasattr(data, "columns"):
+    elif isinstance(data, Iterable) and not isinstance(data, Mapping) and not hasattr(data, "columns"):
+        rows = (Row(f"data[{index}]", item) for index, item in enumerate(data))
+    else:
         raise ManyheadsError(
             f"data cannot be a {type(data).__name__}; pass a Path, a list of texts, a list of dicts "
             "(from a data frame, to_dict('records')) or a datasets object"
         )
-    rows = (Row(f"data[{index}]", item) for index, item in enumerate(data))
-    return _checked(records_from_rows(rows, columns, "the data", notes), "data", notes)
+    return _checked(records_from_rows(rows, columns, "the data", notes), "the data", notes)
 
 
-def visible_files(folder: Path) -> list[Path]:
-    """Without the hidden files that operating systems and editors leave behind."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if not any(part.startswith((".", "~$", "__MACOSX")) for part in path.relative_to(folder).parts)
-        and (path.is_symlink() or not path.is_dir())
-    )
+def visible_files(path: Path) -> list[Path]:
+    """A folder's files, without the hidden ones that systems and editors leave behind. A file gives itself."""
+    with reporting_read_errors(file_name(path)):
+        if path == STANDARD_INPUT or not S_ISDIR(path.stat().st_mode):
+            return [path]
+        return sorted(
+            file
+            for file in path.rglob("*")
+            if not any(part.startswith((".", "~$", "__MACOSX")) for part in file.relative_to(path).parts)
+            and (file.is_symlink() or not file.is_dir())
+        )
 
 
-@dataclass(frozen=True)
-class _PathReader:
-    columns: Columns
-    encoding: str | None
-    notes: list[str] | None
-
-    def read(self, paths: list[Path]) -> Iterator[Record]:
-        # Every path is looked at first, so that a mistyped one does not wait behind a huge one.
-        sources = [self._open(path, alone=len(paths) == 1) for path in paths]
-        for path, records in zip(paths, sources, strict=True):
-            yield from _checked(records, file_name(path), self.notes)
-
-    def _open(self, path: Path, *, alone: bool) -> Iterator[Record]:
-        with reporting_read_errors(file_name(path)):
-            if path != STANDARD_INPUT and names_dataset(path):
-                return records_from_rows(read_named_dataset(path), self.columns, str(path), self.notes)
-            if path != STANDARD_INPUT and S_ISDIR(path.stat().st_mode):
-                return chain.from_iterable(self._file(file, alone=False) for file in self._files_in(path))
-        return self._file(path, alone=alone)
-
-    def _files_in(self, folder: Path) -> list[Path]:
-        visible = visible_files(folder)
-        files = [path for path in visible if suffix(path) in SUFFIXES and not path.is_dir()]
-        if not files:
-            raise ManyheadsError(f"the folder {folder} has no data files; they end in {', '.join(SUFFIXES)}")
-        files = [path for path in files if not _ABOUT_THE_DATA.match(path.name)] or files
-        unread = [str(path.relative_to(folder)) for path in sorted(set(visible) - set(files))]
-        if unread:
-            add_note(self.notes, f"Files in {folder} that were not read: {list_names(unread)}.")
-        return files
-
-    def _file(self, path: Path, *, alone: bool) -> Iterator[Record]:
-        name = file_name(path)
-        file = DataFile.open(path, known_names(self.columns), self.encoding, self.notes)
-        # Naming a column says that this is a table, whatever the file is called.
-        named_table = alone and self.columns != _INFERRED
-        if file.format == "conllu":
-            yield from (Record(text, where=where) for where, text in sentence_texts(file.lines(), name))
-        elif file.format != "text" or named_table:
-            yield from records_from_rows(file.rows(), self.columns, name, self.notes)
+def _read_paths(
+    paths: list[Path], columns: Columns, encoding: str | None, notes: list[str] | None
+) -> Iterator[Record]:
+    # Every path is looked at first, so that a mistyped one does not wait behind a huge one.
+    files = {path: _data_files(path, notes) for path in paths if not names_dataset(path)}
+    for path in paths:
+        if path in files:
+            alone = paths == files[path]
+            records = (each for file in files[path] for each in _read(file, columns, encoding, notes, alone))
+            yield from _checked(records, file_name(path), notes)
         else:
-            if file.looks_like_table():
-                add_note(
-                    self.notes, f"{name} was read as running text. To read it as a table, give --column."
-                )
+            rows = read_named_dataset(path)
+            yield from _checked(records_from_rows(rows, columns, str(path), notes), str(path), notes)
+
+
+def _data_files(path: Path, notes: list[str] | None) -> list[Path]:
+    visible = visible_files(path)
+    files = [file for file in visible if file == path or (suffix(file) in SUFFIXES and not file.is_dir())]
+    if not files:
+        raise ManyheadsError(f"the folder {path} has no data files; they end in {', '.join(SUFFIXES)}")
+    files = [file for file in files if not _ABOUT_THE_DATA.match(file.name)] or files
+    if unread := [str(file.relative_to(path)) for file in sorted(set(visible) - set(files))]:
+        add_note(notes, f"Files in {path} that were not read: {list_names(unread)}.")
+    return files
+
+
+def _read(
+    path: Path, columns: Columns, encoding: str | None, notes: list[str] | None, alone: bool
+) -> Iterator[Record]:
+    name = file_name(path)
+    with open_bytes(path) as stream:
+        file = DataFile(path, stream, known_names(columns), encoding, notes)
+        if file.format == "conllu":
+            for tokens in parse_sentences(file.lines(), name):
+                yield Record(surface_text(tokens)[0], where=tokens[0]["where"])
+        # Naming a column says that this is a table, whatever the file is called.
+        elif file.format != "text" or (alone and columns != _INFERRED):
+            yield from records_from_rows(file.rows(), columns, name, notes)
+        else:
+            if file.looks_like in ("json", "delimited"):
+                add_note(notes, f"{name} was read as running text. To read it as a table, give --column.")
             for number, line in enumerate(file.lines(), start=1):
                 # One file's last word must not run into the next file's first.
                 text = line if alone or line.endswith("\n") else line + "\n"

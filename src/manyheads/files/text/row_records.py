@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -68,58 +69,44 @@ def records_from_rows(
 ) -> Iterator[Record]:
     """`name` is what the notes call the source."""
     named_rows = (Row(where, _named_cells(cells, where)) for where, cells in rows)
-    first_rows, typical = _look_ahead(named_rows)
-    layouts: dict[tuple[str, ...], Layout] = {}
+    # An empty cell does not say what its column holds, so read on until each column has shown another.
+    typical: dict[str, object] = {}
+    first_rows = []
+    for row in islice(named_rows, _LONGEST_LOOK_AHEAD):
+        first_rows.append(row)
+        typical |= _first_seen(row.cells, typical)
+        if len(first_rows) >= _LOOK_AHEAD and typical.keys() >= row.cells.keys():
+            break
+    layouts: dict[tuple[str, ...], Layout] = {}  # JSON rows need not all have the same fields.
     layout: Layout | None = None
     empty_rows = 0
     first_empty = ""
     for where, cells in chain(first_rows, named_rows):
-        assert isinstance(cells, dict)
-        if _learn_cells(typical, cells):
+        if new := _first_seen(cells, typical):
+            typical |= new
             layouts.clear()
-        names = tuple(cells)  # JSON rows need not all have the same fields.
+        names = tuple(cells)
         if cells and names not in layouts:
             # A row that lacks the other rows' text or chat must not give some other column as its text.
             guess = (layout is None or layout.text in cells) and not any(map(holds_chat, typical.values()))
             layouts[names] = choose_layout(
-                {name: typical.get(name) for name in names}, given, where, guess=guess
+                {key: typical.get(key) for key in names}, given, where, guess=guess
             )
             _note_layout(layouts[names], names, given, name, notes)
         layout = layouts.get(names, layout)
-        records = list(_records(cells, layout, where, notes)) if cells and layout else []
-        records = [record for record in records if not record.is_empty()]
-        if not records:
+        records = _records(cells, layout, where, notes) if cells and layout else []
+        if found := [record for record in records if not record.is_empty()]:
+            yield from found
+        else:
             empty_rows += 1
             first_empty = first_empty or where
-        yield from records
     if empty_rows:
-        add_note(
-            notes, f"Rows with no text or chat were skipped: {empty_rows:,}, the first at {first_empty}."
-        )
+        add_note(notes, f"Rows with no text were skipped: {empty_rows:,}, the first at {first_empty}.")
 
 
-def _look_ahead(rows: Iterator[Row]) -> tuple[list[Row], dict[str, object]]:
-    """Read on until each column has shown a cell, since an empty one does not say what its column holds."""
-    first_rows = []
-    typical: dict[str, object] = {}
-    for row in islice(rows, _LONGEST_LOOK_AHEAD):
-        assert isinstance(row.cells, dict)
-        first_rows.append(row)
-        _learn_cells(typical, row.cells)
-        if len(first_rows) >= _LOOK_AHEAD and typical.keys() >= row.cells.keys():
-            break
-    return first_rows, typical
-
-
-def _learn_cells(typical: dict[str, object], cells: Mapping[str, object]) -> bool:
-    """Keep each column's first cell that is not empty, and say whether this row had such a one."""
-    new = {
-        name: cell
-        for name, cell in cells.items()
-        if name not in typical and not is_blank(cell) and cell not in ([], "[]")
-    }
-    typical.update(new)
-    return bool(new)
+def _first_seen(cells: Mapping[str, object], typical: Mapping[str, object]) -> dict[str, object]:
+    unseen = ((name, cell) for name, cell in cells.items() if name not in typical)
+    return {name: cell for name, cell in unseen if not is_blank(cell) and cell not in ([], "[]")}
 
 
 def _note_layout(
@@ -129,15 +116,9 @@ def _note_layout(
     if layout.chat and layout.text:
         del uses[layout.text]  # It serves only in rows that have no chat.
     unused = [name for name in names if name not in uses]
-    inferred = [
-        name
-        for name, use in uses.items()
-        if use in ("pair", "target", "label", "reply") and plain_name(name) not in known_names(given)
-    ]
-    if unused or inferred:
-        read = ", ".join(
-            f"{name!r} as the {'chat' if use == 'prompt' else use}" for name, use in uses.items()
-        )
+    slips = [name for name, use in uses.items() if use in ("pair", "target", "label", "reply")]
+    if unused or set(map(plain_name, slips)) - known_names(given):
+        read = ", ".join(f"{name!r} as the {use.replace('prompt', 'chat')}" for name, use in uses.items())
         left = f" Not used: {list_names(unused)}." if unused else ""
         add_note(notes, f"From {source}, read {read}.{left}")
 
@@ -172,61 +153,42 @@ def _plain_value(value: Any) -> object:
 
 def _records(
     cells: Mapping[str, object], layout: Layout, where: str, notes: list[str] | None
-) -> Iterator[Record]:
+) -> list[Record]:
     def read(column: str | None) -> str | None:
         return None if column is None else cell_text(cells[column], column, where)
 
     label = cells.get(layout.label or "")
-    record = Record(
-        label=_label(read(layout.label)),
-        classes=label.names if isinstance(label, ClassLabel) else None,
-        where=where,
-        layout=layout,
-    )
+    classes = label.names if isinstance(label, ClassLabel) else None
+    record = partial(Record, label=_label(read(layout.label)), classes=classes, where=where, layout=layout)
+    chat = layout.chat
     if layout.input_ids:
-        for ids, type_ids in read_token_ids(cells, layout, where):
-            yield replace(record, ids=ids, type_ids=type_ids)
-    elif layout.chat and _is_continuation(cells, layout):
-        yield replace(record, text=read(layout.chat.prompt) or "", target=read(layout.chat.reply))
-    elif layout.chat:
-        messages = read_chat(cells, layout.chat, where, notes)
-        if messages:
-            yield replace(
-                record, messages=messages, tools=read_tools(cells.get(layout.chat.tools or ""), where)
-            )
-        else:
-            yield replace(record, text=read(layout.text) or "")
-    elif holds_chat(cells.get(layout.text or "")):  # One chat in a column of texts.
-        yield replace(
-            record, messages=read_chat(cells, ChatColumns(layout.text, layout.target), where, notes)
+        return [record(ids=ids, type_ids=types) for ids, types in read_token_ids(cells, layout, where)]
+    if chat and _is_continuation(cells, chat):
+        return [record(read(chat.prompt) or "", target=read(chat.reply))]
+    if not chat and holds_chat(cells.get(layout.text or "")):  # One chat in a column of texts.
+        chat = ChatColumns(layout.text, layout.target)
+    if chat and (messages := read_chat(cells, chat, where, notes)):
+        return [record(messages=messages, tools=read_tools(cells.get(chat.tools or ""), where))]
+    return [
+        record(
+            read(layout.text) or "", read(layout.pair), read(layout.target), score=_score(read(layout.score))
         )
-    else:
-        yield replace(
-            record,
-            text=read(layout.text) or "",
-            pair=read(layout.pair),
-            target=read(layout.target),
-            score=_score(read(layout.score)),
-        )
+    ]
 
 
-def _is_continuation(cells: Mapping[str, object], layout: Layout) -> bool:
+def _is_continuation(cells: Mapping[str, object], chat: ChatColumns) -> bool:
     """TRL's plain rows join as they are: "The sky is" and " blue." The space between them shows that they do."""
-    assert layout.chat is not None
-    prompt = cells.get(layout.chat.prompt or "")
-    reply = cells.get(layout.chat.reply or "")
+    prompt = cells.get(chat.prompt or "")
+    reply = cells.get(chat.reply or "")
     if not isinstance(prompt, str) or not isinstance(reply, str) or holds_chat(prompt) or holds_chat(reply):
         return False
-    others = (layout.chat.input, layout.chat.system, layout.chat.history, layout.chat.tools)
-    plain = plain_name(layout.chat.prompt) == "prompt" and not any(others)
+    plain = plain_name(chat.prompt) == "prompt" and chat == ChatColumns(chat.prompt, chat.reply)
     return plain and (prompt[-1:].isspace() or reply[:1].isspace())
 
 
 def _label(text: str | None) -> str | None:
-    if text is None:
-        return None
-    number = whole_number(text)
-    return text.strip() if number is None else str(number)
+    number = whole_number(text or "")
+    return text and text.strip() if number is None else str(number)
 
 
 def _score(text: str | None) -> float | None:

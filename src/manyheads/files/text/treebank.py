@@ -1,18 +1,22 @@
 """CoNLL-U treebanks, as words with their governors and their places in the surface sentence."""
 
-import io
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from pathlib import Path
-from typing import Any, TextIO, cast
+from typing import Any
+
+from conllu.exceptions import ParseException
+from conllu.parser import DEFAULT_FIELD_PARSERS, DEFAULT_FIELDS, parse_line
 
 from manyheads.errors import ManyheadsError
-from manyheads.files.text.decoding import check_record_size, decode, file_name, read_bytes, split_lines
+from manyheads.files.text.decoding import check_record_size, decode, file_name, open_bytes, whole_lines
 
-_FIELDS = 10
+# Nothing here uses these fields, and parsing them takes most of the time.
+_PARSERS = DEFAULT_FIELD_PARSERS | dict.fromkeys(("feats", "deps"), lambda fields, index: None)
+
 Token = dict[str, Any]
-"""A line as `conllu` parses it. Its id is a word's number, or `(first, "-", last)` for a multiword token."""
+"""A line as `conllu` parses it, with `where` it stands and the numbers of the `words` that it covers."""
 
 
 @dataclass(frozen=True)
@@ -30,102 +34,53 @@ def read_treebank(
     path: Path, *, encoding: str | None = None, notes: list[str] | None = None
 ) -> Iterator[Sentence]:
     name = file_name(path)
-    found = False
-    for tokens in _parse(split_lines(decode(read_bytes(path), name, encoding, notes), name), name):
-        found = True
-        words = _words(tokens)
-        text, spans = _surface(tokens)
-        yield Sentence(
-            words=tuple(word["form"] for word in words),
-            governors=tuple(_governor(word, len(words)) for word in words),
-            relations=tuple(word["deprel"] for word in words),
-            text=text,
-            spans=spans,
-        )
-    if not found:
+    tokens = None
+    with open_bytes(path) as stream:
+        for tokens in parse_sentences(whole_lines(decode(stream, name, encoding, notes), name), name):
+            words = [token for token in tokens if isinstance(token["id"], int)]
+            yield Sentence(
+                tuple(word["form"] for word in words),
+                tuple(_governor(word, len(words)) for word in words),
+                tuple(word["deprel"] for word in words),
+                *surface_text(tokens),
+            )
+    if tokens is None:
         raise ManyheadsError(f"{name} holds no sentences; give a CoNLL-U treebank")
 
 
-def sentence_texts(lines: Iterable[str], name: str) -> Iterator[tuple[str, str]]:
-    """Each sentence's place in the file and its text. These need no dependencies."""
-    for tokens in _parse(lines, name):
-        text, _ = _surface(tokens)
-        yield tokens[0]["where"], text
-
-
-class _NumberedLines(io.IOBase):
-    """Lines as the open file that `conllu` wants. `places` says where the current sentence's tokens stand."""
-
-    read: Any = None  # conllu checks for this attribute, and only iterates.
-
-    def __init__(self, lines: Iterable[str], name: str) -> None:
-        self._lines = enumerate(lines, start=1)
-        self._name = name
-        self._size = 0
-        self.places: list[str] = []
-
-    def __next__(self) -> Any:
-        number, line = next(self._lines)
-        self._size = self._size + len(line) if line.strip() else 0
-        check_record_size(self._size, f"the sentence at {self._name} line {number}")
-        if line.strip() and not line.lstrip().startswith("#"):
-            self.places.append(f"{self._name} line {number}")
-        return line
-
-
-def _parse(lines: Iterable[str], name: str) -> Iterator[list[Token]]:
-    import conllu
-    from conllu.exceptions import ParseException
-
-    file = _NumberedLines(lines, name)
-    # Nothing here uses these fields, and parsing them takes most of the time.
-    unparsed = dict.fromkeys(("feats", "deps"), lambda fields, index: None)
-    try:
-        for sentence in conllu.parse_incr(cast(TextIO, file), field_parsers=unparsed):
-            tokens = [{**token, "where": where} for token, where in zip(sentence, file.places, strict=True)]
-            file.places = []
+def parse_sentences(lines: Iterable[str], name: str) -> Iterator[list[Token]]:
+    for _, paragraph in groupby(enumerate(lines, start=1), lambda numbered: numbered[1].isspace()):
+        tokens = []
+        size = 0
+        due = 1
+        for number, line in paragraph:
+            where = f"{name} line {number}"
+            check_record_size(size := size + len(line), f"the sentence at {where}")
             # An empty node, such as 8.1, is no part of the text.
-            tokens = [token for token in tokens if not isinstance(token["id"], tuple) or "-" in token["id"]]
-            _check_numbering(tokens)
-            if tokens:
-                yield tokens
+            if line.isspace() or line.lstrip().startswith("#") or "." in line.split()[0]:
+                continue
+            tokens.append(_token(line, where, due))
+            due += isinstance(tokens[-1]["id"], int)
+        if beyond := [token for token in tokens if token["words"][-1] >= due]:
+            raise ManyheadsError(f"{beyond[0]['where']}: a range covers words that its sentence lacks")
+        if tokens:
+            yield tokens
+
+
+def _token(line: str, where: str, due: int) -> Token:
+    try:
+        token = parse_line(line.strip(), DEFAULT_FIELDS, _PARSERS)
     except ParseException as error:
+        raise ManyheadsError(f"{where} is not CoNLL-U ({error}); give 10 tab-separated fields") from None
+    if "misc" not in token or not token["form"]:
+        raise ManyheadsError(f"{where} lacks some of CoNLL-U's 10 fields; write _ for an empty one")
+    first, *_, last = token["id"] if isinstance(token["id"], tuple) else [token["id"]] * 2
+    if first != due:
         raise ManyheadsError(
-            f"the sentence at {file.places[0]} is not CoNLL-U ({error}); give {_FIELDS} tab-separated fields a word"
-        ) from None
-
-
-def _check_numbering(tokens: list[Token]) -> None:
-    length = len(_words(tokens))
-    due = 1
-    for token in tokens:
-        where = token["where"]
-        if "misc" not in token or not token["form"]:
-            raise ManyheadsError(
-                f"{where} lacks some of CoNLL-U's {_FIELDS} fields; write _ for an empty one"
-            )
-        first, last = _word_range(token)
-        if first != due:
-            raise ManyheadsError(
-                f"{where} has word {first} where word {due} is due; "
-                "number each sentence from 1, and leave an empty line between sentences"
-            )
-        if isinstance(token["id"], int):
-            due += 1
-        elif not first < last <= length:
-            raise ManyheadsError(
-                f"{where} has the ID {first}-{last}; a range covers two or more of the words"
-            )
-
-
-def _words(tokens: list[Token]) -> list[Token]:
-    return [token for token in tokens if isinstance(token["id"], int)]
-
-
-def _word_range(token: Token) -> tuple[int, int]:
-    if isinstance(token["id"], tuple):
-        return token["id"][0], token["id"][2]
-    return token["id"], token["id"]
+            f"{where} has word {first} where word {due} is due; "
+            "number each sentence from 1, and leave an empty line between sentences"
+        )
+    return {**token, "where": where, "words": range(first, last + 1)}
 
 
 def _governor(word: Token, length: int) -> int:
@@ -133,26 +88,22 @@ def _governor(word: Token, length: int) -> int:
     if head is None or word["deprel"] in ("", "_"):
         raise ManyheadsError(f"{word['where']} has no HEAD or no DEPREL; give a treebank with dependencies")
     if not 0 <= head <= length or head == word["id"]:
-        raise ManyheadsError(
-            f"{word['where']} has HEAD {head}; it must be 0 or another of the sentence's {length} words"
-        )
+        raise ManyheadsError(f"{word['where']} has HEAD {head}; it must be 0 or another word's number")
     return head - 1
 
 
-def _surface(tokens: list[Token]) -> tuple[str, tuple[tuple[int, int], ...]]:
-    forms = [word["form"] for word in _words(tokens)]
+def surface_text(tokens: list[Token]) -> tuple[str, tuple[tuple[int, int], ...]]:
+    """The sentence as it is written, and each word's span in it."""
+    forms = {token["id"]: token["form"] for token in tokens}
     text = ""
     spans: list[tuple[int, int]] = []
     for token in tokens:
-        first, last = _word_range(token)
-        if first <= len(spans):
+        if token["words"][0] <= len(spans):
             continue  # A word of the multiword token before it.
-        parts = forms[first - 1 : last]
+        parts = [forms[number] for number in token["words"]]
         if "".join(parts) == token["form"]:
             spans += pairwise(accumulate(map(len, parts), initial=len(text)))
         else:
             spans += [(len(text), len(text) + len(token["form"]))] * len(parts)
-        text += token["form"]
-        if (token["misc"] or {}).get("SpaceAfter") != "No":
-            text += " "
+        text += token["form"] + ("" if (token["misc"] or {}).get("SpaceAfter") == "No" else " ")
     return text.removesuffix(" "), tuple(spans)

@@ -11,7 +11,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -229,17 +229,12 @@ def _try_creating(target: Path) -> None:
 
 
 def _flush(path: Path) -> None:
-    if sys.platform == "win32":
-        return  # Windows flushes only what is open for writing.
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
+    # Windows flushes only what is open for writing, and some file systems cannot flush a folder.
+    if sys.platform != "win32":
+        with suppress(OSError) if path.is_dir() else nullcontext(), ExitStack() as stack:
+            descriptor = os.open(path, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
             os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-    except OSError:
-        if not path.is_dir():  # Some file systems cannot flush a folder.
-            raise
 
 
 def _real(path: Path) -> Path:
