@@ -56,7 +56,17 @@ def test_every_design_stands_side_by_side():
 
 @pytest.mark.parametrize(
     ("dtype", "size"),
-    [("fp32", 256), ("BF16", 128), ("float16", 128), ("fp8", 64), ("int8", 64), ("int4", 32), ("4-bit", 32)],
+    [
+        ("fp32", 256),
+        ("BF16", 128),
+        ("float16", 128),
+        ("fp8", 64),
+        ("int8", 64),
+        ("int4", 32),
+        ("4-bit", 32),
+        ("q8_0", 68),
+        ("Q4_0", 36),
+    ],
 )
 def test_dtypes(cli, dtype, size):
     assert cli("calc", *NUMBERS, "--dtype", dtype, "--json").json["cache_bytes_per_token"] == size * 1024
@@ -86,6 +96,7 @@ def test_the_table_shows_shapes_and_sizes(cli):
 def test_narrow_heads_and_a_context_past_the_models_get_a_warning(cli):
     assert "very narrow" in cli("calc", "--d-model", 512, "--heads", 64).out
     assert "narrow" not in cli("calc", "--d-model", 512, "--heads", 8).out
+    assert "multiples of 32" in calc(d_model=640, heads=8, dtype="q8_0").warnings[0]
     assert "8,192 positions" in calc(LLAMA, context=8193).warnings[0]
 
 

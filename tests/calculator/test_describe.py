@@ -9,6 +9,8 @@ from manyheads.api.calc import calc
 from manyheads.calculator.configs.describe import describe_attention
 from manyheads.calculator.configs.families import FAMILIES
 from manyheads.errors import ManyheadsError
+from manyheads.plan import WIDTHS, Keep, Plan
+from manyheads.report.page.cache import cache_data
 
 PLAIN = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
 LLAMA = PLAIN | {"model_type": "llama"}
@@ -25,7 +27,10 @@ def pruned(config, d_head, layers, version=1):
     record = {
         "format_version": version,
         "d_head": d_head,
-        "layers": {name: {"heads": list(range(len(kv))), "kv_of_head": kv} for name, kv in layers.items()},
+        "layers": {
+            name: {"heads": list(range(len(kv))), "kv_of_head": kv, "original_heads": 4}
+            for name, kv in layers.items()
+        },
     }
     return config | {"model_type": f"manyheads_{config['model_type']}", "manyheads": record}
 
@@ -59,10 +64,15 @@ def cached(config):
         (NEW | {"kv_compression": 4}, "kv_compression is 4"),
         (NEW | {"sliding_window": 128}, "sliding_window is 128"),
         (NEW | {"architectures": ["BrandNewForMaskedLM"]}, "model_type is 'brand_new'"),
-        (pruned(GPT2, 64, {}, version=99), "manyheads.format_version is 99"),
-        (pruned(GPT2, 64, {"L0": [0]}), "lacks manyheads.layers.L1"),
-        (pruned(GPT2, 64, {"L0": [0], "L1": [0], "L2": [0]}), "lists 'L2'"),
-        (pruned(GPT2, 64, {"L0": [0], "L1": [0, 2]}), "manyheads.layers.L1.kv_of_head"),
+        (pruned(GPT2, 64, {}, version=99), "format_version 99"),
+        (pruned(GPT2, 64, {"L0": [0]}), "attention layer L1"),
+        (pruned(GPT2, 64, {"L0": [0], "L1": [0], "L2": [0]}), "attention layer L2"),
+        (pruned(GPT2, 64, {"L0": [0], "L1": [0, 2]}), "kv_of_head of L1"),
+        (LLAMA | {"use_output_gate": True}, "use_output_gate is True, which may change the count"),
+        (LLAMA | {"v_head_dim": 8}, "v_head_dim is 8"),
+        (LLAMA | {"num_loops": 2}, "num_loops is 2"),
+        (NEW | {"total_ut_steps": 4}, "total_ut_steps is 4"),
+        (NEW | {"H_cycles": 2}, "H_cycles is 2"),
     ],
 )
 def test_what_cannot_be_read_with_certainty_is_refused_by_its_field(config, words):
@@ -145,39 +155,51 @@ def test_any_damage_ends_in_an_answer_or_a_refusal(family, damage):
     assert "<table>" in result._repr_html_()
 
 
-def windowed(config, windows):
-    config = pruned(config, 64, {"L0": [0, 0, 0, 1], "L1": [0, 0, 1, 1]}, version=2)
-    config["manyheads"]["sink_tokens"] = 4
-    config["manyheads"]["layers"]["L0"]["windows"] = windows
-    return config
+def windowed(config, keeps):
+    config = pruned(config, 64, {"L0": [0, 0, 0, 1], "L1": [0, 0, 1, 1]})
+    plan = Plan.from_record(config["manyheads"], dict.fromkeys(("L0", "L1"), config.get("sliding_window")))
+    plan = plan.with_keeps([*keeps, Keep(), Keep()])
+    return config | {"manyheads": plan.to_record()}, plan
 
 
-@given(
-    st.lists(st.none() | st.integers(0, 80), min_size=2, max_size=2),
-    st.none() | st.integers(1, 80),
-    st.integers(1, 100),
-)
-def test_a_windowed_head_holds_its_sinks_and_window_within_its_layers_own(windows, sliding, context):
-    config = windowed(PLAIN | {"model_type": "mistral", "sliding_window": sliding}, windows)
-    whole = min(context, sliding or context)
-    first, second = (whole if window is None else min(whole, 4 + window) for window in windows)
+BITS = st.none() | st.tuples(*[st.sampled_from(WIDTHS)] * 2)
+KEEPS = st.just(Keep()) | st.builds(Keep, st.integers(1, 80), BITS)
+
+
+@given(st.tuples(KEEPS, KEEPS), st.none() | st.integers(1, 80), st.integers(1, 150))
+def test_calc_and_the_page_give_the_bytes_of_a_checkpoints_plan(keeps, sliding, context):
+    config, plan = windowed(PLAIN | {"model_type": "mistral", "sliding_window": sliding}, keeps)
     result = calc(config, context=context)
-    assert result.cache_bytes == 2 * 2 * 64 * (first + second + 2 * whole)
-    assert result.flops_per_token == 2 * result.attention_parameters + 4 * 64 * (
-        3 * first + second + 4 * whole
+    assert result.cache_bytes == plan.cache_bytes(context)
+    if plan.is_windowed:
+        assert result.cache_bytes_per_token == round(plan.cache_bytes(context) / context)
+    [parts] = (design["parts"] for design in cache_data(config)["designs"] if design["current"])
+    for dtype, size in (("bf16", 2), ("fp32", 4)):
+        shown = sum(part["bytes"][dtype] * min(context, part["most_tokens"] or context) for part in parts)
+        assert shown == plan.cache_bytes(context, size)
+
+    whole = min(context, sliding or context)
+    first, second = (
+        min(whole, 4 + keep.window) if keep.window and not keep.bits else whole for keep in keeps
     )
+    scores = 3 * first + second + 4 * whole
+    assert result.flops_per_token == 2 * result.attention_parameters + 4 * 64 * scores
     fitting = calc(config, memory=result.cache_bytes).to_dict()["max_context"]
     assert fitting is None or fitting == context
 
 
 def test_a_windowed_model_stands_beside_the_designs_without_windows():
-    result = calc(windowed(LLAMA, [12, None]), context=100).to_dict()
+    config, plan = windowed(LLAMA, [Keep(12), Keep(8, (4, 2))])
+    result = calc(config, context=100).to_dict()
     designs = {design["name"]: design for design in result["designs"]}
     assert [name for name, design in designs.items() if design["current"]] == ["windowed"]
     assert designs["GQA-2"]["cache_bytes"] == result["cache_bytes_uncapped"] == 100 * 4 * 256
-    assert [layer["kv_head_tokens"] for layer in result["layers"]] == [[16, None], None]
-    with pytest.raises(ManyheadsError, match=r"L0\.windows is \[12\], which must be a list of 2"):
-        calc(windowed(LLAMA, [12]))
+    assert [layer["kv_head_tokens"] for layer in result["layers"]] == [
+        [Keep(12).exact_tokens(100), None],
+        None,
+    ]
+    assert [layer["kv_head_bits"] for layer in result["layers"]] == [[None, [4, 2]], None]
+    assert result["cache_bytes_per_token_past_window"] == plan.cache_bytes(101) - plan.cache_bytes(100)
 
 
 def fault(name):
@@ -203,13 +225,20 @@ def test_an_output_gate_is_counted():
     assert "not counted: the config lacks" in " ".join(result["notes"])
 
 
-def test_a_field_that_may_change_the_count_and_was_not_used_is_named():
-    assert calc(LLAMA | {"attention_dropout": 0.1, "rope_theta": 1e4}).notes == []
-    assert (
-        calc(LLAMA | {"use_output_gate": True, "v_head_dim": 8})
-        .notes[0]
-        .endswith("use_output_gate, v_head_dim.")
-    )
+def test_each_pass_over_looped_layers_has_a_cache_of_its_own_and_the_same_weights():
+    result = fault("looped-layers.json")
+    assert result["cache_bytes_per_token"] == 786_432
+    assert result["attention_parameters"] == 24 * 4 * 2048**2
+
+
+def test_a_text_model_is_found_at_any_depth():
+    assert fault("nested-twice.json")["cache_bytes_per_token"] == 57_344
+    inner = {"thinker_config": {"text_config": without(NEW, "architectures")}}
+    assert cached({"architectures": ["OmniForConditionalGeneration"], **inner}) == cached(LLAMA)
+
+
+def test_a_field_that_is_known_to_change_nothing_is_no_refusal():
+    assert calc(LLAMA | {"attention_dropout": 0.1, "rope_theta": 1e4, "num_beam_groups": 1}).notes == []
     assert "num_key_value_heads" in calc(GPT2 | {"num_key_value_heads": 1}).notes[0]
 
 

@@ -1,5 +1,6 @@
 """GGUF headers, written by the gguf package, against the configs of the same models."""
 
+import re
 from pathlib import Path
 
 import gguf
@@ -72,6 +73,29 @@ def test_the_stated_width_of_a_head_is_used(cli):
             | {"linear_key_head_dim": 8, "linear_num_key_heads": 2, "linear_conv_kernel_dim": 4},
         ),
         (
+            "minimax-01",
+            {"block_count": 16},
+            {
+                "model_type": "minimax",
+                "num_hidden_layers": 16,
+                "attn_type_list": [0, 0, 0, 0, 0, 0, 0, 1] * 2,
+            },
+        ),
+        (
+            "minimax-01",
+            {"attention.recurrent_layers": [True, False] * 3},
+            {"model_type": "minimax", "attn_type_list": [0, 1] * 3},
+        ),
+        (
+            "modern-bert",
+            {
+                "attention.head_count_kv": 4,
+                "attention.sliding_window": 16,
+                "attention.sliding_window_pattern": 3,
+            },
+            {"model_type": "modernbert", "num_key_value_heads": None, "local_attention": 16},
+        ),
+        (
             "deepseek2",
             {"attention.kv_lora_rank": 32, "attention.key_length": 40, "attention.key_length_mla": 24}
             | {"attention.value_length": 32, "attention.value_length_mla": 16, "rope.dimension_count": 8},
@@ -83,7 +107,28 @@ def test_the_stated_width_of_a_head_is_used(cli):
 def test_a_header_gives_what_the_models_config_gives(write, architecture, keys, config):
     from_header = calc(write(architecture, keys)).to_dict()
     assert from_header | {"notes": []} == calc(CONFIG | config).to_dict() | {"notes": []}
-    assert "not used" not in " ".join(from_header["notes"])
+
+
+def test_without_the_mla_keys_a_latent_is_cached_expanded(write):
+    keys = {"attention.kv_lora_rank": 32, "attention.key_length": 24, "attention.value_length": 16}
+    path = write("deepseek2", keys | {"attention.head_count_kv": 4, "rope.dimension_count": 8})
+    assert calc(path).cache_bytes_per_token == 6 * 4 * (24 + 16) * 2
+
+
+@pytest.mark.parametrize(
+    "key", ["attention.kv_source_map", "attention.compress_ratios", "num_loops", "attention.sliding_window"]
+)
+def test_a_key_that_may_change_the_count_and_is_not_understood_is_refused(write, key):
+    with pytest.raises(ManyheadsError, match=f"brand-new.{key} is 2"):
+        calc(write("brand-new", {key: 2}))
+
+
+def test_the_keys_of_what_is_not_attention_are_no_refusal(write):
+    names = [name for name in vars(gguf.Keys.LLM).values() if str(name).startswith("{arch}.")]
+    keys = {
+        name.removeprefix("{arch}."): 2 for name in names if not re.search("block_count|{dense}|nextn", name)
+    }
+    assert calc(write("llama", keys | SHAPE | {"attention.layer_norm_rms_epsilon": 1})).cache_bytes
 
 
 def test_a_big_endian_header_and_a_key_that_is_not_used(write):

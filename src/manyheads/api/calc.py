@@ -13,7 +13,7 @@ from manyheads.calculator.costs import Costs, Workload, count_alike, parse_dtype
 from manyheads.calculator.designs import Design, compare_designs
 from manyheads.calculator.layers import AttentionLayer, ModelShape
 from manyheads.calculator.overrides import ShapeOverrides
-from manyheads.calculator.summary import Section, find_notes, find_warnings, summarise
+from manyheads.calculator.summary import Section, find_notes, find_warnings, layer_token_bytes, summarise
 from manyheads.errors import ManyheadsError
 from manyheads.files.config import is_adapter, read_config
 from manyheads.files.gguf_header import is_gguf, read_gguf_header
@@ -44,7 +44,7 @@ class Calculation(Result):
         self.cache_bytes = self._costs.cache_bytes
         self.state_bytes = workload.batch * shape.state_bytes
         self.notes = find_notes(shape)
-        self.warnings = find_warnings(shape, workload.context)
+        self.warnings = find_warnings(shape, workload)
 
     def __repr__(self) -> str:
         return (
@@ -58,7 +58,7 @@ class Calculation(Result):
 
         workload = self._costs.workload
         title = f"The cache at {workload.context:,} tokens, for a batch of {workload.batch:,}"
-        figure, [axes] = new_figure(title, width=6.0)
+        figure, [axes] = new_figure(title)
         names = [f"{design.name} (this model)" if design.current else design.name for design in self._designs]
         mebibytes = [design.costs.cache_bytes / 2**20 for design in self._designs]
         draw_bars(axes, names, mebibytes, "Cache (MiB)", number_format="{:,.6g}")
@@ -219,9 +219,10 @@ def _layer_fields(layer: AttentionLayer, workload: Workload) -> dict[str, Any]:
         "kv_heads": None if layer.latent else layer.kv_heads,
         "d_head": layer.d_head,
         "window": layer.window,
-        "kv_head_tokens": [window.tokens for window in layer.head_windows] or None,
+        "kv_head_tokens": layer.kv_head_tokens or None,
+        "kv_head_bits": [keep.bits and list(keep.bits) for keep in layer.plan.keeps] if layer.plan else None,
         "parameters": layer.parameters,
-        "cache_bytes_per_token": workload.bytes_of(layer.cached_values),
+        "cache_bytes_per_token": layer_token_bytes(layer, workload),
         "projections": {
             part.name: {
                 "per_head": None if part.heads is None else [part.inputs, part.outputs],

@@ -1,15 +1,22 @@
 """What attention layers cost: parameters, FLOPs and cache. Whole numbers throughout."""
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from fractions import Fraction
+from math import ceil
 
-from manyheads.calculator.layers import AttentionLayer
+from manyheads.calculator.layers import LONGEST_CONTEXT, AttentionLayer
 from manyheads.errors import ManyheadsError
 
 _BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "fp8": 8, "int8": 8, "fp4": 4, "int4": 4}
+# llama.cpp's types have a scale of 16 bits for each block of numbers.
+BLOCK = 32
+BLOCK_TYPES = {"q8_0": 8 + 16 / BLOCK, "q4_0": 4 + 16 / BLOCK}
 _DTYPE_SYNONYMS = {
     "auto": "bf16",
+    "f16": "fp16",
     "bfloat16": "bf16",
     "float32": "fp32",
     "float16": "fp16",
@@ -25,8 +32,8 @@ _DTYPE_SYNONYMS = {
 def parse_dtype(dtype: object) -> str:
     name = str(dtype).strip().lower().removeprefix("torch.").replace("-", "")
     name = _DTYPE_SYNONYMS.get(name, name)
-    if name not in _BITS:
-        raise ManyheadsError(f"dtype takes one of {', '.join(_BITS)}, not {dtype!r}")
+    if name not in _BITS | BLOCK_TYPES:
+        raise ManyheadsError(f"dtype takes one of {', '.join(_BITS | BLOCK_TYPES)}, not {dtype!r}")
     return name
 
 
@@ -38,8 +45,12 @@ class Workload:
     # The tokens that cross-attention reads.
     source_context: int = 0
 
+    @property
+    def number_bytes(self) -> Fraction:
+        return Fraction((_BITS | BLOCK_TYPES)[self.dtype]) / 8
+
     def bytes_of(self, values: int) -> int:
-        return -(-values * _BITS[self.dtype] // 8)
+        return ceil(values * self.number_bytes)
 
 
 def count_alike(layers: Iterable[AttentionLayer]) -> Counter[AttentionLayer]:
@@ -68,39 +79,54 @@ class Costs:
             if layer.stack != "enc"
         )
 
-    @property
-    def bytes_per_token(self) -> int:
-        """Self-attention's cache for one token of one sequence, before any window is full."""
-        return sum(self._rates().values())
-
-    @property
-    def bytes_per_token_past_window(self) -> int:
-        return self._rates()[None]
-
-    @property
-    def windowed_cap_bytes(self) -> int | None:
-        """The most that the windowed layers and heads ever hold for one sequence."""
-        return sum(window * rate for window, rate in self._rates().items() if window) or None
+    def sequence_bytes(self, context: int, *, cross: bool = False) -> int:
+        """The cache of one sequence: that of self-attention, or that of cross-attention."""
+        size = self.workload.number_bytes
+        return sum(
+            n * layer.cache_bytes(context, size) for layer, n in self.layers.items() if layer.cross == cross
+        )
 
     @property
     def cache_bytes(self) -> int:
-        workload = self.workload
-        held = (
-            rate * min(workload.context, window or workload.context) for window, rate in self._rates().items()
+        return self.workload.batch * self.sequence_bytes(self.workload.context)
+
+    @property
+    def whole_token_bytes(self) -> int:
+        """Self-attention's cache for one token that every KV head keeps exactly."""
+        own = (
+            n * self.workload.bytes_of(layer.cached_values)
+            for layer, n in self.layers.items()
+            if not layer.cross
         )
-        return workload.batch * sum(held)
+        return sum(own)
+
+    @property
+    def bytes_per_token(self) -> int:
+        """Where KV heads have windows of their own, this is the mean over the context, as in the model's card."""
+        if any(layer.plan for layer in self.layers):
+            return round(self.sequence_bytes(self.workload.context) / self.workload.context)
+        return self.whole_token_bytes
+
+    @property
+    def bytes_per_token_past_window(self) -> int:
+        return self.sequence_bytes(LONGEST_CONTEXT + 1) - self.sequence_bytes(LONGEST_CONTEXT)
 
     @property
     def uncapped_cache_bytes(self) -> int:
-        return self.workload.batch * self.workload.context * self.bytes_per_token
+        return self.workload.batch * self.workload.context * self.whole_token_bytes
 
     @property
     def cross_bytes_per_token(self) -> int:
-        return sum(self._rates(cross=True).values())
+        return self.sequence_bytes(1, cross=True)
 
     @property
     def cross_cache_bytes(self) -> int:
         return self.workload.batch * self.workload.source_context * self.cross_bytes_per_token
+
+    @property
+    def held_bytes(self) -> int:
+        """All that the batch holds: both caches, and the fixed state."""
+        return self.cache_bytes + self.cross_cache_bytes + self.workload.batch * self.state_bytes
 
     @property
     def crossover_context(self) -> int | None:
@@ -111,28 +137,15 @@ class Costs:
 
     def max_context(self, memory: int) -> int | None:
         """The longest context whose cache and state, for the whole batch, fit in `memory`. None if any does."""
-        spare = memory - self.cross_cache_bytes - self.workload.batch * self.state_bytes
+        spare = memory - (self.held_bytes - self.cache_bytes)
         return self._longest_context(spare // self.workload.batch) if spare >= 0 else 0
 
     def max_batch(self, memory: int) -> int | None:
-        sequence = (self.cache_bytes + self.cross_cache_bytes) // self.workload.batch + self.state_bytes
-        return memory // sequence if sequence else None
-
-    def _rates(self, *, cross: bool = False) -> Counter[int | None]:
-        """Bytes cached per token, by the window at which they stop."""
-        rates: Counter[int | None] = Counter()
-        for layer, n in self.layers.items():
-            if layer.cross == cross:
-                for values, window in layer.cache_parts():
-                    rates[window] += n * self.workload.bytes_of(values)
-        return rates
+        return memory // (self.held_bytes // self.workload.batch) if self.held_bytes else None
 
     def _longest_context(self, budget: int) -> int | None:
-        rates = self._rates()
-        rate = sum(rates.values())
-        for window in sorted(filter(None, rates)):
-            if budget < rate * window:
-                break
-            budget -= rates[window] * window
-            rate -= rates[window]
-        return budget // rate if rate else None
+        spare = budget - self.sequence_bytes(LONGEST_CONTEXT)
+        if spare < 0:
+            return bisect_right(range(1, LONGEST_CONTEXT), budget, key=self.sequence_bytes)
+        rate = self.bytes_per_token_past_window
+        return LONGEST_CONTEXT + spare // rate if rate else None

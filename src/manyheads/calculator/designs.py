@@ -20,7 +20,7 @@ class Design:
 
 def with_kv_heads(layer: AttentionLayer, kv_heads: int | None) -> AttentionLayer:
     """Ordinary attention with the same query heads. None gives each its own KV head."""
-    return replace(layer, kv_heads=min(layer.heads, kv_heads or layer.heads), latent=None, head_windows=())
+    return replace(layer, kv_heads=min(layer.heads, kv_heads or layer.heads), latent=None, plan=None)
 
 
 def compare_designs(actual: Costs) -> list[Design]:
@@ -46,7 +46,7 @@ def compare_designs(actual: Costs) -> list[Design]:
         designs.append(Design(name, replace(actual, layers=layers), current=layers == actual.layers))
     if not any(design.current for design in designs):
         name = "latent" if any(layer.latent for layer in actual.layers) else "mixed"
-        if any(layer.head_windows for layer in actual.layers):
+        if any(layer.plan for layer in actual.layers):
             name = "windowed"
         designs.insert(0, Design(name, actual, current=True))
     return designs
@@ -63,5 +63,5 @@ def _one_wide_head(layer: AttentionLayer) -> AttentionLayer:
         d_value=layer.heads * layer.d_value,
         gate_width=layer.heads * layer.gate_width,
         latent=None,
-        head_windows=(),
+        plan=None,
     )

@@ -1,12 +1,15 @@
 """The shape of one attention layer: its projections, and what it caches."""
 
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from math import ceil
 
 from manyheads.heads import layer_name
+from manyheads.plan import FIRST_TOKENS, LayerPlan
 
 # A pruned decoder layer with no heads still counts the tokens, with one key and one value of width 1.
 _PLACEHOLDER_VALUES = 2
+LONGEST_CONTEXT = 2**31  # every window is full by then
 
 
 @dataclass(frozen=True)
@@ -42,14 +45,7 @@ class Latent:
     top_k: int | None = None
     index_heads: int = 0
     d_index: int = 0
-
-
-@dataclass(frozen=True)
-class HeadWindow:
-    """A KV head of a windowed checkpoint: the query heads that read it, and the most tokens that it holds."""
-
-    heads: int
-    tokens: int | None
+    expanded: bool = False  # the runtime caches each head's keys and values instead
 
 
 @dataclass(frozen=True)
@@ -68,8 +64,14 @@ class AttentionLayer:
     reads_earlier_cache: bool = False
     values_from_keys: bool = False
     reuses_weights: bool = False
-    # One for each KV head, or none. They already allow for the layer's own `window`.
-    head_windows: tuple[HeadWindow, ...] = ()
+    plan: LayerPlan | None = None  # where its KV heads have windows of their own
+
+    def following(self, plan: LayerPlan) -> "AttentionLayer":
+        """The same layer after an edit."""
+        edited = replace(
+            self, heads=len(plan.heads), kv_heads=plan.kv_heads, d_head=plan.d_head, d_value=plan.d_head
+        )
+        return replace(edited, plan=plan) if plan.is_windowed else edited
 
     @property
     def name(self) -> str:
@@ -86,18 +88,23 @@ class AttentionLayer:
             return 0
         if not self.heads:
             return 0 if self.cross else _PLACEHOLDER_VALUES
-        if self.latent:
+        if self.latent and not self.latent.expanded:
             return self.latent.kv_rank + self.latent.d_rope + self.latent.d_index
         return self.kv_heads * (self.d_head + self.d_value)
 
-    def cache_parts(self) -> list[tuple[int, int | None]]:
-        """The values cached for each token, and the most tokens held, for each part of the layer's cache."""
-        if not self.cached_values:
-            return []
-        if not self.head_windows:
-            return [(self.cached_values, self.window)]
-        kv_heads = Counter(window.tokens for window in self.head_windows)
-        return [(count * (self.d_head + self.d_value), tokens) for tokens, count in kv_heads.items()]
+    def cache_bytes(self, context: int, number_bytes: Fraction) -> int:
+        """What one sequence holds after `context` tokens."""
+        if self.plan:
+            return self.plan.cache_bytes(context, float(number_bytes))
+        return ceil(self.cached_values * number_bytes) * min(context, self.window or context)
+
+    @property
+    def kv_head_tokens(self) -> list[int | None]:
+        """The most tokens that each KV head of a windowed layer holds in any form. None is the whole context."""
+        return [
+            keep.exact_tokens(LONGEST_CONTEXT, self.window) if keep.window and not keep.bits else self.window
+            for keep in (self.plan.keeps if self.plan else ())
+        ]
 
     @property
     def projections(self) -> list[Projection]:
@@ -129,8 +136,10 @@ class AttentionLayer:
             products += self.latent.index_heads * self.latent.d_index * read
             read = min(read, self.latent.top_k or read)
         scores = self.heads * read
-        if self.head_windows:
-            scores = sum(window.heads * min(keys, window.tokens or keys) for window in self.head_windows)
+        if self.plan:
+            keeps = [self.plan.keeps[kv_head] for kv_head in self.plan.kv_of_head]
+            dropping = [keep.window for keep in keeps if keep.window and not keep.bits]
+            scores -= sum(max(0, read - FIRST_TOKENS - window) for window in dropping)
         return 2 * (products + scores * (self.d_head + self.d_value))
 
     def _qkv_projections(self) -> list[Projection]:
@@ -187,8 +196,6 @@ class ModelShape:
     # Set where the encoder's output has a fixed length, as in Whisper.
     source_context: int | None = None
     state: FixedState | None = None
-    # The config's fields that may change the count, and were not used.
-    unread: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
     @property

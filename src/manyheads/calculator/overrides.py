@@ -43,15 +43,10 @@ class ShapeOverrides:
     def apply(self, shape: ModelShape) -> ModelShape:
         if self == ShapeOverrides():
             return shape
-        if any(layer.head_windows for layer in shape.layers):
-            shape = replace(
-                shape,
-                layers=tuple(replace(layer, head_windows=()) for layer in shape.layers),
-                notes=(
-                    *shape.notes,
-                    "The windows of this checkpoint's heads do not apply to the changed shape.",
-                ),
-            )
+        if any(layer.plan for layer in shape.layers):
+            note = "The windows of this checkpoint's heads do not apply to the changed shape."
+            layers = tuple(replace(layer, plan=None) for layer in shape.layers)
+            shape = replace(shape, layers=layers, notes=(*shape.notes, note))
         if self.kv_heads and self == ShapeOverrides(kv_heads=self.kv_heads):
             return _regrouped(shape, self.kv_heads)
         alike = list(count_alike(shape.layers))

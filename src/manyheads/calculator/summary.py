@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from manyheads.calculator.costs import Costs
+from manyheads.calculator.costs import BLOCK, BLOCK_TYPES, Costs, Workload
 from manyheads.calculator.designs import Design
 from manyheads.calculator.layers import AttentionLayer, ModelShape
 from manyheads.units import format_bytes
@@ -27,15 +27,16 @@ def find_notes(shape: ModelShape) -> list[str]:
         notes.append("This model has no attention layers, so it has no cache that grows.")
     elif not any(layer.keeps_cache for layer in layers):
         notes.append("An encoder-only model caches nothing: it reads the whole input in one pass.")
-    if any(layer.latent for layer in layers):
+    if any(layer.latent and not layer.latent.expanded for layer in layers):
         notes.append("Latent attention caches one latent and one RoPE key per token, which all heads read.")
     if any(layer.reads_earlier_cache for layer in layers):
         notes.append("Layers that cache nothing read an earlier layer's keys and values.")
     if any(layer.reuses_weights for layer in layers):
-        notes.append("All layers share one set of weights, which is counted once.")
-    if any(layer.head_windows for layer in layers):
+        notes.append("Some layers run the weights of an earlier layer again. Those are counted once.")
+    if any(layer.plan for layer in layers):
         notes.append(
-            "Some KV heads keep only the first few tokens and a window. The other designs have no such windows."
+            "Some KV heads keep only the first few tokens and a window exactly, and round or drop the rest. The cache "
+            "per token is the mean over the context. The other designs have no such windows."
         )
     if shape.state:
         notes.append(
@@ -43,12 +44,10 @@ def find_notes(shape: ModelShape) -> list[str]:
             f"{format_bytes(shape.state_bytes)} for each sequence, with recurrent states in 32 bits and convolution "
             "inputs in 16. It is listed apart from the cache, and counts against --memory."
         )
-    if shape.unread:
-        notes.append(f"These fields of the config were not used in the count: {', '.join(shape.unread)}.")
     return notes
 
 
-def find_warnings(shape: ModelShape, context: int) -> list[str]:
+def find_warnings(shape: ModelShape, workload: Workload) -> list[str]:
     warnings = []
     narrowest = min((layer.d_head for layer in shape.layers if layer.heads), default=NARROW_HEAD)
     if narrowest < NARROW_HEAD:
@@ -57,8 +56,13 @@ def find_warnings(shape: ModelShape, context: int) -> list[str]:
             "which limits the patterns that it can form. Most models use 64 to 256; use fewer heads or a "
             "larger d_head."
         )
-    if shape.max_context and context > shape.max_context:
+    if shape.max_context and workload.context > shape.max_context:
         warnings.append(f"The config gives {shape.max_context:,} positions, fewer than this context.")
+    widths = [width for layer in shape.layers for width in (layer.d_head, layer.d_value) if width % BLOCK]
+    if workload.dtype in BLOCK_TYPES and widths:
+        warnings.append(
+            f"llama.cpp has no {workload.dtype} cache for a width of {widths[0]}, but for multiples of {BLOCK}."
+        )
     return warnings
 
 
@@ -73,7 +77,7 @@ def summarise(
         )
         return [_totals(costs), *fits]
     sections = [_layers(shape, costs), _projections(shape), _totals(costs), _designs(designs, costs)]
-    if memory is not None and costs.bytes_per_token:
+    if memory is not None and costs.whole_token_bytes:
         sections.append(_fits(designs, costs, memory))
     return sections
 
@@ -91,7 +95,7 @@ def _layers(shape: ModelShape, costs: Costs) -> Section:
             str(layer.d_head) if layer.d_head == layer.d_value else f"{layer.d_head}/{layer.d_value}",
             _window(layer),
             f"{layer.parameters:,}",
-            format_bytes(costs.workload.bytes_of(layer.cached_values)),
+            format_bytes(layer_token_bytes(layer, costs.workload)),
         ]
         for layer, layers in alike.items()
     ]
@@ -104,13 +108,18 @@ def _layers(shape: ModelShape, costs: Costs) -> Section:
     return Section(f"Each attention layer, at d_model {shape.layers[0].d_model}", header, rows, caption)
 
 
+def layer_token_bytes(layer: AttentionLayer, workload: Workload) -> int:
+    tokens = workload.context if layer.plan else 1
+    return round(layer.cache_bytes(tokens, workload.number_bytes) / tokens)
+
+
 def _window(layer: AttentionLayer) -> str:
-    """For heads with windows of their own: "2 of 3: 36-132"."""
-    held = [window.tokens for window in layer.head_windows if window.tokens]
-    if not held:
+    """For heads with windows of their own: "2 of 3: 32-128"."""
+    own = [keep.window for keep in layer.plan.keeps if keep.window] if layer.plan else []
+    if not own:
         return f"{layer.window:,}" if layer.window else ""
-    span = f"{min(held)}" if min(held) == max(held) else f"{min(held)}-{max(held)}"
-    return span if len(held) == layer.kv_heads else f"{len(held)} of {layer.kv_heads}: {span}"
+    span = f"{min(own)}" if min(own) == max(own) else f"{min(own)}-{max(own)}"
+    return span if len(own) == layer.kv_heads else f"{len(own)} of {layer.kv_heads}: {span}"
 
 
 def _span(layers: Sequence[AttentionLayer]) -> str:
@@ -151,7 +160,7 @@ def _totals(costs: Costs) -> Section:
         ["FLOPs per token", _short(costs.flops_per_token), f"{costs.flops_per_token:,}"],
     ]
     sizes = {"Cache per token": costs.bytes_per_token}
-    if costs.windowed_cap_bytes:
+    if any(layer.cached_values and (layer.window or layer.plan) for layer in costs.layers):
         sizes["  once the windows are full"] = costs.bytes_per_token_past_window
         sizes["Cache, capped by the windows"] = costs.cache_bytes
         sizes["Cache, uncapped"] = costs.uncapped_cache_bytes
@@ -169,7 +178,7 @@ def _totals(costs: Costs) -> Section:
 
 
 def _designs(designs: Sequence[Design], actual: Costs) -> Section:
-    caches = bool(actual.bytes_per_token)
+    caches = bool(actual.whole_token_bytes)
     rows = []
     for design in designs:
         costs = design.costs

@@ -10,6 +10,7 @@ from manyheads.calculator.configs.dialects import CHUNKED, FULL, LINEAR, SLIDING
 from manyheads.calculator.configs.families import (
     BIDIRECTIONAL,
     FAMILIES,
+    HARMLESS,
     HEAD_DIM,
     IRREGULAR,
     KV_HEADS,
@@ -18,11 +19,11 @@ from manyheads.calculator.configs.families import (
     Family,
 )
 from manyheads.calculator.configs.fields import Fields
-from manyheads.calculator.configs.record import RECORD, apply_record, check_format
-from manyheads.calculator.configs.unread import suspect_fields, unread_fields
+from manyheads.calculator.configs.unread import refuse_unread, suspect_fields
 from manyheads.calculator.layers import AttentionLayer, FixedState, Latent, ModelShape
 from manyheads.calculator.widths import head_width
 from manyheads.errors import ManyheadsError
+from manyheads.plan import RECORD, Plan, read_record
 
 _NESTS = ("text_config", "llm_config", "language_config", "thinker_config")
 _CONTEXT_FIELDS = (
@@ -39,11 +40,8 @@ _NOT_ATTENTION = {*_STATEFUL, "mlp", "moe"}
 
 def describe_attention(config: Mapping[str, Any]) -> ModelShape:
     """The attention layers of a model, from its config.json or `model.config.to_dict()`."""
-    whole = Fields(config)
-    record = whole.section(RECORD) if whole.get(RECORD) is not None else None
-    if record:
-        check_format(record)
-    fields = _text_model(whole)
+    record = read_record(config)
+    fields = _text_model(Fields({name: value for name, value in config.items() if name != RECORD}))
     notes = [f"Only the text model ({fields.prefix[:-1]}) is counted."] if fields.prefix else []
     family = FAMILIES.get(_family_name(fields))
     if family is None:
@@ -58,19 +56,33 @@ def describe_attention(config: Mapping[str, Any]) -> ModelShape:
     layers = _layers(fields, family)
     if family.adjust:
         layers = family.adjust(fields, layers)
-    ignored = _ignored_fields(given, family, layers)
-    if record:
-        layers = apply_record(record, layers)
+    if ignored := _ignored_fields(given, family, layers):
+        notes.append(f"This family's code never reads {' or '.join(ignored)}, so calc does not either.")
     state = _fixed_state(fields, family, notes)
+    if layers:
+        refuse_unread(
+            given, (*family.ignores, *_WINDOW_FIELDS.values(), *HARMLESS.get(_family_name(fields), ()))
+        )
+    if record:
+        layers = _edited(layers, Plan.from_record(record, {layer.name: layer.window for layer in layers}))
     fixed_source = _family_name(fields) == "whisper"
     return ModelShape(
         tuple(layers),
         max_context=_max_context(fields),
         source_context=fields.count("max_source_positions") if fixed_source else None,
         state=state,
-        unread=(*ignored, *unread_fields(given)),
         notes=tuple(notes),
     )
+
+
+def _edited(layers: list[AttentionLayer], plan: Plan) -> list[AttentionLayer]:
+    if odd := {layer.name for layer in layers} ^ {layer.name for layer in plan.layers}:
+        raise ManyheadsError(
+            f"only one of the config and its {RECORD} record has the attention layer {min(odd)}; restore the "
+            "checkpoint's own config.json"
+        )
+    planned = {layer.name: layer for layer in plan.layers}
+    return [layer.following(planned[layer.name]) for layer in layers]
 
 
 def _fixed_state(fields: Fields, family: Family, notes: list[str]) -> FixedState | None:
@@ -122,6 +134,8 @@ def _text_model(fields: Fields) -> Fields:
     implied_type = f"{_family_name(fields)}_text"
     if not inner.get("model_type") and implied_type in FAMILIES:
         inner = inner.updated({"model_type": implied_type})
+    if not inner.get("architectures"):  # which tell an unlisted decoder from an encoder
+        inner = inner.updated({"architectures": fields.get("architectures")})
     return _text_model(inner)
 
 

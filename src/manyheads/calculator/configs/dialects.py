@@ -301,6 +301,19 @@ def albert(fields: Fields, layers: Sequence[AttentionLayer]) -> list[AttentionLa
     return [replace(layer, reuses_weights=layer.index > 0) for layer in layers]
 
 
+def looped(field: str) -> Adjustment:
+    """Each pass over the stack has the same weights, and a cache of its own."""
+
+    def adjust(fields: Fields, layers: Sequence[AttentionLayer]) -> list[AttentionLayer]:
+        runs = fields.within_layer_limit(field, fields.count(field) * len(layers))
+        return [
+            replace(layers[run % len(layers)], index=run, reuses_weights=run >= len(layers))
+            for run in range(runs)
+        ]
+
+    return adjust
+
+
 def indexed(fields: Fields, layers: Sequence[AttentionLayer]) -> list[AttentionLayer]:
     """DeepSeek's sparse attention. A layer whose indexer is "shared" uses an earlier layer's picks."""
     if "indexer_types" not in fields and any(key.startswith("index_topk_") for key in fields.values):

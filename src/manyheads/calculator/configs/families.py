@@ -62,8 +62,9 @@ _TABLE: dict[str, Family] = {
     "olmoe": Family(ignores=(HEAD_DIM,)),
     "bitnet stablelm": Family(ignores=(HEAD_DIM,), needs=(KV_HEADS,)),
     "emu3_text_model ernie4_5_moe exaone mixtral phi4_multimodal phimoe starcoder2": _GQA,
-    "ernie4_5 glm glm4 helium hy_v3 internlm3 iquestcoder minimax_m2 ministral3 param2moe qwen3_vl_text "
+    "ernie4_5 glm glm4 helium hy_v3 internlm3 iquestcoder ministral3 param2moe qwen3_vl_text "
     "sarvam_moe seed_oss solar_open": _GQA_DIM,
+    "minimax_m2": replace(_GQA_DIM, dialect=dialects.numbered_kinds("attn_type_list", (LINEAR, FULL))),
     "minicpm5_moe": replace(_GQA_DIM, adjust=dialects.gated),
     "glm4_moe": replace(_GQA, dialect=dialects.rounded_down),
     "ministral": Family(needs=(KV_HEADS, WINDOW)),
@@ -77,11 +78,15 @@ _TABLE: dict[str, Family] = {
     "mpt": replace(_MHA, dialect=dialects.mpt),
     "deci nemotron-nas nemotron_nas": Family(dialect=dialects.deci),
     "openelm": Family(needs=(HEAD_DIM,), dialect=dialects.openelm),
+    # The whole stack runs several times.
+    "ouro": replace(_GQA, dialect=dialects.qwen, adjust=dialects.looped("total_ut_steps")),
     # Some layers have a window.
-    "qwen2 qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text": replace(_GQA, dialect=dialects.qwen),
+    "qwen2 qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text qwen2_5_omni_text": replace(
+        _GQA, dialect=dialects.qwen
+    ),
     "qwen3": Family(needs=(KV_HEADS,), defaults={HEAD_DIM: 128}, dialect=dialects.qwen),
     "qwen2_moe": replace(_GQA, dialect=dialects.qwen2_moe),
-    "qwen3_moe qwen3_vl_moe_text": replace(_GQA, dialect=dialects.qwen3_moe),
+    "qwen3_moe qwen3_vl_moe_text qwen3_omni_moe_text": replace(_GQA, dialect=dialects.qwen3_moe),
     "smollm3": replace(_GQA, dialect=dialects.smollm3),
     "gemma2 vaultgemma": Family(ignores=(BIDIRECTIONAL,), defaults=_GEMMA2, dialect=full_every(2)),
     "gemma3_text": Family(defaults=_GEMMA2, dialect=full_every(6, "sliding_window_pattern")),
@@ -144,6 +149,24 @@ _TABLE: dict[str, Family] = {
     "longt5 mt5 pop2piano switch_transformers t5 umt5": Family("t5", ignores=(KV_HEADS, HEAD_DIM)),
 }
 FAMILIES = {name: family for names, family in _TABLE.items() for name in names.split()}
+
+# Fields that only look as if they changed the count: they repeat another, or shape what keeps no cache.
+_HARMLESS = {
+    "bigbird_pegasus pegasus_x minimax": "attention_type block_size num_random_blocks stagger_local_blocks",
+    "longt5": "local_radius global_block_size encoder_attention_type",
+    "cohere2": "layer_switch use_parallel_block",
+    "deberta deberta-v2": "share_att_key attention_head_size",
+    "falcon": "num_kv_heads",
+    "gpt_neo": "attention_types attention_layers window_size",  # its cache keeps every token
+    "hunyuan_v1_dense hunyuan_v1_moe": "attention_head_dim",
+    "kimi_linear longcat_flash": "mla_use_nope attention_method",
+    "lfm2 lfm2_moe": "block_dim block_use_swiglu",
+    "minimax_m3_vl_text": "index_n_heads index_head_dim index_block_size index_topk_blocks index_local_blocks",
+    "qwen3_next qwen3_5_text qwen3_5_moe_text": "attn_output_gate",
+    "beit vit_mae wav2vec2": "use_auxiliary_head decoder_num_attention_heads decoder_num_hidden_layers "
+    "num_adapter_layers",
+}
+HARMLESS = {name: fields.split() for names, fields in _HARMLESS.items() for name in names.split()}
 
 # Their configs look like Llama's, but their attention is not.
 IRREGULAR = frozenset({"csm_depth_decoder_model", "deepseek_ocr2_encoder", "doge", "moshi", "zaya"})

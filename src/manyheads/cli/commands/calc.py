@@ -33,7 +33,10 @@ def command(
     source_context: Annotated[str | None, _number("Tokens that cross-attention reads.", _LOAD)] = None,
     batch: Annotated[str, _number("Sequences at once.", _LOAD)] = "1",
     dtype: Annotated[
-        str, Option(help="fp32, bf16, fp16, fp8, int8, fp4 or int4.", rich_help_panel=_LOAD)
+        str,
+        Option(
+            help="The cache's: fp32, bf16, fp16, fp8, int8, fp4, int4, q8_0 or q4_0.", rich_help_panel=_LOAD
+        ),
     ] = "bf16",
     memory: Annotated[
         str | None, Option(metavar="SIZE", help="Say what fits in this cache: 24GiB.", rich_help_panel=_LOAD)

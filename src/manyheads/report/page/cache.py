@@ -1,11 +1,13 @@
 """What the page's cache panel needs from the calculator."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from manyheads.calculator.configs.describe import describe_attention
 from manyheads.calculator.costs import Costs, Workload, count_alike
 from manyheads.calculator.designs import Design, compare_designs
+from manyheads.calculator.layers import LONGEST_CONTEXT, AttentionLayer
 from manyheads.calculator.summary import find_notes
 from manyheads.errors import ManyheadsError
 
@@ -21,7 +23,7 @@ def cache_data(config: Mapping[str, Any]) -> dict[str, Any]:
     except ManyheadsError as error:
         return {"absent": f"The cache could not be worked out: {error}."}
     costs = Costs(count_alike(shape.layers), Workload(shape.max_context or _CONTEXT), shape.state_bytes)
-    if not costs.bytes_per_token:
+    if not costs.whole_token_bytes:
         return {"absent": ENCODER_ONLY}
     most = max(layer.heads for layer in shape.layers)
     return {
@@ -50,13 +52,29 @@ def _design_data(design: Design) -> dict[str, Any]:
         "parameters": design.costs.parameters,
         "weight_bytes": {dtype: load.bytes_of(design.costs.parameters) for dtype, load in loads.items()},
         "layers": [{"heads": layer.heads, "kv_heads": layer.kv_heads} for layer in cached],
-        "parts": [
-            {
-                "most_tokens": most_tokens,
-                "cross": layer.cross,
-                "bytes": {dtype: count * load.bytes_of(values) for dtype, load in loads.items()},
-            }
-            for layer, count in cached.items()
-            for values, most_tokens in layer.cache_parts()
-        ],
+        # What a token would take if no head had a window.
+        "whole_token_bytes": {
+            dtype: replace(design.costs, workload=load).whole_token_bytes for dtype, load in loads.items()
+        },
+        "parts": [part for layer, count in cached.items() for part in _parts(layer, count, loads)],
     }
+
+
+def _parts(layer: AttentionLayer, count: int, loads: dict[str, Workload]) -> Iterator[dict[str, Any]]:
+    """The cache grows more slowly as each window fills. A part is the bytes a token that stop at one length."""
+
+    def growth(context: int | None, load: Workload) -> int:
+        at = context or LONGEST_CONTEXT
+        return count * (
+            layer.cache_bytes(at, load.number_bytes) - layer.cache_bytes(at - 1, load.number_bytes)
+        )
+
+    exact = (
+        (keep.exact_tokens(LONGEST_CONTEXT, layer.window) for keep in layer.plan.keeps) if layer.plan else ()
+    )
+    for most in {layer.window, *(tokens for tokens in exact if tokens < LONGEST_CONTEXT)}:
+        sizes = {
+            dtype: growth(most, load) - (growth(most + 1, load) if most else 0)
+            for dtype, load in loads.items()
+        }
+        yield {"most_tokens": most, "cross": layer.cross, "bytes": sizes}
