@@ -5,8 +5,8 @@ import time
 
 from benchmarks.judging import CORPORA
 from manyheads.data.corpus import DataOptions, read_corpus
-from manyheads.evaluation.abilities.exam import FULL_EXAM_TOKENS, prepare_exam
-from manyheads.evaluation.abilities.scores import take_exam
+from manyheads.evaluation.abilities.items import FULL_REPORT_TOKENS, ReportSize, make_items
+from manyheads.evaluation.abilities.scores import score_abilities
 from manyheads.evaluation.profile import profile
 from manyheads.evaluation.quality import Quality
 from manyheads.loading.checkpoint import LoadOptions
@@ -20,8 +20,8 @@ def main() -> None:
     with open_model(parser.parse_args().model, None, LoadOptions()) as hooked:
         text = read_corpus(hooked, DataOptions(CORPORA / "wikitext2/valid.txt"), tokens=2048, context=256)
         start = time.perf_counter()
-        exam = prepare_exam(hooked, text.examples, tokens=FULL_EXAM_TOKENS, context=text.context, seed=0)
-        scores = take_exam(hooked, exam)
+        items = make_items(hooked, text.examples, ReportSize(FULL_REPORT_TOKENS, text.context, 0))
+        scores = score_abilities(hooked, items)
         seconds = time.perf_counter() - start
         for title, figure in profile_rows([vars(profile(hooked, Quality(), scores))]):
             print(f"{title}: {figure}")

@@ -5,9 +5,10 @@ import torch
 
 import manyheads
 from manyheads import ManyheadsError
-from manyheads.edit.budget import Budget
+from manyheads.edit import budget
 from manyheads.edit.fit import fitter
 from manyheads.edit.fit.optimizer import RelativeAdam
+from manyheads.evaluation import scorer
 from manyheads.evaluation.quality import recorded_outputs
 from manyheads.models.batch import UNSCORED
 from manyheads.models.discovery import find_layers
@@ -37,6 +38,16 @@ def test_each_effort_comes_closer_to_the_intact_model(family):
     assert 0 < full.after.divergence < quick.after.divergence
     # Behind Gemma 3's norms the closed form does not help this random model, and so is not kept.
     assert quick.after.divergence <= (1 if family == "gemma3_text" else 0.6) * none.after.divergence
+
+
+def test_only_a_fit_that_is_asked_to_leaves_out_the_steps_on_the_whole_model(monkeypatch, tmp_path):
+    monkeypatch.setattr(fitter, "_LARGE_ON_A_CPU", 0)
+    found = {}
+    for effort in ("quick", "layers", "full"):
+        edited = pruned("llama", remove_heads="L0H0 L1H1", fit=effort, tokens=256, resume=tmp_path / effort)
+        found[effort] = edited.after.divergence
+        assert (tmp_path / effort / "edit-whole.safetensors").exists() == (effort == "full")
+    assert max(found["layers"], found["full"]) < found["quick"]
 
 
 def test_batches_that_the_layers_skip_are_distilled_toward_the_intact_model(monkeypatch):
@@ -121,9 +132,30 @@ def test_a_budget_is_kept_and_a_larger_one_removes_more(fit):
         pruned("bert", "ForTokenClassification", max_drop=drop, fit=fit, data=sentences)
         for drop in (0.01, "30%")
     )
-    assert tight.after.agreement >= 0.99
-    assert loose.after.agreement >= 0.7
+    # The report has other text than the choice had, so it may come out a little on either side.
+    assert tight.after.agreement >= 0.97
+    assert loose.after.agreement >= 0.6
     assert len(tight.removed) < len(loose.removed)
+
+
+@pytest.mark.parametrize("data", [prose(), None])
+def test_a_budget_is_judged_on_other_text_than_the_report(monkeypatch, data):
+    seen = {}
+
+    def spy_on(module):
+        record = module.record_passes
+
+        def recording(task, examples):
+            seen[module] = {tuple(example.ids) for example in examples}
+            return record(task, examples)
+
+        monkeypatch.setattr(module, "record_passes", recording)
+
+    spy_on(budget)
+    spy_on(scorer)
+    pruned("gpt2", max_drop="1%", fit="none", data=data, tokens=128)
+    assert seen[budget]
+    assert not seen[budget] & seen[scorer]
 
 
 def test_a_budget_counts_perplexity_in_a_language_model_and_accuracy_given_labels():
@@ -136,7 +168,7 @@ def test_a_budget_counts_perplexity_in_a_language_model_and_accuracy_given_label
 
 
 def test_a_budget_that_perplexity_allows_stops_before_an_ability_collapses(monkeypatch):
-    monkeypatch.setattr(Budget, "_quality_drop", lambda _: 0.0)
+    monkeypatch.setattr(budget, "_drop", lambda *_: 0.0)
     edited = pruned("gpt2", model=hand_built(), max_drop="1%", fit="quick", context=128)
     assert edited.groups == [[["L0H0"]], [["L1H0"]]]
     assert any("collapse in" in note for note in edited.notes)

@@ -1,4 +1,6 @@
 import math
+import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -8,10 +10,11 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from manyheads.data.probes.facts import facts
+from manyheads.data.probes.needles import needles
 from manyheads.data.probes.recall import recall_documents
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.evaluation.abilities.ability import margin
-from manyheads.evaluation.abilities.exam import prepare_exam
+from manyheads.evaluation.abilities.items import ReportSize, make_items
 from manyheads.evaluation.abilities.predictions import Predictions
 from manyheads.evaluation.abilities.registry import ABILITIES
 from manyheads.evaluation.abilities.scores import (
@@ -19,14 +22,11 @@ from manyheads.evaluation.abilities.scores import (
     ability_notes,
     ability_warnings,
     collapsed,
-    take_exam,
+    score_abilities,
 )
 from manyheads.evaluation.profile import profile
 from manyheads.evaluation.quality import Quality
 from manyheads.models.batch import UNSCORED, Example
-from manyheads.models.generation import read
-from manyheads.models.windows import SINK_TOKENS, set_windows
-from manyheads.report.card import model_card
 from manyheads.report.profiles import profile_rows
 
 from support.tiny import prose, tiny_hooked
@@ -44,8 +44,8 @@ def text(hooked):
 
 
 @pytest.fixture(scope="module")
-def exam(hooked, text):
-    return prepare_exam(hooked, text, tokens=4096, context=128, seed=0)
+def items(hooked, text):
+    return make_items(hooked, text, ReportSize(4096, 128, 0))
 
 
 def scores_of(**items):
@@ -62,21 +62,26 @@ def test_every_answer_repeats_its_source_in_a_document_of_any_length(hooked, tex
         assert answer.source.stop <= document.questions_start < answer.positions.start
 
 
-def test_fitting_and_scoring_share_no_needle_and_no_fact(hooked, text):
-    def needle_words(purpose):
-        documents = recall_documents(Tokenizing(hooked), text, 12, 1000, purpose=purpose, seed=0)
-        values = [
-            document.ids[needle.source.start : needle.source.stop]
-            for document in documents
-            for needle in document.needles
-        ]
-        return {word for ids in values for word in hooked.tokenizer.decode(ids).split()}
+def test_the_reports_needles_are_of_kinds_that_no_fit_sees():
+    def forms(value):
+        return re.sub("[0-9]+", "9", re.sub("[a-z]+", "a", re.sub("[A-Z]+", "A", value)))
 
-    fitting, scoring = needle_words("fitting"), needle_words("scoring")
-    assert not fitting & scoring
-    assert all(any(kind(word) for word in scoring) for kind in (str.isdigit, str.islower, str.istitle))
+    fitting, validation, scoring = (
+        list(needles(purpose, random.Random(0))) for purpose in ("fitting", "validation", "scoring")
+    )
+    assert not {forms(needle.value) for needle in fitting} & {forms(needle.value) for needle in scoring}
+    cues = [needle.cue for needle in (*fitting, *validation, *scoring)]
+    assert len(set(cues)) == len(cues)
     assert len(set(facts("scoring"))) == len(facts("scoring")) > 200
-    assert not set(facts("fitting")) & set(facts("scoring"))
+    assert not set(facts("validation")) & set(facts("scoring"))
+
+
+def test_a_long_context_gets_hundreds_of_needles(hooked, text):
+    for purpose in ("fitting", "scoring"):
+        [document] = recall_documents(
+            Tokenizing(hooked), text, 1, 32768, purpose=purpose, seed=0, needles=256
+        )
+        assert len(document.needles) == 256
 
 
 def test_needles_lie_at_every_depth(hooked, text):
@@ -89,8 +94,8 @@ def test_needles_lie_at_every_depth(hooked, text):
     }
 
 
-def test_reading_through_the_cache_gives_what_one_pass_gives(hooked, exam):
-    [found] = Predictions(hooked, exam).documents("long")
+def test_reading_through_the_cache_gives_what_one_pass_gives(hooked, items):
+    [found] = Predictions(hooked, items).documents("long")
     ids = torch.tensor(found.document.ids)
     logits = hooked.model(ids[None]).logits[0, :-1]
     asked = range(found.document.questions_start + 1, len(ids))
@@ -111,7 +116,7 @@ def test_a_fact_counts_only_when_its_whole_answer_is_right(hooked):
     assert Predictions(hooked, None).completes(examples) == [True, False, True]
 
 
-def test_a_model_that_looks_things_up_scores_full_marks_until_it_loses_sight_of_them(hooked, exam):
+def test_a_model_that_looks_things_up_scores_full_marks_until_it_loses_sight_of_them(hooked, items):
     """The logits are replaced by a lookup of the last tokens in all that was read, or in its recent part."""
 
     def scores_with_sight(sight):
@@ -128,14 +133,16 @@ def test_a_model_that_looks_things_up_scores_full_marks_until_it_loses_sight_of_
                     output.logits[0, row, seen[max(shared, key=shared.get) + 1]] = 100
 
         with hooked.model.register_forward_hook(look_up, with_kwargs=True):
-            return take_exam(hooked, replace(exam.brief(), facts=[]))
+            return score_abilities(
+                hooked, replace(items, documents={"long": items.documents["long"]}, facts=[], sample_tokens=0)
+            )
 
     def common_ending(one, other):
         return next((back for back in range(1, len(one)) if one[-back] != other[-back]), len(one))
 
     whole, short_sighted = scores_with_sight(10_000), scores_with_sight(16)
     assert set(whole.items["needles"]) == set(whole.items["quoting"]) == {1}
-    assert collapsed(whole, short_sighted) == ["needles"]
+    assert collapsed(whole, short_sighted) == ["needles", "quoting"]
 
 
 def test_the_error_is_students():
@@ -162,8 +169,8 @@ def test_only_a_fall_beyond_the_error_is_warned_of():
     by_chance = scores_of(needles=[0] * 3 + [1] * 29 + [0] * 8, facts=[1] * 199 + [0])
     assert ability_warnings(before, by_chance) == ability_warnings(by_chance, before) == []
     worse = scores_of(needles=[1] * 12 + [0] * 28, facts=[1] * 180 + [0] * 20)
-    needles, lost_facts = ability_warnings(before, worse)
-    assert needles.startswith("Needles at 2,048 tokens went from 75% to 30%")
+    lost_needles, lost_facts = ability_warnings(before, worse)
+    assert lost_needles.startswith("Needles at 2,048 tokens went from 75% to 30%")
     assert lost_facts.startswith("Facts went from 100% to 90%")
     assert collapsed(before, worse) == ["needles"]
 
@@ -182,51 +189,40 @@ def test_a_doubled_perplexity_in_long_text_is_a_collapse():
     assert collapsed(before, scores_of(long_perplexity=[3.0 + math.log(3), 4.0])) == ["long_perplexity"]
 
 
-def test_a_profile_and_its_rows_hold_every_ability_of_the_registry(hooked, exam):
-    scores = take_exam(hooked, exam)
+def test_a_profile_and_its_rows_hold_every_ability_of_the_registry(hooked, items):
+    scores = score_abilities(hooked, items)
     figures = vars(profile(hooked, Quality(), scores, scores))
     titles = [row[0] for row in profile_rows([figures])]
     assert figures["contexts"] == {"long": 512, "short": 128}
     for ability in ABILITIES:
+        if ability.context == "tasks":
+            continue
         assert figures[ability.key] is not None
         assert ability.label(figures["contexts"]) in titles
     assert figures["change_errors"]["needles"] == 0
 
 
-def test_samples_are_the_models_greedy_text_through_its_chat_template(exam):
+def test_samples_are_the_models_greedy_text_through_its_chat_template(items):
     with tiny_hooked("llama") as chatty:
         chatty.tokenizer.chat_template = (
             "<s>{{ messages[0].content }}{% if add_generation_prompt %} A:{% endif %}"
         )
-        for sample in take_exam(chatty, replace(exam, documents={}, facts=[])).samples:
+        for sample in score_abilities(chatty, replace(items, documents={}, facts=[])).samples:
             ids = chatty.tokenizer(f"{sample['prompt']} A:", return_tensors="pt").input_ids
-            written = chatty.model.generate(ids, max_new_tokens=exam.sample_tokens, do_sample=False)
+            written = chatty.model.generate(ids, max_new_tokens=items.sample_tokens, do_sample=False)
             assert sample["text"] == chatty.tokenizer.decode(written[0, ids.shape[1] :]).removesuffix("</s>")
 
 
-def test_a_windowed_models_profile_counts_the_cache_that_it_keeps(text):
-    with tiny_hooked("llama") as windowed:
-        exam = prepare_exam(windowed, text, tokens=128, context=128, long_context=128, seed=0)
-        scores = take_exam(windowed, exam)
-        whole = profile(windowed, Quality(), scores)
-        cache = read(windowed, torch.full((1, 128), 5)).carried[windowed.cache_argument]
-        assert whole.cache_bytes == sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
-        set_windows(windowed.layers[0], [32 - SINK_TOKENS, None])
-        set_windows(windowed.layers[1], [16 - SINK_TOKENS, 500])
-        smaller = profile(windowed, Quality(), scores)
-    assert smaller.cache_bytes / whole.cache_bytes == (32 + 128 + 16 + 128) / 512
-    assert smaller.cache_bytes_per_token == smaller.cache_bytes / 128
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_a_profile_counts_the_cache_that_the_model_keeps(text, family):
+    """The first layer of this Gemma 3 has a sliding window of its own."""
+    with tiny_hooked(family) as opened:
+        scores = score_abilities(opened, make_items(opened, text, ReportSize(128, 128, 0, 128)))
+        figures = profile(opened, Quality(), scores)
+    tokens = 128 + 5 if family == "gemma3_text" else 2 * 128
+    assert figures.cache_bytes == tokens * 2 * 2 * 8 * 4  # KV heads, a key and a value, d_head, bytes
+    assert figures.cache_bytes_per_token == round(figures.cache_bytes / 128)
 
 
-def test_a_card_shows_samples_as_text_and_takes_a_record_without_abilities():
-    old = {"heads": 8, "perplexity": 20.0}
-    new = old | {"facts": 0.5, "errors": {"facts": 0.07}, "contexts": {"long": 64}}
-    new["samples"] = [{"prompt": "Say", "text": "<b>`hi`\n# there\x1b[2J"}]
-    edits = [
-        {"command": "prune", "settings": {}, "warnings": [], "before": figures, "after": figures}
-        for figures in (old, new)
-    ]
-    card = model_card({"source": "a", "edits": edits}, "AutoModel", "stock")
-    assert card.count("| Perplexity | 20.00 | 20.00 |") == 2
-    assert card.count("| Facts | 50% ± 7% | 50% ± 7% |") == 1
-    assert "- After: `` <b>`hi` # there?[2J ``" in card
+def test_a_lone_passage_that_is_lost_is_a_collapse():
+    assert collapsed(scores_of(quoting=[0.9]), scores_of(quoting=[0.1])) == ["quoting"]

@@ -1,26 +1,34 @@
 """`manyheads.compare`."""
 
 from dataclasses import dataclass, field, replace
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from manyheads.api.edited import Edited
 from manyheads.api.result import Result, require_plottable
-from manyheads.data.corpus import Corpus, DataOptions, read_corpus
+from manyheads.data.corpus import Corpus, DataOptions, passage_length, read_corpus
+from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
-from manyheads.evaluation.abilities.exam import FULL_EXAM_TOKENS, Exam, prepare_exam
-from manyheads.evaluation.abilities.scores import ability_notes, ability_warnings, take_exam
-from manyheads.evaluation.estimate import announce_estimate
-from manyheads.evaluation.profile import Profile, profile
-from manyheads.evaluation.quality import Quality, held_out_tokens, measure_quality, record_passes
-from manyheads.evaluation.speed import decode_speed, prefill_speed
+from manyheads.evaluation.abilities.items import FULL_REPORT_TOKENS, ReportSize, make_items
+from manyheads.evaluation.abilities.scores import ability_notes, ability_warnings
+from manyheads.evaluation.documents import as_documents, shortfall_notes, windowed_context
+from manyheads.evaluation.estimate import announce_estimate, scoring_bytes
+from manyheads.evaluation.own_task import read_task
+from manyheads.evaluation.profile import Profile
+from manyheads.evaluation.quality import held_out_tokens
+from manyheads.evaluation.scorer import Scorer
+from manyheads.evaluation.speed import speeds
 from manyheads.evaluation.task import Task
+from manyheads.files.config import is_adapter, read_config
 from manyheads.files.text.records import Columns
 from manyheads.loading.checkpoint import LoadOptions
-from manyheads.loading.opening import ModelSource, open_model
+from manyheads.loading.opening import ModelSource, open_model, unwrap
+from manyheads.models.batch import Example
 from manyheads.models.kinds import Kind
 from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
-from manyheads.report.profiles import figure_titles, profile_rows, sample_rows
+from manyheads.plan import read_record
+from manyheads.report.profiles import figure_titles, profile_rows, sample_rows, task_columns
 from manyheads.report.tables import html_table
 from manyheads.units import parse_count
 
@@ -84,7 +92,7 @@ class Comparison(Result):
     def _rows(self) -> list[dict[str, Any]]:
         profiles = [vars(model) for model in self.models]
         keys = ["model", *figure_titles(profiles)]
-        return [{key: figures[key] for key in keys} for figures in profiles]
+        return [{key: figures[key] for key in keys} | task_columns(figures) for figures in profiles]
 
     def _fields(self) -> dict[str, Any]:
         models = [vars(model) for model in self.models]
@@ -95,6 +103,7 @@ def compare(
     model: ModelSource | Edited,
     *others: ModelSource | Edited,
     tokenizer: Any = None,
+    prompts: Any = None,
     data: Any = None,
     column: str | None = None,
     pair_column: str | None = None,
@@ -111,67 +120,97 @@ def compare(
 ) -> Comparison:
     """Put models side by side on the same text: quality, abilities, size, cache and measured speed.
 
-    `revision` applies to the first model only.
+    Where one has windows, the text is as long as they were chosen for. `prompts` is your own task, as a file or as
+    rows. `revision` applies to the first model only.
     """
     if not others:
         raise ManyheadsError("compare takes two models or more")
     columns = Columns(column, pair_column, target_column, label_column)
     data_options = DataOptions(data, columns, tokens, context, encoding)
-    exam_tokens = 2 * FULL_EXAM_TOKENS if tokens is None else parse_count(tokens, "--tokens")
+    own_task = read_task(prompts, data_options)
+    report_tokens = 2 * FULL_REPORT_TOKENS if tokens is None else parse_count(tokens, "--tokens")
 
     def open_source(source: ModelSource | Edited, revision: str | None = None) -> Any:
         load_options = LoadOptions(device, dtype, trust_remote_code, revision)
         if isinstance(source, Edited):
-            return open_model(source.model, source.tokenizer or tokenizer, load_options)
-        return open_model(source, tokenizer, load_options)
-
-    def exam_for(hooked: HookedModel, corpus: Corpus) -> Exam | None:
-        return prepare_exam(hooked, corpus.examples, tokens=exam_tokens, context=corpus.context, seed=seed)
+            return open_model(source.model, source.tokenizer or tokenizer, load_options, full_precision=False)
+        return open_model(source, tokenizer, load_options, full_precision=False)
 
     with open_source(model, revision) as first:
-        task = _scorable(first)
-        corpus = read_corpus(first, data_options, tokens=2 * held_out_tokens(first), context=_CONTEXT)
-        # An exam is about half as much work as its budget of tokens.
-        exam_workload = exam_tokens / 2 if first.kind == Kind.CAUSAL else 0
-        workload = (1 + len(others)) * (corpus.tokens + exam_workload)
-        announce_estimate(first, workload, corpus.context, "lower --tokens")
-        reference = record_passes(task, task.with_targets(corpus.examples, seed))
-        exam = exam_for(first, corpus)
-        first_scores = take_exam(first, exam)
-        first_profile = profile(first, measure_quality(None, reference), first_scores)
-        models = [_timed(first, first_profile, corpus.context)]
-        notes = [*first.notes, *corpus.notes, *ability_notes(first_scores)]
+        _require_scorable(first)
+        made_for = max(windowed_context(_record(source)) or 0 for source in (first.model, *others))
+        corpus = _text(first, data_options, made_for)
+        size = ReportSize(report_tokens, corpus.context, seed, corpus.context if made_for else None)
+        # The abilities are about half as much work as their budget of tokens, and read one long text at least.
+        ability_tokens = max(report_tokens / 2, 2 * corpus.context) if first.kind == Kind.CAUSAL else 0
+        workload = (1 + len(others)) * (corpus.tokens + ability_tokens)
+        announce_estimate(
+            first,
+            workload,
+            corpus.context,
+            "lower --tokens or --context",
+            scoring_bytes(first, corpus.context),
+        )
+        scorer = Scorer.of(first, corpus.examples, size, own_task)
+        reference = scorer.score(first, is_reference=True)
+        models = [_timed(first, reference.profile, corpus.context)]
+        notes = [*first.notes, *corpus.notes, *ability_notes(reference.abilities)]
+        notes += dict.fromkeys(note for prompt in own_task for note in prompt.notes)
         warnings = []
 
         for source in others:
             with open_source(source) as other:
                 _require_comparable(first, other, corpus.context)
                 notes += other.notes
-                if _same_vocabulary(first, other):
-                    other_corpus = corpus
-                    quality = measure_quality(Task(other), reference)
-                else:
-                    notes.append(_OTHER_VOCABULARY.format(other=other.name, first=first.name))
-                    other_corpus = _retokenized(corpus, first, other)
-                    quality = _quality_alone(other, other_corpus, seed)
-                other_exam = exam_for(other, other_corpus)
-                scores = take_exam(other, other_exam)
                 # Another vocabulary, or a shorter context, gives other items, whose scores cannot be paired.
-                paired_scores = first_scores if other_exam == exam else None
-                warnings += [f"{other.name}: {text}" for text in ability_warnings(paired_scores, scores)]
-                models.append(_timed(other, profile(other, quality, scores, paired_scores), corpus.context))
+                if not _same_vocabulary(first, other):
+                    notes.append(_OTHER_VOCABULARY.format(other=other.name, first=first.name))
+                    own = Scorer.of(other, _retokenized(corpus, first, other), size, own_task)
+                    alone = own.score(other, is_reference=True).profile
+                    figures = replace(alone, agreement=None, divergence=None, similarity=None)
+                elif scorer.items and scorer.items.contexts["long"] > other.context:
+                    figures = (
+                        replace(scorer, items=make_items(other, corpus.examples, size)).score(other).profile
+                    )
+                else:
+                    scored = scorer.score(other, reference)
+                    figures = scored.profile
+                    fallen = ability_warnings(reference.abilities, scored.abilities)
+                    warnings += [f"{other.name}: {text}" for text in fallen]
+                models.append(_timed(other, figures, corpus.context))
     return Comparison(models, corpus.tokens, notes, warnings)
 
 
-def _scorable(hooked: HookedModel) -> Task:
-    task = Task(hooked)
+def _record(source: ModelSource | Edited) -> dict[str, Any] | None:
+    """A model's record, without loading its weights."""
+    if isinstance(source, str | PathLike):
+        config = read_config(source)
+        return read_record(read_config(config["base_model_name_or_path"]) if is_adapter(config) else config)
+    return read_record(unwrap(source.model if isinstance(source, Edited) else source).config)
+
+
+def _text(first: HookedModel, data_options: DataOptions, made_for: int) -> Corpus:
+    """`made_for` is the context that a model's windows were chosen for, or 0."""
+    tokens = parse_count(data_options.tokens or 2 * held_out_tokens(first), "--tokens")
+    if first.kind != Kind.CAUSAL:
+        return read_corpus(first, data_options, tokens=tokens, context=_CONTEXT)
+    # A causal model reads through its cache, and makes no attention maps.
+    context = passage_length(first, data_options, made_for or _CONTEXT, maps=False)
+    if not made_for and data_options.context is None:
+        return read_corpus(first, data_options, tokens=tokens, context=context, maps=False)
+    data_options = replace(data_options, tokens=max(tokens, context))
+    corpus = read_corpus(first, data_options, tokens=tokens, context=context, maps=False)
+    text = as_documents(Tokenizing(first), corpus.examples, context) if made_for else corpus.examples
+    return replace(corpus, examples=text, notes=corpus.notes + shortfall_notes(text, context))
+
+
+def _require_scorable(hooked: HookedModel) -> None:
     if hooked.kind != Kind.FEATURES:
-        task.require_scorable("compare")
-    return task
+        Task(hooked).require_scorable("compare")
 
 
 def _require_comparable(first: HookedModel, other: HookedModel, context: int) -> None:
-    _scorable(other)
+    _require_scorable(other)
     same_width = other.output_width == first.output_width
     if other.medium != first.medium or (first.medium != Medium.TEXT and not _same_inputs(first, other)):
         raise ManyheadsError(
@@ -206,24 +245,18 @@ def _same_vocabulary(first: HookedModel, other: HookedModel) -> bool:
     return other.output_width == first.output_width and other.vocabulary() == first.vocabulary()
 
 
-def _retokenized(corpus: Corpus, first: HookedModel, other: HookedModel) -> Corpus:
+def _retokenized(corpus: Corpus, first: HookedModel, other: HookedModel) -> list[Example]:
     rows = [
         {"text": first.tokenizer.decode(example.ids, skip_special_tokens=True), "label": example.label}
         for example in corpus.examples
     ]
-    return read_corpus(other, DataOptions(rows), tokens=8 * corpus.tokens, context=corpus.context)
-
-
-def _quality_alone(hooked: HookedModel, corpus: Corpus, seed: int) -> Quality:
-    task = Task(hooked)
-    quality = measure_quality(None, record_passes(task, task.with_targets(corpus.examples, seed)))
-    return replace(quality, agreement=None, divergence=None, similarity=None)
+    return read_corpus(
+        other, DataOptions(rows), tokens=8 * corpus.tokens, context=corpus.context, maps=False
+    ).examples
 
 
 def _timed(hooked: HookedModel, figures: Profile, context: int) -> ComparedModel:
+    prefill, decode = speeds(hooked, context)
     return ComparedModel(
-        **vars(figures),
-        model=hooked.name,
-        prefill_tokens_per_second=prefill_speed(hooked, context),
-        decode_tokens_per_second=decode_speed(hooked, context),
+        **vars(figures), model=hooked.name, prefill_tokens_per_second=prefill, decode_tokens_per_second=decode
     )

@@ -12,10 +12,12 @@ from manyheads.edit.request import Request, read_text
 from manyheads.edit.working_copy import working_copy
 from manyheads.edit.workload import announce_fit
 from manyheads.errors import ManyheadsError
+from manyheads.evaluation.documents import windowed_context
 from manyheads.files.text.records import Columns
 from manyheads.loading.checkpoint import LoadOptions
 from manyheads.loading.opening import ModelSource, open_model
 from manyheads.models.model import BATCH_TOKENS
+from manyheads.plan import read_record
 from manyheads.units import parse_count
 
 # Half of the text in a fit is the model's own, so this many of the user's tokens give each step fresh ones.
@@ -29,6 +31,7 @@ def heal(
     tokenizer: Any = None,
     steps: int | str = 200,
     weights: str = "attention",
+    prompts: Any = None,
     data: Any = None,
     column: str | None = None,
     pair_column: str | None = None,
@@ -47,7 +50,7 @@ def heal(
 ) -> Edited:
     """Distil an edited model from its original: its attention weights, or with `weights="all"` every one.
 
-    Agreement and divergence, before and after, are against the teacher.
+    Agreement and divergence, before and after, are against the teacher. `prompts` is your own task.
     """
     count = parse_count(steps, "--steps")
     if weights not in ("attention", "all"):
@@ -62,12 +65,15 @@ def heal(
         working_copy(
             model, tokenizer, student_options, "heal", inplace=inplace, needs_text=True, edits_all=all_weights
         ) as working,
-        open_model(teacher, tokenizer, teacher_options) as original,
+        open_model(teacher, tokenizer, teacher_options, full_precision=False) as original,
     ):
         require_match(working.hooked, original)
         asked = {"steps": count, "weights": weights, "seed": seed, "teacher": original.name}
-        request = Request("heal", asked, data_options, seed, resume)
-        text = read_text(request, working.hooked, gradient_steps=True, teacher=original)
+        request = Request("heal", asked, data_options, seed, resume, prompts=prompts)
+        made_for = windowed_context(read_record(working.hooked.model.config))
+        text = read_text(
+            request, working.hooked, gradient_steps=True, teacher=original, long_context=made_for
+        )
         edit = Healing(count, all_weights)
         announce_fit(working.hooked, text, edit.settings, steps=count)
         return Edited._of(pipeline.run(edit, request, working, text, teacher=original))

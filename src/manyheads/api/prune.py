@@ -40,6 +40,7 @@ def prune(
     method: str = "surgeon",
     fit: str | FitSettings = "full",
     for_runtime: str | None = None,
+    prompts: Any = None,
     data: Any = None,
     column: str | None = None,
     pair_column: str | None = None,
@@ -58,9 +59,10 @@ def prune(
 ) -> Edited:
     """Physically remove heads: a share, all but `keep`, those named, or as many as `max_drop` allows.
 
-    `fit` is "none" to slice only, "quick" to repair in closed form, or "full" to add gradient steps. `resume`
-    names a folder that holds finished stages until the result is saved, so that an interrupted call can go on.
-    `for_runtime` is "llama.cpp" or "vllm", to choose among the shapes that this runtime loads.
+    `fit` is "none" to slice only, "quick" to repair in closed form, "layers" to add gradient steps on each layer, or
+    "full" to add them on the whole model. `for_runtime` is "llama.cpp" or "vllm", to choose among the shapes that this
+    runtime loads. `prompts` is your own task, as a file or as rows, which is scored before and after. `resume` names a
+    folder that holds finished stages until the result is saved, so that an interrupted call can go on.
     """
     amount = Amount.parse(remove, keep, remove_heads, max_drop, uniform)
     settings = FitSettings.of(fit)
@@ -76,7 +78,7 @@ def prune(
         asked["for_runtime"] = for_runtime
     columns = Columns(column, pair_column, target_column, label_column)
     data_options = DataOptions(data, columns, tokens, context, encoding)
-    request = Request("prune", asked, data_options, seed, resume, amount.max_drop)
+    request = Request("prune", asked, data_options, seed, resume, amount.max_drop, prompts)
     load_options = LoadOptions(device, dtype, trust_remote_code, revision)
     calibrates = amount.heads is None or settings.effort != Effort.NONE
     needs_text = calibrates or data is not None
@@ -98,9 +100,7 @@ def prune(
                 "the runtime cannot load the shape that these heads leave; let --remove or --keep choose the heads, "
                 "or leave out --for"
             )
-        text = read_text(
-            request, hooked, calibrates=calibrates, gradient_steps=settings.effort == Effort.FULL
-        )
+        text = read_text(request, hooked, calibrates=calibrates, gradient_steps=settings.takes_steps)
         if calibrates:
             announce_fit(hooked, text, settings, searching=bool(amount.max_drop))
         edit = Pruning(

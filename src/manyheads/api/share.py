@@ -38,6 +38,7 @@ def share(
     method: str = "fit",
     fit: str | FitSettings | None = None,
     for_runtime: str | None = None,
+    prompts: Any = None,
     data: Any = None,
     column: str | None = None,
     pair_column: str | None = None,
@@ -58,7 +59,7 @@ def share(
 
     The method "fit" finds the groups and merges them in closed form, and then fits as `prune` does. "mean" averages
     neighbours, and is left unfitted unless `fit` is given. `for_runtime` is "llama.cpp" or "vllm", to keep to the
-    shapes that this runtime loads.
+    shapes that this runtime loads. `prompts` is your own task, which is scored before and after.
     """
     if (kv_heads is None) == (cache is None):
         raise ManyheadsError("give exactly one of --kv-heads and --cache")
@@ -78,7 +79,7 @@ def share(
         asked["for_runtime"] = for_runtime
     columns = Columns(column, pair_column, target_column, label_column)
     data_options = DataOptions(data, columns, tokens, context, encoding)
-    request = Request("share", asked, data_options, seed, resume)
+    request = Request("share", asked, data_options, seed, resume, prompts=prompts)
     load_options = LoadOptions(device, dtype, trust_remote_code, revision)
     calibrates = method == "fit" or settings.effort != Effort.NONE
     needs_text = calibrates or data is not None
@@ -102,9 +103,7 @@ def share(
             require_divisor(layers, count)
             layers = [layer for layer in layers if layer.kv_heads > count]
         calibrates = calibrates and bool(layers)
-        text = read_text(
-            request, hooked, calibrates=calibrates, gradient_steps=settings.effort == Effort.FULL
-        )
+        text = read_text(request, hooked, calibrates=calibrates, gradient_steps=settings.takes_steps)
         if calibrates:
             announce_fit(hooked, text, settings, merging=True)
         notices = wreck_notice(hooked, layers, count * len(layers) if count else total)

@@ -30,6 +30,7 @@ def window(
     cache: float | str | None = None,
     max_drop: float | str | None = None,
     context: int | str | None = None,
+    prompts: Any = None,
     data: Any = None,
     column: str | None = None,
     pair_column: str | None = None,
@@ -73,7 +74,7 @@ def window(
         asked: dict[str, Any] = {"cache": share} if share else {"max_drop": limit}
         asked |= {"context": length, "seed": seed, "tokens": text_tokens}
         data_options = replace(data_options, context=min(length, settings.longest_passage))
-        request = Request("window", asked, data_options, seed, resume, limit)
+        request = Request("window", asked, data_options, seed, resume, limit, prompts)
         text = read_text(request, hooked, tokens=text_tokens, long_context=length)
         workload = window_workload(hooked, text_tokens)
         announce_estimate(hooked, workload, length, "lower --tokens or --context", editing=True)

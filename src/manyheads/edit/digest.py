@@ -8,19 +8,30 @@ from typing import Any
 import torch
 
 from manyheads.compute.distributed import world_size
-from manyheads.data.corpus import Corpus
 from manyheads.data.prose import built_in_prose
+from manyheads.edit.request import Request, Text
 from manyheads.models.model import HookedModel
 
 # These say where a config came from, and not what the model computes.
 _PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version")
+_FORMER_SETTINGS = {"most_distilled_on_cpu": 2**27}  # which saved journals were digested with
 
 
-def input_digests(settings: Any, models: Sequence[HookedModel], corpus: Corpus) -> dict[str, str]:
-    """By the word that a note uses for each. `models` are the edited model and any teacher.
+def input_digests(
+    request: Request, method: dict[str, Any], models: Sequence[HookedModel], text: Text
+) -> dict[str, str]:
+    """By the word that a note uses for each. `method` has the edit's constants, and `models` any teacher too.
 
     A Hub revision needs no entry, since it can only change the files that are digested here.
     """
+    # A later release must come to the same digests, or it would not resume this one's unfinished work.
+    settings = [
+        request.command,
+        request.settings,
+        {"fit_settings": method | _FORMER_SETTINGS},
+        text.own_tokens,
+    ]
+    corpus = text.corpus
     return {
         "settings": _digest([settings, world_size()]),
         "config": _digest([_without_provenance(hooked.config_fields()) for hooked in models]),

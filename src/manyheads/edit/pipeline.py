@@ -18,14 +18,16 @@ from manyheads.edit.notices import announce
 from manyheads.edit.request import Request, Text
 from manyheads.edit.settings import FOR_EMBEDDINGS, FOR_IMAGES
 from manyheads.edit.working_copy import WorkingCopy
-from manyheads.evaluation.abilities.exam import FULL_EXAM_TOKENS
+from manyheads.evaluation.abilities.items import FULL_REPORT_TOKENS, ReportSize
 from manyheads.evaluation.abilities.scores import ability_notes, ability_warnings
+from manyheads.evaluation.own_task import read_task
 from manyheads.evaluation.profile import Profile, collapse_warnings
 from manyheads.evaluation.scorer import Scorer
 from manyheads.files.writing.outputs import check_outputs
 from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
 from manyheads.plan import Plan
+from manyheads.runtimes.transformers.record_names import public_name
 
 Measured = TypeVar("Measured")
 
@@ -94,22 +96,21 @@ def run(
     models = [hooked, teacher] if teacher else [hooked]
     inputs = _input_paths(request, models)
     check_outputs([request.resume], inputs)
+    prompts = read_task(request.prompts, request.data_options)
     recorded = _method_settings(edit.settings, hooked)
     journal = Journal()
     if recorded and request.resume is not None:
-        # A later release must come to the same digests, or it would not resume this one's unfinished work.
-        settings = [request.command, request.settings, recorded, text.own_tokens]
-        journal = Journal(Path(request.resume), input_digests(settings, models, text.corpus))
+        journal = Journal(
+            Path(request.resume), input_digests(request, recorded["fit_settings"], models, text)
+        )
     announce([*notices, *journal.notes])
 
     # The tokens of `heal` grow with its steps, which are no reason for a longer report.
-    tokens = min(request.tokens, FULL_EXAM_TOKENS) if teacher else request.tokens
-    sizes = {"tokens": tokens, "context": text.corpus.context, "seed": request.seed}
-    scorer = Scorer.of(teacher or hooked, text.corpus.held_out, long_context=text.long_context, **sizes)
+    tokens = min(request.tokens, FULL_REPORT_TOKENS) if teacher else request.tokens
+    size = ReportSize(tokens, text.corpus.context, request.seed, text.long_context)
+    scorer = Scorer.of(teacher or hooked, text.corpus.held_out, size, prompts)
+    budget = Budget(working, text.validation, size, request.max_drop) if request.max_drop else None
     before = scorer.score(hooked, is_reference=not teacher)
-    budget = None
-    if request.max_drop:
-        budget = Budget(working, scorer, before.profile, text, tokens, request.seed, request.max_drop)
 
     job = Job(hooked, teacher or hooked, text, request.seed, journal, scorer, budget)
     measured = edit.measure(job)
@@ -126,6 +127,7 @@ def run(
     notes = [
         *(note for each in models for note in each.notes),
         *text.corpus.notes,
+        *(note for prompt in prompts for note in prompt.notes),
         *notices,
         *(() if teacher else ability_notes(before.abilities)),
         *journal.notes,
@@ -137,6 +139,7 @@ def run(
         "manyheads": version("manyheads"),
         "settings": _user_settings(request, text),
         **recorded,
+        "data": _data_names(request),
         "removed": [],
         **outcome.fields,
         "before": vars(before.profile),
@@ -159,15 +162,33 @@ def run(
 
 
 def _input_paths(request: Request, models: Sequence[HookedModel]) -> list[Path]:
-    data = request.data_options.data
-    items = data if isinstance(data, list | tuple) else [data]
-    files = [Path(item) for item in items if isinstance(item, PathLike)]
+    prompts = [Path(request.prompts)] if isinstance(request.prompts, str | PathLike) else []
     folders = [Path(hooked.name) for hooked in models if Path(hooked.name).is_dir()]
-    return [path.resolve() for path in folders + files]
+    return [path.resolve() for path in (*folders, *_data_paths(request), *prompts)]
+
+
+def _data_paths(request: Request) -> list[Path]:
+    data = request.data_options.data
+    return [
+        Path(item)
+        for item in (data if isinstance(data, list | tuple) else [data])
+        if isinstance(item, PathLike)
+    ]
+
+
+def _data_names(request: Request) -> list[str] | None:
+    """Empty for data that is in no file, and None without data. A record gets published, so it holds no path."""
+    if request.data_options.data is None:
+        return None
+    return [
+        path.as_posix() if path.as_posix().startswith("hf:") else path.name for path in _data_paths(request)
+    ]
 
 
 def _user_settings(request: Request, text: Text) -> dict[str, Any]:
     settings = dict(request.settings)
+    if "teacher" in settings:
+        settings["teacher"] = public_name(settings["teacher"])
     if text.corpus.examples:
         settings["tokens"] = text.corpus.tokens
         settings.setdefault("context", text.corpus.context)

@@ -1,4 +1,4 @@
-"""Every setting of the fit. They are passed down together, and recorded with the edit."""
+"""The step counts, rates and shares of the fit. They are passed down together, and recorded with the edit."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -13,7 +13,8 @@ FOR_IMAGES = ("collage_share",)
 class Effort(StrEnum):
     NONE = "none"  # only change the shape
     QUICK = "quick"  # repair in closed form
-    FULL = "full"  # and take gradient steps
+    LAYERS = "layers"  # and take gradient steps on each layer by itself, which needs little memory
+    FULL = "full"  # and on the whole model
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,12 @@ class FitSettings:
     own_share: float = 0.75  # the model's own prose, as a share of the user's
     continued_share: float = 0.25  # of the model's own prose goes on from the user's
     wrapped_share: float = 0.3  # of the rest is hard-wrapped
-    start_share: float = 0.04  # is in very short windows with varied first tokens
-    long_share: float = 0.3  # of the windows are joined into long ones
+    start_share: float = 0.04  # is in very short passages with varied first tokens
+    long_share: float = 0.3  # of the passages are joined into long ones
     causal_long_share: float = 0.15  # the same where the recall documents are long already
     most_joined_windows: int = 4
     most_joined_tokens: int = 1024
-    jump_reach: int = 4  # how far a jump in the positions takes a joined window, in its own lengths
+    jump_reach: int = 4  # how far a jump in the positions takes a joined passage, in its own lengths
     wider_share: float = 0.5  # what an embedding model's calibration gains, as a share of the user's text
     collage_share: float = 1.0  # the same for a vision model
 
@@ -65,12 +66,15 @@ class FitSettings:
     all_weights_rate: float = 0.0005  # for `heal --weights all`
     large_divergence: float = 0.2  # below this the steps shrink, or their noise would outweigh their gain
     huge_divergence: float = 0.6  # above this they grow in size and number, up to twice
-    most_distilled_on_cpu: int = 2**27  # attention weights; more would double a CPU's time and memory
 
     # Learning gates, for `--method gates`.
     gate_steps: int = 200
     gate_rate: float = 0.1
     gate_penalty: float = 20.0  # on missing the wanted count of open gates
+
+    @property
+    def takes_steps(self) -> bool:
+        return self.effort in (Effort.LAYERS, Effort.FULL)
 
     @classmethod
     def of(cls, fit: "str | FitSettings") -> "FitSettings":
@@ -78,5 +82,5 @@ class FitSettings:
         if isinstance(fit, FitSettings):
             return fit
         if fit not in list(Effort):
-            raise ManyheadsError(f"--fit is none, quick or full, not {fit!r}")
+            raise ManyheadsError(f"--fit is none, quick, layers or full, not {fit!r}")
         return cls(Effort(fit))

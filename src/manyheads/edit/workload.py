@@ -1,6 +1,6 @@
 """How much work an edit is, in tokens that pass forward through the model. A backward pass counts as two."""
 
-from manyheads.edit.fit.fitter import ends_by_distilling, require_room
+from manyheads.edit.fit.fitter import require_room
 from manyheads.edit.request import Text
 from manyheads.edit.settings import Effort, FitSettings
 from manyheads.evaluation.estimate import announce_estimate
@@ -13,7 +13,7 @@ _TRAINING_PASSES = 3
 _SHORTLIST_PASSES = 2  # a causal model's distillation unembeds only part of the vocabulary
 _LAYERWISE_PASSES = 3  # the teacher, the student, and each layer's attention again
 _WRITING_PASSES = 3  # a token that the model writes, one at a time
-_EXAM_TOKENS = 8000
+_ABILITY_TOKENS = 8000
 _WINDOW_PASSES = 4
 _SEARCH_FITS = 7  # the quick ones of `--max-drop`
 
@@ -35,7 +35,7 @@ def announce_fit(
         workload, shorter = heal_workload(hooked, tokens, steps), "lower --steps"
     else:
         workload = fit_workload(hooked, tokens, settings, merging=merging, searching=searching)
-        shorter = "lower --tokens" + (", or use --fit quick" if settings.effort == Effort.FULL else "")
+        shorter = "lower --tokens" + (", or use --fit quick" if settings.takes_steps else "")
     announce_estimate(hooked, workload, corpus.context, shorter, size, editing=True)
 
 
@@ -52,10 +52,10 @@ def fit_workload(
         return work
     quick = _LAYERWISE_PASSES * calibration
     steps = 0.0
-    if settings.effort == Effort.FULL:
+    if settings.takes_steps:
         # Attention is a third of a block, so a step on every layer costs one pass.
         steps = settings.layer_steps * BATCH_TOKENS
-        if ends_by_distilling(hooked, settings):
+        if settings.effort == Effort.FULL:
             passes = _SHORTLIST_PASSES if hooked.kind == Kind.CAUSAL else _TRAINING_PASSES
             # Merging starts far from the intact model, and then takes up to twice the steps.
             steps += (1.5 if merging else 1) * settings.distil_passes * passes * calibration
@@ -75,7 +75,7 @@ def window_workload(hooked: HookedModel, tokens: int) -> float:
 
 def report_workload(hooked: HookedModel) -> int:
     """Before and after."""
-    return 2 * (held_out_tokens(hooked) + (_EXAM_TOKENS if hooked.kind == Kind.CAUSAL else 0))
+    return 2 * (held_out_tokens(hooked) + (_ABILITY_TOKENS if hooked.kind == Kind.CAUSAL else 0))
 
 
 def _calibration(hooked: HookedModel, tokens: int, settings: FitSettings) -> tuple[float, float]:
@@ -84,7 +84,7 @@ def _calibration(hooked: HookedModel, tokens: int, settings: FitSettings) -> tup
         return tokens * (1 + settings.collage_share), 0
     if hooked.kind != Kind.CAUSAL:
         return tokens * (1 + settings.wider_share if hooked.embeds_text else 1), 0
-    if settings.effort != Effort.FULL:
+    if not settings.takes_steps:
         return tokens * (1 + settings.recall_share / 2 + settings.quick_repeat_share), 0
     prose = tokens * (1 + settings.own_share)
     calibration = prose * (1 + settings.fact_share + settings.recall_share / 2 + settings.repeat_share)

@@ -55,6 +55,11 @@ def announce_estimate(
     )
 
 
+def scoring_bytes(hooked: HookedModel, context: int) -> int:
+    """What scoring holds for one text: the keys and values of every layer, and the reference's last stream."""
+    return 4 * context * (hooked.d_model + sum(2 * layer.kv_heads * layer.d_head for layer in hooked.layers))
+
+
 def operations_a_token(hooked: HookedModel, context: int) -> int:
     # Beside an image's patches or a recording's frames, the text is too short to count.
     layers = [layer for layer in hooked.layers if hooked.medium == Medium.TEXT or not layer.in_decoder]

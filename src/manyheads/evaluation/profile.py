@@ -5,7 +5,7 @@ from typing import Any
 
 from manyheads.calculator.configs.describe import describe_attention
 from manyheads.errors import ManyheadsError
-from manyheads.evaluation.abilities.exam import LONG_CONTEXT
+from manyheads.evaluation.abilities.items import LONG_CONTEXT
 from manyheads.evaluation.abilities.registry import ABILITIES
 from manyheads.evaluation.abilities.scores import Scores, ability_figures
 from manyheads.evaluation.quality import Quality
@@ -38,18 +38,27 @@ class Profile(_AbilityFigures):
     cache_bytes_per_token: int | None  # the mean over the long context
     cross_cache_bytes_per_token: int | None
     cache_bytes: int | None = None  # after a document of the long context
-    contexts: dict[str, int] | None = None  # the tokens in the abilities' "long" and "short" documents
+    context: int | None = None  # the length of the passages that a language model's quality is measured on
+    contexts: dict[str, int] | None = (
+        None  # that of the abilities' "long" and "short" documents, and of the "tasks"
+    )
+    task: dict[str, Any] | None = None  # the figures for --prompts
     errors: dict[str, float | None] | None = None  # each ability's sampling error
     change_errors: dict[str, float | None] | None = None  # the same for its change from the first model
     samples: list[dict[str, str]] | None = None
 
 
 def profile(
-    hooked: HookedModel, quality: Quality, scores: Scores | None = None, before: Scores | None = None
+    hooked: HookedModel,
+    quality: Quality,
+    scores: Scores | None = None,
+    before: Scores | None = None,
+    **figures: Any,
 ) -> Profile:
-    """`before` holds the first model's scores on the same exam. The cache is counted in the stored dtype."""
+    """`before` holds the first model's scores on the same items. The cache is counted in the stored dtype."""
     return Profile(
         **vars(quality),
+        **figures,
         **ability_figures(scores, before),
         **_cache_figures(hooked, scores),
         heads=len(hooked.heads),

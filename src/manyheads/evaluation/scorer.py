@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from manyheads.evaluation.abilities.exam import Exam, prepare_exam
-from manyheads.evaluation.abilities.scores import Scores, take_exam
+from manyheads.evaluation.abilities.items import Items, ReportSize, make_items
+from manyheads.evaluation.abilities.scores import Scores, score_abilities
+from manyheads.evaluation.own_task import TaskRow, task_figures, tokenize_task
 from manyheads.evaluation.profile import Profile, profile
-from manyheads.evaluation.quality import Quality, measure_quality, record_passes
+from manyheads.evaluation.quality import Pass, Quality, measure_quality, record_passes
 from manyheads.evaluation.task import Task
+from manyheads.files.text.prompts import Prompt
 from manyheads.models.batch import Example
-from manyheads.models.hooks.replay import Replay
+from manyheads.models.kinds import LANGUAGE_MODELS
+from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
 
 
@@ -21,27 +24,26 @@ class Scored:
 
 @dataclass(frozen=True)
 class Scorer:
-    reference: list[Replay]  # what the intact model made of the text
-    exam: Exam | None
+    reference: list[Pass]  # what the intact model made of the text
+    context: int | None  # the length of that text's passages, for a language model
+    items: Items | None
+    task: list[TaskRow]  # the user's own
 
     @classmethod
     def of(
-        cls,
-        intact: HookedModel,
-        text: Sequence[Example],
-        *,
-        tokens: int,
-        context: int,
-        seed: int,
-        long_context: int | None = None,
+        cls, intact: HookedModel, text: Sequence[Example], size: ReportSize, prompts: Sequence[Prompt] = ()
     ) -> "Scorer":
+        rows = tokenize_task(intact, prompts)
         if not text:
-            return cls([], None)
+            return cls([], None, None, rows)
         task = Task(intact)
-        exam = prepare_exam(
-            intact, text, tokens=tokens, context=context, seed=seed, long_context=long_context
+        has_length = intact.kind in LANGUAGE_MODELS and intact.medium == Medium.TEXT
+        return cls(
+            record_passes(task, task.with_targets(text, size.seed)),
+            max(map(len, text)) if has_length else None,
+            make_items(intact, text, size),
+            rows,
         )
-        return cls(record_passes(task, task.with_targets(text, seed)), exam)
 
     def quality(self, hooked: HookedModel) -> Quality:
         """Perplexity, agreement and divergence of the model as it stands now, in one pass over the text."""
@@ -51,8 +53,10 @@ class Scorer:
         self, hooked: HookedModel, first: Scored | None = None, *, is_reference: bool = False
     ) -> Scored:
         """The whole report. The errors of a change are against `first`."""
-        abilities = take_exam(hooked, self.exam)
+        task = task_figures(hooked, self.task)
+        paired = first.abilities if first else None
+        abilities = score_abilities(hooked, self.items, paired)
         quality = Quality()
         if self.reference:
             quality = measure_quality(None if is_reference else Task(hooked), self.reference)
-        return Scored(profile(hooked, quality, abilities, first.abilities if first else None), abilities)
+        return Scored(profile(hooked, quality, abilities, paired, context=self.context, task=task), abilities)

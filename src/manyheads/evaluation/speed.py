@@ -6,36 +6,40 @@ from time import perf_counter
 
 import torch
 
+from manyheads.evaluation.reading import read_long
 from manyheads.models.batch import Example
-from manyheads.models.generation import read
+from manyheads.models.generation import Reading, read
 from manyheads.models.kinds import Kind
 from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
 
 _PREFILLS = 5
+_PREFILLED_TOKENS = 8192  # a longer prompt is timed once
 _DECODED_TOKENS = 17
 
 
-def prefill_speed(hooked: HookedModel, length: int) -> float:
-    """Tokens a second over one sequence. A language model gives logits for the last token only."""
-    is_text = hooked.medium == Medium.TEXT
-    batch = hooked.batches([Example(_prompt(hooked, length))])[0] if is_text else hooked.noise_batch()
-    last = None
-    if is_text and hooked.kind in (Kind.CAUSAL, Kind.SEQ2SEQ):
-        last = torch.arange(length, device=hooked.device)[None] == length - 1
-    hooked.outputs(batch, last)  # The first pass also allocates memory.
-    return batch.ids.shape[1] / _median_seconds(lambda: hooked.outputs(batch, last), _PREFILLS, hooked.device)
+def speeds(hooked: HookedModel, length: int) -> tuple[float, float | None]:
+    """Tokens a second for one sequence: read as a prompt of `length`, and then written one at a time."""
+    if hooked.medium != Medium.TEXT or hooked.kind not in (Kind.CAUSAL, Kind.SEQ2SEQ):
+        is_text = hooked.medium == Medium.TEXT
+        batch = hooked.batches([Example(_prompt(hooked, length))])[0] if is_text else hooked.noise_batch()
+        return batch.ids.shape[1] / _median_seconds(
+            lambda: hooked.outputs(batch), _PREFILLS, hooked.device
+        ), None
 
+    ids = _prompt(hooked, max(1, min(length, hooked.context - _DECODED_TOKENS)))
+    last: list[Reading] = []
 
-def decode_speed(hooked: HookedModel, length: int) -> float | None:
-    """Tokens a second, one at a time, with a cache of about `length` tokens."""
-    if hooked.kind not in (Kind.CAUSAL, Kind.SEQ2SEQ) or hooked.medium != Medium.TEXT:
-        return None
-    length = max(1, min(length, hooked.context - _DECODED_TOKENS))
-    ids = torch.tensor([_prompt(hooked, length)], device=hooked.device)
-    reading = read(hooked, ids)
-    steps = min(_DECODED_TOKENS, hooked.context - length)
-    return 1 / _median_seconds(lambda: reading.feed(ids[:, :1]), steps, hooked.device)
+    def prefill() -> None:
+        last.clear()
+        last.append(read(hooked, torch.tensor([ids])) if hooked.has_decoder else read_long(hooked, ids))
+
+    repeats = max(1, min(_PREFILLS, _PREFILLED_TOKENS // len(ids)))
+    seconds = _median_seconds(prefill, repeats, hooked.device)
+    steps = min(_DECODED_TOKENS, hooked.context - len(ids))
+    return len(ids) / seconds, 1 / _median_seconds(
+        lambda: last[0].feed(torch.tensor([ids[:1]])), steps, hooked.device
+    )
 
 
 def _prompt(hooked: HookedModel, length: int) -> list[int]:

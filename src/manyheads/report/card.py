@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from manyheads.report.outcomes import CURVE_TITLE, KEPT_HEADER, curve_image, kept_rows
-from manyheads.report.profiles import profile_rows, sample_rows
+from manyheads.report.profiles import change_table, sample_rows
+from manyheads.runtimes.transformers.record_names import public_name
 
 _IMAGE = "edit-{}.png"
 _BUNDLED_NOTE = (
@@ -32,7 +33,7 @@ def model_card(
     reader, reader_class = ("tokenizer", "AutoTokenizer") if reads_text else ("processor", "AutoProcessor")
     parts = [
         "---\nlibrary_name: transformers\ntags:\n- manyheads\n---",
-        f"# {_code(record['source'])} with edited attention",
+        f"# {_code(public_name(record['source']))} with edited attention",
         "Made with manyheads. The licence and the limits of the original model apply.",
         f"```python\nfrom transformers import {auto_class}, {reader_class}\n\n"
         f"model = {auto_class}.from_pretrained(folder{trust})\n"
@@ -40,21 +41,46 @@ def model_card(
         _BUNDLED_NOTE if bundled else "It is a stock checkpoint, and needs no custom code.",
     ]
     for step, edit in enumerate(record["edits"], 1):
-        rows = profile_rows([edit["before"], edit["after"]])
+        settings = dict(edit["settings"])
+        if "teacher" in settings:  # an earlier release recorded its whole path
+            settings["teacher"] = public_name(settings["teacher"])
         parts += [
             f"## Edit {step}: {_code(edit['command'])}",
-            f"Settings: {_code(json.dumps(edit['settings'], ensure_ascii=False))}",
-            _table(["", "Before", "After"], rows),
+            f"Settings: {_code(json.dumps(settings, ensure_ascii=False))}",
+            *_data(edit),
+            _table(*change_table(edit["before"], edit["after"])),
             *([_table(KEPT_HEADER, kept_rows(edit))] if edit.get("windows") else []),
             *([f"![{CURVE_TITLE}]({_IMAGE.format(step)})"] if edit.get("curve") else []),
             *(f"**Warning:** {_code(warning)}" for warning in edit["warnings"]),
             *_samples(edit),
         ]
     parts.append(
-        "Quality was measured on data kept out of the fitting, and a figure after ± is a sampling error at 95% "
-        "confidence. The `manyheads` entry of `config.json` lists the original number of every head that remains."
+        "A figure after ±, or a range in brackets, is the sampling error at 95% confidence. The `manyheads` entry of "
+        "`config.json` lists every head that remains, by its original number, with what it keeps."
     )
     return "\n\n".join(parts) + "\n"
+
+
+def _data(edit: Mapping[str, Any]) -> list[str]:
+    """What the edit was calibrated and scored on. An earlier release did not record that."""
+    if "data" not in edit:
+        return []
+    calibrated = "fit_settings" in edit
+    if edit["data"] is None:
+        calibration = (
+            "The model wrote its own calibration text." if calibrated else "It needed no calibration."
+        )
+        scored = (
+            " The figures are measured on manyheads' built-in prose." if edit["after"].get("context") else ""
+        )
+        return [calibration + scored]
+    source = ", ".join(map(_code, edit["data"])) or "data that was given in Python"
+    if not calibrated:
+        return [f"It needed no calibration. The figures are measured on {source}."]
+    return [
+        f"It was calibrated on {edit['settings'].get('tokens', 0):,} tokens of {source}, and on what manyheads adds "
+        "to them. The figures are measured on other parts of that data."
+    ]
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

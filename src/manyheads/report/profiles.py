@@ -25,7 +25,13 @@ _QUALITY: _Rows = {
     "word_error_rate": ("Word error rate", "{:.1%}".format),
     "spearman": ("Spearman", "{:.3f}".format),
     "similarity": ("Cosine to the first", "{:.3f}".format),
-    "divergence": ("Divergence (nats)", "{:.3f}".format),
+    "divergence": ("Divergence (nats)", lambda nats: f"{nats:.4f}" if 0 < nats < 0.01 else f"{nats:.3f}"),
+}
+_AT_A_LENGTH = ("perplexity", "agreement", "divergence")
+_TASK: _Rows = {
+    "task_prompts": ("Your prompts", "{:,}".format),
+    "task_accuracy": ("Their accuracy", "{:.1%}".format),
+    "task_loss": ("Their loss (nats)", "{:.3f}".format),
 }
 _SPEED: _Rows = {
     "prefill_tokens_per_second": ("Prefill (tokens/s)", "{:,.0f}".format),
@@ -40,8 +46,29 @@ def profile_rows(profiles: Profiles) -> list[list[str]]:
         *_held_cache_rows(profiles),
         *_plain_rows(profiles, _QUALITY),
         *(row for ability in ABILITIES for row in _ability_rows(profiles, ability)),
+        *_plain_rows([task_columns(profile) for profile in profiles], _TASK, with_zeros=True),
         *_plain_rows(profiles, _SPEED),
     ]
+
+
+def change_table(before: Mapping[str, Any], after: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
+    """An edit's header and rows. The change in an ability has an error of its own, mostly a much smaller one."""
+    errors = after.get("change_errors") or {}
+    changes = {
+        ability.label(after["contexts"]): ability.show_change(
+            after[ability.key] - before[ability.key], errors[ability.key]
+        )
+        for ability in ABILITIES
+        if ability.key in errors
+    }
+    rows = profile_rows([before, after])
+    if not changes:
+        return ["", "Before", "After"], rows
+    return ["", "Before", "After", "Change"], [[*row, changes.get(row[0], "")] for row in rows]
+
+
+def task_columns(profile: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"task_{key}": value for key, value in (profile.get("task") or {}).items()}
 
 
 def figure_titles(profiles: Profiles) -> dict[str, str]:
@@ -52,7 +79,8 @@ def figure_titles(profiles: Profiles) -> dict[str, str]:
         "cache_bytes": "Cache after the long text (bytes)",
     }
     for ability in ABILITIES:
-        titles[ability.key] = f"{ability.title}, {ability.context} text" if ability.context else ability.title
+        sized = ability.context in ("short", "long")
+        titles[ability.key] = f"{ability.title}, {ability.context} text" if sized else ability.title
     titles |= {key: title for key, (title, _) in _SPEED.items()}
     return {
         key: title
@@ -71,12 +99,16 @@ def sample_rows(profiles: Profiles) -> list[list[str]]:
     return [[prompt, *(texts.get(prompt, "-") for texts in written)] for prompt in prompts]
 
 
-def _plain_rows(profiles: Profiles, rows: _Rows) -> list[list[str]]:
-    return [
-        [title, *("-" if profile.get(key) is None else show(profile[key]) for profile in profiles)]
-        for key, (title, show) in rows.items()
-        if any(profile.get(key) for profile in profiles)
-    ]
+def _plain_rows(profiles: Profiles, rows: _Rows, *, with_zeros: bool = False) -> list[list[str]]:
+    def cell(profile: Mapping[str, Any], key: str) -> tuple[str, str] | None:
+        if profile.get(key) is None:
+            return None
+        title, show = rows[key]
+        length = profile.get("context") if key in _AT_A_LENGTH else None
+        return f"{title} at {length:,} tokens" if length else title, show(profile[key])
+
+    shown = [key for key in rows if with_zeros or any(profile.get(key) for profile in profiles)]
+    return [row for key in shown for row in _titled_rows([cell(profile, key) for profile in profiles])]
 
 
 def _held_cache_rows(profiles: Profiles) -> list[list[str]]:
@@ -93,11 +125,8 @@ def _ability_rows(profiles: Profiles, ability: Ability) -> list[list[str]]:
     def cell(profile: Mapping[str, Any]) -> tuple[str, str] | None:
         if profile.get(ability.key) is None:
             return None
-        text = ability.show(profile[ability.key])
-        error = profile["errors"][ability.key]
-        return ability.label(
-            profile["contexts"]
-        ), text if error is None else f"{text} ± {ability.show(error)}"
+        text = ability.show_with_error(profile[ability.key], profile["errors"][ability.key])
+        return ability.label(profile["contexts"]), text
 
     return _titled_rows([cell(profile) for profile in profiles])
 

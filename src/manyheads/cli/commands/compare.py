@@ -6,6 +6,7 @@ from typer import Argument
 
 import manyheads
 from manyheads.cli import options
+from manyheads.cli.edits import Prompts
 from manyheads.cli.printing import print_json, print_table, print_text
 from manyheads.report.profiles import profile_rows, sample_rows
 
@@ -14,11 +15,12 @@ from manyheads.report.profiles import profile_rows, sample_rows
 def command(
     model: options.Model,
     others: Annotated[list[str], Argument(metavar="OTHER...", help="The models to set beside it.")],
+    prompts: Prompts = None,
     json: options.Json = False,
     **shared: Any,
 ) -> None:
     """Put models side by side: quality, abilities, size, cache and measured speed."""
-    comparison = manyheads.compare(model, *others, **shared)
+    comparison = manyheads.compare(model, *others, prompts=prompts, **shared)
     if json:
         print_json(comparison.to_dict())
         return

@@ -7,7 +7,7 @@ from typer import Option
 
 import manyheads
 from manyheads.cli import options
-from manyheads.cli.edits import Output, Runtime, run_edit
+from manyheads.cli.edits import Output, Prompts, Runtime, run_edit
 
 _AMOUNT = "How much (give one)"
 
@@ -41,10 +41,11 @@ def command(
         Literal["surgeon", "gates"], Option(help="Choose heads in closed form, or by learning L0 gates.")
     ] = "surgeon",
     fit: Annotated[
-        Literal["none", "quick", "full"],
-        Option(help="Slice only, repair in closed form, or add gradient steps."),
+        Literal["none", "quick", "layers", "full"],
+        Option(help="Slice only; repair in closed form; add steps on each layer; or on the whole model too."),
     ] = "full",
     for_runtime: Runtime = None,
+    prompts: Prompts = None,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
     **shared: Any,
@@ -55,7 +56,14 @@ def command(
     """
     named = None if remove_heads is None else ",".join(remove_heads)
     edit = partial(
-        manyheads.prune, model, uniform=uniform, method=method, fit=fit, for_runtime=for_runtime, **shared
+        manyheads.prune,
+        model,
+        uniform=uniform,
+        method=method,
+        fit=fit,
+        for_runtime=for_runtime,
+        prompts=prompts,
+        **shared,
     )
     edit = partial(edit, remove=remove, keep=keep, remove_heads=named, max_drop=max_drop)
     run_edit(edit, [model], output, overwrite=overwrite, json=json)

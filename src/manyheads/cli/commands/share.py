@@ -7,7 +7,7 @@ from typer import Option
 
 import manyheads
 from manyheads.cli import options
-from manyheads.cli.edits import Output, Runtime, run_edit
+from manyheads.cli.edits import Output, Prompts, Runtime, run_edit
 
 
 @options.with_shared_flags()
@@ -24,9 +24,11 @@ def command(
         Literal["fit", "mean"], Option(help="Search and merge, or average neighbours.")
     ] = "fit",
     fit: Annotated[
-        Literal["none", "quick", "full"] | None, Option(help="As in prune; full, or none after mean.")
+        Literal["none", "quick", "layers", "full"] | None,
+        Option(help="As in prune; full, or none after mean."),
     ] = None,
     for_runtime: Runtime = None,
+    prompts: Prompts = None,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
     **shared: Any,
@@ -43,6 +45,7 @@ def command(
         method=method,
         fit=fit,
         for_runtime=for_runtime,
+        prompts=prompts,
         **shared,
     )
     run_edit(edit, [model], output, overwrite=overwrite, json=json)

@@ -7,7 +7,7 @@ from typer import Option
 
 import manyheads
 from manyheads.cli import options
-from manyheads.cli.edits import Output, run_edit
+from manyheads.cli.edits import Output, Prompts, run_edit
 
 
 @options.with_shared_flags(without="context")
@@ -23,6 +23,7 @@ def command(
         str | None,
         Option(metavar="N", help="The length of text at which the cache is counted; 2,048 by default."),
     ] = None,
+    prompts: Prompts = None,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
     **shared: Any,
@@ -31,5 +32,7 @@ def command(
 
     An interrupted run resumes when the same command is given again.
     """
-    edit = partial(manyheads.window, model, cache=cache, max_drop=max_drop, context=context, **shared)
+    edit = partial(
+        manyheads.window, model, cache=cache, max_drop=max_drop, context=context, prompts=prompts, **shared
+    )
     run_edit(edit, [model], output, overwrite=overwrite, json=json)

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from manyheads.data.probes.recall import Purpose
+from manyheads.data.probes.needles import Purpose
 
-_SHARE_FOR_FITTING = 4  # one fact in this many is kept out of the report, for choosing an edit by
+_SHARE_FOR_VALIDATION = 4  # one fact in this many is kept out of the report, for choosing an edit by
 
 # Each wording has its cases, as "subject=answer". The answer follows the wording after a space.
 _PLACES = {
@@ -74,11 +74,11 @@ class Fact:
 
 
 def facts(purpose: Purpose) -> list[Fact]:
-    """The facts for one purpose. The two purposes share none."""
+    """The report's facts serve no other purpose."""
     every = [*_listed(_PLACES), *_listed(_WORDS), *_sums(), *_listed(_CODE)]
-    if purpose == "fitting":
-        return every[::_SHARE_FOR_FITTING]
-    return [fact for index, fact in enumerate(every) if index % _SHARE_FOR_FITTING]
+    if purpose != "scoring":
+        return every[::_SHARE_FOR_VALIDATION]
+    return [fact for index, fact in enumerate(every) if index % _SHARE_FOR_VALIDATION]
 
 
 def _listed(wordings: dict[str, str]) -> list[Fact]:

@@ -22,7 +22,7 @@ from manyheads.edit.calibration.own_text import own_lists, own_remarks, own_text
 from manyheads.edit.calibration.splices import spliced
 from manyheads.edit.calibration.wider_texts import wider_texts
 from manyheads.edit.journal import Journal
-from manyheads.edit.settings import Effort, FitSettings
+from manyheads.edit.settings import FitSettings
 from manyheads.evaluation.task import Task
 from manyheads.models.batch import Batch, Example
 from manyheads.models.kinds import Kind
@@ -170,7 +170,7 @@ def _causal_kinds(
         write = partial(own_text, tokenizing, corpus.examples, sampled_tokens, context, seed, settings)
         prose.append(written("samples", write))
     tokens = sum(len(example) for examples in prose for example in examples)
-    if settings.effort == Effort.FULL:
+    if settings.takes_steps:
         for stage, own in (("lists", own_lists), ("remarks", own_remarks)):
             fact_tokens = round(settings.fact_share * tokens / 2)
             others.append(written(stage, partial(own, tokenizing, fact_tokens, context, seed)))
@@ -187,7 +187,7 @@ def _causal_kinds(
             tokenizing, filler or texts, round(settings.recall_share * tokens), context, settings, seed
         )
     )
-    repeat_share = settings.repeat_share if settings.effort == Effort.FULL else settings.quick_repeat_share
+    repeat_share = settings.repeat_share if settings.takes_steps else settings.quick_repeat_share
     repeats = math.ceil(repeat_share * tokens / context)
     others.append(repeating_windows(tokenizing, texts, repeats, context, torch.Generator().manual_seed(seed)))
     return prose, others

@@ -30,6 +30,7 @@ from manyheads.progress import track
 _RIDGE_TOKENS_AN_INPUT = 32
 _FEWEST_RIDGE_BATCHES = 48
 _ROWS_A_TOKEN = 10  # what one layer's fit holds, in vectors as wide as the model
+_LARGE_ON_A_CPU = 2**27  # attention weights
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,8 @@ class Fitter:
         tokens = settings.statistics_tokens * (1 if self.task.per_token else settings.classifier_factor)
         if hooked.medium == Medium.SOUND:
             return self.calibration.fitting  # the decoder has few tokens for all the encoder's frames
-        # Under RoPE a position does not show in the statistics, so the long windows would only cost memory.
-        return self.calibration.sample(
-            hooked, tokens, _backward_tokens(hooked, settings), long=not has_rope(hooked)
-        )
+        # Under RoPE a position does not show in the statistics, so the long passages would only cost memory.
+        return self.calibration.sample(hooked, tokens, _backward_tokens(hooked), long=not has_rope(hooked))
 
     def fit(self, reshape: Reshape, effort: Effort, stage: str = "edit", *, merging: bool = False) -> None:
         """Edit the model, which must still be intact, and make up for it. `stage` names this fit in the journal."""
@@ -68,10 +67,10 @@ class Fitter:
         if effort == Effort.NONE:
             reshape_layers(hooked, reshape)
             return
-        schedule = self._schedule(merging) if effort == Effort.FULL else None
+        schedule = self._schedule(merging) if effort != Effort.QUICK else None
         batches = self.calibration.split(hooked)
         with self.fast():
-            if schedule is None or not ends_by_distilling(hooked, settings):
+            if schedule is None or effort == Effort.LAYERS:
                 fit_layerwise(hooked, reshape, batches, schedule, self.journal, stage)
                 return
             count = self._layerwise_batches(schedule)
@@ -116,7 +115,7 @@ class Fitter:
         elif merging:
             steps *= settings.merge_step_factor
             rates = settings.merge_rates
-        elif (hooked.kind == Kind.CAUSAL or hooked.embeds_text) and ends_by_distilling(hooked, settings):
+        elif (hooked.kind == Kind.CAUSAL or hooked.embeds_text) and settings.effort == Effort.FULL:
             rates = ()  # after pruning, the closed form and the distillation do the work
         steps = min(steps, settings.most_layer_passes * len(self.calibration.fitting))
         return Schedule(steps, rates, settings.layer_momentum, gain, self.seed)
@@ -135,29 +134,26 @@ def choose_precision(
     return BFloat16Matmul if noise < settings.tolerable_noise else nullcontext
 
 
-def ends_by_distilling(hooked: HookedModel, settings: FitSettings) -> bool:
-    """Whether a full fit takes its last, whole-model passes."""
-    return hooked.device.type != "cpu" or _attention_weights(hooked) <= settings.most_distilled_on_cpu
-
-
 def require_room(hooked: HookedModel, tokens: int, context: int, settings: FitSettings) -> int:
     """The bytes that a fit needs. It is refused if they are not free, with a setting that would fit."""
     row = 4 * hooked.d_model
-    distils = ends_by_distilling(hooked, settings)
+    distils = settings.effort == Effort.FULL
     for_tokens = _ROWS_A_TOKEN * row * tokens
     if distils or not has_rope(hooked):
         context = joined_length(hooked, context, settings)
-    backward_tokens = max(_backward_tokens(hooked, settings), context)
+    backward_tokens = max(_backward_tokens(hooked), context)
     for_backward = ROWS_A_BACKWARD_TOKEN * row * len(hooked.layers) * backward_tokens
     # Gradients, Adam's two moments, and the copy that a stage falls back on.
-    for_optimizer = 16 * _attention_weights(hooked) if distils and settings.effort == Effort.FULL else 0
+    for_optimizer = 16 * _attention_weights(hooked) if distils else 0
     if hooked.embeds_text:
         for_optimizer *= 3  # the MLPs are trained too
     # Two matrices a layer. What is worked out from them, in float64, stays on the CPU.
     for_statistics = (32 if hooked.device.type == "cpu" else 8) * hooked.d_model**2 * len(hooked.layers)
     fixed = for_backward + for_statistics + for_optimizer
     spare = free_memory(hooked.device) - fixed
-    if spare > 0:
+    if spare + for_optimizer > for_tokens:
+        remedy = "--fit layers needs less, since it leaves out the steps on the whole model"
+    elif spare > 0:
         remedy = f"try {spare / for_tokens:.0%} of the --tokens"
     elif spare + for_optimizer > 0:
         remedy = "try --fit quick"
@@ -172,6 +168,7 @@ def _attention_weights(hooked: HookedModel) -> int:
     return sum(4 * hooked.d_model * layer.original_count * layer.d_head for layer in hooked.layers)
 
 
-def _backward_tokens(hooked: HookedModel, settings: FitSettings) -> int:
+def _backward_tokens(hooked: HookedModel) -> int:
     """A large model keeps a CPU busy with a smaller batch, and the batch's activations are its peak of memory."""
-    return BATCH_TOKENS if ends_by_distilling(hooked, settings) else BATCH_TOKENS // 2
+    is_large = hooked.device.type == "cpu" and _attention_weights(hooked) > _LARGE_ON_A_CPU
+    return BATCH_TOKENS // 2 if is_large else BATCH_TOKENS

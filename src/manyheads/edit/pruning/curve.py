@@ -13,10 +13,9 @@ from manyheads.edit.pruning.removal import Weights, sliced_to
 from manyheads.edit.settings import Effort, FitSettings
 from manyheads.edit.working_copy import scratch_copy
 from manyheads.errors import ManyheadsError
-from manyheads.evaluation.quality import Quality, measure_quality, record_passes
+from manyheads.evaluation.quality import Pass, Quality, measure_quality, record_passes
 from manyheads.evaluation.task import Task
 from manyheads.heads import HeadId
-from manyheads.models.hooks.replay import Replay
 from manyheads.models.hooks.sites import ablated
 from manyheads.models.model import HookedModel
 from manyheads.progress import track
@@ -56,7 +55,7 @@ def quality_curve(
 
 
 def _pruned(
-    hooked: HookedModel, corpus: Corpus, reference: Sequence[Replay], counts: Sequence[int], seed: int
+    hooked: HookedModel, corpus: Corpus, reference: Sequence[Pass], counts: Sequence[int], seed: int
 ) -> Iterator[Quality]:
     try:
         task = Task(scratch_copy(hooked))

@@ -89,8 +89,8 @@ def deepest_within(
                 bad = middle
         return good
 
-    found = bisect(-1, len(counts), Effort.QUICK if fit == Effort.FULL else fit)
-    if fit == Effort.FULL:
+    found = bisect(-1, len(counts), Effort.QUICK if fitter.settings.takes_steps else fit)
+    if fitter.settings.takes_steps:
         hopeless = min(
             (index for index in drops if index > found and drops[index] > _HOPELESS * budget.limit),
             default=len(counts),

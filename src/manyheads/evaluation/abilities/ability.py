@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 if TYPE_CHECKING:
     from manyheads.evaluation.abilities.predictions import Predictions
 
-Context = Literal["short", "long"]
+Context = Literal["short", "long", "tasks"]
 
 _NORMAL_95 = 1.96
 _WEAKEST_SHARE = 0.2  # below this, an edit has too little to lose for the figure to show it
@@ -57,10 +57,23 @@ class Ability:
         return self.figure(before) - self.figure(after) > error
 
     def collapsed(self, before: Sequence[float], after: Sequence[float]) -> bool:
-        return self.fell(before, after) and self.figure(after) < _COLLAPSED_SHARE * self.figure(before)
+        # Too few items to give an error are no sign that nothing was lost.
+        by_chance = self.figure(before) - self.figure(after) <= (self.change_error(before, after) or 0)
+        lost = self.figure(after) < _COLLAPSED_SHARE * self.figure(before)
+        return lost and not by_chance and not self.too_weak(before)
 
     def show(self, figure: float) -> str:
         return f"{figure:.0%}"
+
+    def show_with_error(self, figure: float, error: float | None) -> str:
+        if error is None:
+            return self.show(figure)
+        if figure - error < 0 or figure + error > 1:
+            return f"{figure:.0%} ({max(0, figure - error):.0%} to {min(1, figure + error):.0%})"
+        return f"{figure:.0%} ± {error:.0%}"
+
+    def show_change(self, change: float, error: float | None) -> str:
+        return f"{round(100 * change):+}" + ("" if error is None else f" ± {100 * error:.0f}") + " points"
 
 
 class Perplexity(Ability):
@@ -89,6 +102,12 @@ class Perplexity(Ability):
 
     def show(self, figure: float) -> str:
         return f"{figure:,.2f}"
+
+    def show_with_error(self, figure: float, error: float | None) -> str:
+        return self.show(figure) + ("" if error is None else f" ± {self.show(error)}")
+
+    def show_change(self, change: float, error: float | None) -> str:
+        return ("-" if change < 0 else "+") + self.show_with_error(abs(change), error)
 
 
 def margin(values: Sequence[float]) -> float | None:

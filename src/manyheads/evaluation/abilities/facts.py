@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def _measure(predictions: "Predictions", _: Context | None) -> list[float]:
-    return [float(right) for right in predictions.completes(predictions.exam.facts)]
+    return [float(right) for right in predictions.completes(predictions.items.facts)]
 
 
 FACTS = Ability("facts", "Facts", _measure, loss="it has forgotten common things that it knew")

@@ -1,4 +1,4 @@
-"""A model's predictions on an exam's items, which the abilities turn into scores."""
+"""A model's predictions on the items, which the abilities turn into scores."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,15 +7,16 @@ from itertools import pairwise
 import torch
 from torch.nn.functional import cross_entropy
 
+from manyheads.data.probes.long_tasks import REPLY_TOKENS
 from manyheads.data.probes.recall import RecallDocument
 from manyheads.evaluation.abilities.ability import Context
-from manyheads.evaluation.abilities.exam import Exam
+from manyheads.evaluation.abilities.items import Items
+from manyheads.evaluation.reading import read_long
 from manyheads.models.batch import UNSCORED, Example
-from manyheads.models.generation import read
 from manyheads.models.model import HookedModel
 from manyheads.progress import track
 
-_CHUNK = 320  # tokens whose logits are held at once
+_CHUNK = 256  # tokens whose logits are held at once
 
 
 @dataclass(frozen=True)
@@ -28,15 +29,16 @@ class ReadDocument:
 @dataclass
 class Predictions:
     hooked: HookedModel
-    exam: Exam
+    items: Items
+    gives_up: bool = False  # on a long task whose first sample it gets wholly wrong
     _read: dict[Context, list[ReadDocument]] = field(default_factory=dict)
 
     def documents(self, context: Context | None) -> list[ReadDocument]:
         """The documents of one length. They are read once, however many abilities ask."""
-        if context is None or context not in self.exam.documents:
+        if context is None or context not in self.items.documents:
             return []
         if context not in self._read:
-            documents = track(self.exam.documents[context], "Asking about the text")
+            documents = track(self.items.documents[context], "Asking about the text")
             self._read[context] = [self._read_document(document, context) for document in documents]
         return self._read[context]
 
@@ -51,14 +53,29 @@ class Predictions:
             results += [bool(row.all()) for row in right.split(scored.sum(1).tolist())]
         return [result for _, result in sorted(zip(order, results, strict=True))]
 
+    def task(self, key: str) -> list[float]:
+        """A score for each string that the replies should hold."""
+        scores: list[float] = []
+        for sample in track(self.items.tasks.get(key, ()), "Long tasks"):
+            reading = read_long(self.hooked, sample.text)
+            for question in sample.questions:
+                asked = reading if question is sample.questions[-1] else reading.fork()
+                asked.feed(torch.tensor([question.ids]))
+                room = self.hooked.context - len(sample.text) - len(question.ids)
+                [reply] = asked.greedy(min(room, REPLY_TOKENS // len(sample.questions)))
+                scores += question.scores(self.hooked.tokenizer.decode(reply))
+            if self.gives_up and not any(scores):
+                return []
+        return scores
+
     def _read_document(self, document: RecallDocument, context: Context) -> ReadDocument:
         """The questions come in calls of their own, so the model can answer them only from what its cache kept."""
         ids = torch.tensor(document.ids, device=self.hooked.device)
-        fresh = [position for stretch in document.filler for position in stretch][: self.exam.fresh_tokens]
+        fresh = [position for stretch in document.filler for position in stretch][: self.items.fresh_tokens]
         late = fresh[len(fresh) // 2 + 1 :] if context == "long" else []
         start = late[0] - 1 if late else document.questions_start
         start = max(1, start)
-        reading = read(self.hooked, ids[None, :start])
+        reading = read_long(self.hooked, document.ids[:start])
 
         right: dict[int, bool] = {}
         losses: dict[int, float] = {}

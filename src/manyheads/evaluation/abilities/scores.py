@@ -1,11 +1,12 @@
-"""Examine a model, and say in plain words what changed between two examinations."""
+"""Score a model's abilities, and say in plain words what changed between two models."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from manyheads.evaluation.abilities.ability import Ability
-from manyheads.evaluation.abilities.exam import Exam
+from manyheads.evaluation.abilities.items import Items
+from manyheads.evaluation.abilities.long_tasks import LONG_TASKS
 from manyheads.evaluation.abilities.predictions import Predictions
 from manyheads.evaluation.abilities.registry import ABILITIES
 from manyheads.evaluation.abilities.samples import greedy_samples
@@ -16,23 +17,25 @@ from manyheads.models.model import HookedModel
 class Scores:
     items: dict[str, list[float]]  # by the ability's key; one that had no items is left out
     samples: list[dict[str, str]]
-    contexts: dict[str, int]  # the tokens in a "long" and in a "short" document
+    contexts: dict[str, int]  # the tokens in each kind of text
 
 
-def take_exam(hooked: HookedModel, exam: Exam | None) -> Scores | None:
-    if exam is None:
+def score_abilities(hooked: HookedModel, items: Items | None, first: Scores | None = None) -> Scores | None:
+    """A long task that the `first` model gave up on is left out for the others."""
+    if items is None:
         return None
-    predictions = Predictions(hooked, exam)
-    items = {ability.key: ability.measure(predictions, ability.context) for ability in ABILITIES}
-    return Scores(
-        {key: scores for key, scores in items.items() if scores},
-        greedy_samples(hooked, exam.sample_tokens) if exam.sample_tokens else [],
-        {context: len(documents[0].ids) for context, documents in exam.documents.items()},
-    )
+    if first is not None:
+        items = replace(
+            items, tasks={key: samples for key, samples in items.tasks.items() if key in first.items}
+        )
+    predictions = Predictions(hooked, items, gives_up=first is None)
+    found = {ability.key: ability.measure(predictions, ability.context) for ability in ABILITIES}
+    samples = greedy_samples(hooked, items.sample_tokens) if items.sample_tokens else []
+    return Scores({key: scores for key, scores in found.items() if scores}, samples, items.contexts)
 
 
 def ability_figures(scores: Scores | None, before: Scores | None) -> dict[str, Any]:
-    """The fields that a profile gains. `before` is another model's result on the same exam."""
+    """The fields that a profile gains. `before` is another model's result on the same items."""
     if scores is None:
         return {}
     measured = [(ability, scores.items[ability.key]) for ability in ABILITIES if ability.key in scores.items]
@@ -70,9 +73,17 @@ def ability_notes(before: Scores | None) -> list[str]:
         for ability, items, _ in _pairs(before, before)
         if ability.too_weak(items)
     ]
-    if not weak:
-        return []
-    return [f"The model was too weak to begin with for these figures to mean anything: {'; '.join(weak)}."]
+    undone = [task.title.lower() for task in LONG_TASKS if task.key not in before.items]
+    notes = []
+    if weak:
+        notes.append(
+            f"The model was too weak to begin with for these figures to mean anything: {'; '.join(weak)}."
+        )
+    if undone and "tasks" in before.contexts:
+        notes.append(
+            f"These long tasks are left out, since the model could not do them: {', '.join(undone)}."
+        )
+    return notes
 
 
 def collapsed(before: Scores | None, after: Scores | None) -> list[str]:
