@@ -155,10 +155,12 @@ def test_any_content_gives_text_or_a_refusal(file, parts, name):
         ("a.jsonl", '{"text": ["a", "b"], "id": 1}\n', "'text' holds a list"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2 is not valid JSON"),
         ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.txt", "version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+        ("a.docx", b"PK\x03\x04\x14\0\0\0word/document.xml", "binary data"),
         ("a.xlsx", FORMS["sheets.xlsx"][:2000], "damaged"),
         ("a.parquet", FORMS["plain.parquet"][:-9], "damaged"),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_malformed_tables_are_refused_with_the_place_and_the_cause(file, name, content, cause):
     with pytest.raises(ManyheadsError, match=cause):

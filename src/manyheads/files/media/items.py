@@ -14,7 +14,7 @@ from manyheads.files.writing.outputs import own_kind
 
 SUFFIXES = {
     "images": ".jpg .jpeg .jfif .png .webp .heic .heif .avif .bmp .gif .tif .tiff",
-    "sound": ".wav .flac .mp3 .m4a .aac .ogg .oga .opus .webm .aiff .aif .caf .amr",
+    "sound": ".wav .flac .mp3 .m4a .aac .ogg .opus .webm .aiff .aif .caf",
 }
 
 

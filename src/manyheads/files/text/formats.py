@@ -21,7 +21,7 @@ SUFFIXES = {
     ".xlsx": "xlsx",
     ".parquet": "parquet",
 }
-_BINARY_STARTS = {"xlsx": b"PK\x03\x04", "parquet": b"PAR1\x15"}
+_BINARY_STARTS = {"xlsx": rb"(?s)PK\x03\x04.*xl/[a-z_]", "parquet": rb"PAR1\x15"}
 # An object, perhaps in a list, or else a list of texts.
 _JSON_START = re.compile(r'\s*((\[\s*){0,2}\{\s*"[^"\n]*"\s*:|\[\s*"([^"\\\n]|\\.)*"\s*(,\s*"|\]\s*$))')
 _CONLLU_START = re.compile(r"\s*(#.*\n)*1(-\d+)?(\t[^\t\n]+){9}\n")
@@ -50,7 +50,7 @@ class DataFile:
         self._known = known
         self._notes = notes
         binary = next(
-            (kind for kind, start in _BINARY_STARTS.items() if stream.peek().startswith(start)), None
+            (kind for kind, start in _BINARY_STARTS.items() if re.match(start, stream.peek())), None
         )
         named = binary or SUFFIXES.get(suffix(path))
         pieces = decode(stream, self._name, encoding, notes)
@@ -58,6 +58,8 @@ class DataFile:
         self._pieces = chain(opening, pieces)
         if named not in (None, "text") and "".join(opening).startswith("```"):
             raise ManyheadsError(f"{self._name} starts with a Markdown code fence; delete the ``` lines")
+        if "".join(opening).startswith("version https://git-lfs."):
+            raise ManyheadsError(f"{self._name} is only a Git LFS pointer; run `git lfs pull` in its folder")
         self.looks_like = _sniff("".join(opening), known)
         self.format = named or self.looks_like
 

@@ -23,8 +23,10 @@ MARKER = ".manyheads.json"
 _MARKER_VERSION = 2
 # Version 1 of the marker has no list of files. These are the names that such a folder was written with.
 _UNLISTED = re.compile(
-    r"(.*/)?(model([-.].*)?\.(safetensors|onnx)(\.index\.json|\.data)?|modeling_manyheads\.py|README\.md"
-    r"|(\w+_)?config\.json|tokenizer\.(json|model)|chat_template\.jinja|history\.json|training\.png)"
+    r"(\d+_\w+/)?(model(-\d+-of-\d+)?\.(safetensors|onnx)(\.index\.json|\.data)?|modeling_manyheads\.py|README\.md"
+    r"|((generation|tokenizer|preprocessor|processor|sentence_bert)_)?config(_sentence_transformers)?\.json"
+    r"|(tokenizer|vocab|special_tokens_map|added_tokens|modules|history)\.json|(vocab|merges)\.txt"
+    r"|tokenizer\.model|chat_template\.jinja|training\.png)"
 )
 
 
