@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from html import escape
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from manyheads.api.result import Result
@@ -14,11 +15,16 @@ from manyheads.calculator.designs import Design, compare_designs
 from manyheads.calculator.layers import AttentionLayer, ModelShape
 from manyheads.calculator.overrides import ShapeOverrides
 from manyheads.calculator.summary import Section, find_notes, find_warnings, layer_token_bytes, summarise
+from manyheads.calculator.weights import Weights, parse_weights
 from manyheads.errors import ManyheadsError
-from manyheads.files.config import is_adapter, read_config
+from manyheads.files.config import CONFIG_NAME, is_adapter, read_config
 from manyheads.files.gguf_header import is_gguf, read_gguf_header
 from manyheads.files.hub import is_hub_name
+from manyheads.files.source import Source
+from manyheads.loading.weight_count import count_checkpoint, count_gguf
+from manyheads.report.summaries.serving import serving_sections, verdict
 from manyheads.report.tables import html_table
+from manyheads.runtimes.serving import Serving
 from manyheads.units import format_bytes, parse_bytes, parse_count
 
 if TYPE_CHECKING:
@@ -31,10 +37,19 @@ _LIMIT = 10**9
 class Calculation(Result):
     """What `calc` found. `to_dict()` holds the rest: each layer, the other designs, what fits in `memory`."""
 
-    def __init__(self, shape: ModelShape, workload: Workload, memory: int | None) -> None:
+    def __init__(
+        self,
+        shape: ModelShape,
+        costs: Costs,
+        memory: int | None,
+        weights: Weights | None,
+        serving: Serving | None,
+    ) -> None:
+        workload = costs.workload
         self._shape = shape
         self._memory = memory
-        self._costs = Costs(count_alike(shape.layers), workload, shape.state_bytes)
+        self._costs = costs
+        self._serving = serving
         self._designs = compare_designs(self._costs)
         self.d_head = _head_shape(self._costs)["d_head"]
         self.attention_parameters_per_layer = _common(layer.parameters for layer in self._costs.layers)
@@ -43,7 +58,16 @@ class Calculation(Result):
         self.cache_bytes_per_token = self._costs.bytes_per_token
         self.cache_bytes = self._costs.cache_bytes
         self.state_bytes = workload.batch * shape.state_bytes
+        self.weight_bytes = weights.bytes if weights else None
+        self.fits = serving.fits if serving else None
+        self.options = [asdict(option) for option in serving.options()] if serving else []
         self.notes = find_notes(shape)
+        if weights:
+            self.notes.append(
+                f"All weights take {format_bytes(weights.bytes)}, counted from {weights.counted_from}."
+            )
+        if serving and any(option["fits"] for option in self.options):
+            self.notes += serving.notes()
         self.warnings = find_warnings(shape, workload)
 
     def __repr__(self) -> str:
@@ -68,7 +92,10 @@ class Calculation(Result):
         return [self._design_fields(design) for design in self._designs]
 
     def _sections(self) -> list[Section]:
-        return summarise(self._shape, self._costs, self._designs, self._memory)
+        if self._serving and self._memory is None:
+            return serving_sections(self._serving)
+        sections = summarise(self._shape, self._costs, self._designs, self._memory)
+        return [*sections, *(serving_sections(self._serving) if self._serving else ())]
 
     def _remarks(self) -> list[str]:
         return [*self.notes, *(f"Warning: {warning}" for warning in self.warnings)]
@@ -76,6 +103,7 @@ class Calculation(Result):
     def _repr_html_(self) -> str:
         tables = (
             f"<h4>{escape(part.title)}</h4>{html_table(part.header, part.rows, filter(None, [part.caption]))}"
+            + "".join(f"<p>{escape(name)}</p><pre>{escape(line)}</pre>" for name, line in part.commands)
             for part in self._sections()
         )
         return "".join([*tables, *(f"<p>{escape(remark)}</p>" for remark in self._remarks())])
@@ -98,9 +126,17 @@ class Calculation(Result):
             "state_bytes": self.state_bytes,
             "layers": [_layer_fields(layer, workload) for layer in self._shape.layers],
             "designs": [self._design_fields(design) for design in self._designs],
+            **self._serving_fields(),
             "notes": self.notes,
             "warnings": self.warnings,
         }
+
+    def _serving_fields(self) -> dict[str, Any]:
+        fields: dict[str, Any] = {} if self.weight_bytes is None else {"weight_bytes": self.weight_bytes}
+        if self._serving:
+            fields |= {"device_memory_bytes": self._serving.memory, "fits": self.fits}
+            fields |= {"verdict": verdict(self._serving), "options": self.options}
+        return fields
 
     def _design_fields(self, design: Design) -> dict[str, Any]:
         return {"name": design.name, "current": design.current, **self._cost_fields(design.costs)}
@@ -137,6 +173,8 @@ def calc(
     batch: int | str = 1,
     dtype: object = "bf16",
     memory: int | str | None = None,
+    device_memory: int | str | None = None,
+    weights: str | None = None,
     revision: str | None = None,
     encoding: str | None = None,
 ) -> Calculation:
@@ -145,6 +183,7 @@ def calc(
     `model` is a Hub name, a folder, a config.json, a GGUF file, a loaded model, or its config as an object or a dict.
     Without it, give `d_model` and `heads`; with it, the numbers replace the model's own.
     `context` defaults to the model's longest. `memory`, such as "24GiB", asks what fits in such a cache.
+    `device_memory` counts all weights too, in the form `weights`, and lists the ways of serving the model that fit.
     """
     overrides = ShapeOverrides.parse(
         d_model=d_model, heads=heads, kv_heads=kv_heads, d_head=d_head, layers=layers
@@ -153,31 +192,69 @@ def calc(
     tokens = None if context is None else _limited(context, "context")
     source_tokens = None if source_context is None else _limited(source_context, "source_context")
     size = None if memory is None else parse_bytes(memory, "memory")
+    device_size = None if device_memory is None else parse_bytes(device_memory, "device_memory")
+    kind = None if weights is None else parse_weights(weights)
+    counts_weights = device_size is not None or kind is not None
+    if counts_weights and (model is None or overrides != ShapeOverrides()):
+        raise ManyheadsError(
+            "all weights can be counted only for a model as it is, so give one and no numbers for its shape; for a "
+            "shape alone, --memory says what fits in a cache"
+        )
     if revision is not None and not (isinstance(model, str) and is_hub_name(model)):
         raise ManyheadsError("--revision is for a model that is named on the Hub; leave it out")
 
-    shape = overrides.build() if model is None else overrides.apply(_shape_of(model, revision, encoding))
+    found = None if model is None else _find(model, revision, encoding)
+    shape = overrides.apply(found.shape) if found else overrides.build()
     workload = replace(workload, context=tokens or shape.max_context or workload.context)
     if any(layer.cross for layer in shape.layers):
         workload = replace(workload, source_context=source_tokens or shape.source_context or workload.context)
     elif source_tokens:
         raise ManyheadsError("source_context is for cross-attention, and this model has none; leave it out")
-    return Calculation(shape, workload, size)
+    costs = Costs(count_alike(shape.layers), workload, shape.state_bytes)
+    counted = serving = None
+    if found and counts_weights:
+        counted = (
+            count_gguf(found.name, kind)
+            if found.config is None
+            else count_checkpoint(found.config, found.source, kind)
+        )
+        if device_size is not None:
+            if revision:
+                shape = replace(
+                    shape, notes=(*shape.notes, f"Add --revision {revision} where a command names the model.")
+                )
+            serving = Serving(found.name, found.config, costs, counted, device_size, shape.max_context)
+    return Calculation(shape, costs, size, counted, serving)
 
 
-def _shape_of(model: object, revision: str | None, encoding: str | None) -> ModelShape:
+@dataclass(frozen=True)
+class _Found:
+    shape: ModelShape
+    name: str  # for a command line
+    config: Mapping[str, Any] | None = None  # a GGUF file has none
+    source: Source | None = None  # the checkpoint that the config belongs to
+
+
+def _find(model: object, revision: str | None, encoding: str | None) -> _Found:
     if not isinstance(model, str | os.PathLike):
-        return describe_attention(_config_of(model))
-    if is_gguf(model):
-        return describe_gguf(read_gguf_header(model))
+        config = _config_of(model)
+        return _Found(describe_attention(config), config.get("_name_or_path") or "MODEL", config)
+    name = os.fspath(model)
+    if is_gguf(name):
+        return _Found(describe_gguf(read_gguf_header(name)), name)
     config = read_config(model, revision, encoding=encoding)
-    if not is_adapter(config):
-        return describe_attention(config)
-    base = str(config["base_model_name_or_path"])
-    shape = describe_attention(read_config(base))
-    return replace(
-        shape, notes=(f"This is an adapter; the figures are those of its base, {base}.", *shape.notes)
-    )
+    notes: tuple[str, ...] = ()
+    if is_adapter(config):
+        name, revision = str(config["base_model_name_or_path"]), None
+        config = read_config(name)
+        notes = (f"This is an adapter; the figures are those of its base, {name}.",)
+    shape = describe_attention(config)
+    shape = replace(shape, notes=(*notes, *shape.notes))
+    if PurePath(name).name == CONFIG_NAME:
+        name = str(PurePath(name).parent)
+    source = Source(name, revision)
+    is_checkpoint = source.is_folder or is_hub_name(name)
+    return _Found(shape, name, config, source) if is_checkpoint else _Found(shape, "MODEL", config)
 
 
 def _config_of(model: object) -> Mapping[str, Any]:

@@ -18,6 +18,7 @@ class Section:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     caption: str = ""
+    commands: Sequence[tuple[str, str]] = ()  # each after its name
 
 
 def find_notes(shape: ModelShape) -> list[str]:

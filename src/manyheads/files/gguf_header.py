@@ -1,7 +1,8 @@
-"""The keys and values at the start of a GGUF file. Its tensors are not read, and need not be there."""
+"""The keys and values at the start of a GGUF file. Its tensors' numbers are not read, and need not be there."""
 
 import os
 import struct
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from manyheads.files.text.decoding import reporting_read_errors
 _MAGIC = b"GGUF"
 # No list of layers is longer. A vocabulary is, and the package takes seconds to parse one.
 _LONGEST_LIST = 10_000
+_Tensor = tuple[str, tuple[int, ...], int]  # its name, its shape in torch's order, and its bytes
 
 
 def is_gguf(source: str | os.PathLike[str]) -> bool:
@@ -22,7 +24,17 @@ def is_gguf(source: str | os.PathLike[str]) -> bool:
 
 
 def read_gguf_header(source: str | os.PathLike[str]) -> dict[str, Any]:
+    return _read(source, with_tensors=False)[0]
+
+
+def read_gguf_tensors(source: str | os.PathLike[str]) -> list[_Tensor]:
+    return _read(source, with_tensors=True)[1]
+
+
+def _read(source: str | os.PathLike[str], *, with_tensors: bool) -> tuple[dict[str, Any], list[_Tensor]]:
     import gguf
+
+    tensors: list[_Tensor] = []
 
     class HeaderReader(gguf.GGUFReader):
         """The package's reader, without the vocabulary and the tensors."""
@@ -41,13 +53,18 @@ def read_gguf_header(source: str | os.PathLike[str]) -> dict[str, Any]:
             return super()._get_field_parts(orig_offs, raw_type)
 
         def _build_tensor_info(self, offs: int, count: int) -> Any:
+            for field in super()._build_tensor_info(offs, count)[1] if with_tensors else ():
+                shape = tuple(reversed(field.parts[3].tolist()))
+                block, block_bytes = gguf.GGML_QUANT_SIZES[field.parts[4].item()]
+                tensors.append((field.name, shape, prod(shape) // block * block_bytes))
             return offs, []
 
     try:
         reader = HeaderReader(Path(source).expanduser())
-        return {
+        keys = {
             key: field.contents() for key, field in reader.fields.items() if not key.startswith("tokenizer.")
         }
+        return keys, tensors
     except (ValueError, LookupError, OverflowError, RecursionError, struct.error) as error:
         raise ManyheadsError(
             f"{os.fspath(source)} has a damaged or unfinished GGUF header ({error}); download it again"

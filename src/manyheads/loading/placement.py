@@ -7,6 +7,7 @@ import transformers
 
 from manyheads.compute.devices import free_memory_by_device, should_spread
 from manyheads.compute.half_weights import HALF_PRECISION, layers_to_keep_in_half
+from manyheads.compute.isolation import BUILDING
 from manyheads.compute.memory import require_memory
 
 
@@ -26,8 +27,7 @@ def place(
     arguments: dict[str, Any] = {"dtype": dtype} | ({} if device.type == "cpu" else {"device_map": device})
     if not issubclass(model_class, transformers.PreTrainedModel) or "quantization_config" in config:
         return arguments  # its size cannot be told before it loads
-    with torch.device("meta"):
-        empty = model_class._from_config(type(config).from_dict(config.to_dict()), dtype=may_stay_in or dtype)
+    empty = empty_model(model_class, config, may_stay_in or dtype)
     parameters = empty.num_parameters()
     size = parameters * dtype.itemsize
     remedy = "--dtype bf16 halves that" if dtype.itemsize > 2 else "use a larger machine"
@@ -41,3 +41,9 @@ def place(
         return arguments | {"device_map": "balanced", "max_memory": free}
     require_memory(size, device, f"loading {parameters:,} parameters", remedy)
     return arguments
+
+
+def empty_model(model_class: Any, config: Any, dtype: torch.dtype = torch.float32) -> Any:
+    """The model without its numbers."""
+    with BUILDING, torch.device("meta"):
+        return model_class._from_config(type(config).from_dict(config.to_dict()), dtype=dtype)

@@ -38,6 +38,11 @@ class Runtime(ABC):
     name: str  # after --for
     title: str  # in a sentence
     cache_types: tuple[CacheType, ...] = ()  # the first is its default
+    weight_types: tuple[str, ...] = ()  # the forms of weights that it serves, as `calc` names them
+    made_weight_types: tuple[str, ...] = ()  # those that `serve_command` makes from a checkpoint in 16 bits
+    slides_every_layer: bool = (
+        True  # whether it frees old tokens in a model whose layers all have a sliding window
+    )
     export_format: ExportFormat | None = None  # None if it reads a checkpoint as it is
     shaped_families: tuple[str, ...] = ()  # those for which `shape_rules` has an answer
 
@@ -49,6 +54,8 @@ class Runtime(ABC):
         """What `--for` keeps to, for a model of one of the `shaped_families`."""
         raise ManyheadsError(f"{self.title} runs any number of heads in any layer; leave out --for")
 
-    def serve_command(self, model: str, context: int, users: int, cache: CacheType) -> str | None:
+    def serve_command(
+        self, model: str, context: int, users: int, cache: CacheType, weights: str | None = None
+    ) -> str | None:
         """A shell line that serves `users` sequences of `context` tokens at once. None if it has no server."""
         return None

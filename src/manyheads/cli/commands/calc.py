@@ -41,6 +41,21 @@ def command(
     memory: Annotated[
         str | None, Option(metavar="SIZE", help="Say what fits in this cache: 24GiB.", rich_help_panel=_LOAD)
     ] = None,
+    device_memory: Annotated[
+        str | None,
+        Option(
+            metavar="SIZE",
+            help="Count all weights too, and say what fits on this device: 16GiB.",
+            rich_help_panel=_LOAD,
+        ),
+    ] = None,
+    weights: Annotated[
+        str | None,
+        Option(
+            help="The weights' form: bf16, fp8, q8_0, q4_k_m or int4. By default bf16, or as quantised.",
+            rich_help_panel=_LOAD,
+        ),
+    ] = None,
     revision: options.Revision = None,
     encoding: options.Encoding = None,
     as_json: options.Json = False,
@@ -60,6 +75,8 @@ def command(
         batch=batch,
         dtype=dtype,
         memory=memory,
+        device_memory=device_memory,
+        weights=weights,
         revision=revision,
         encoding=encoding,
     )
@@ -71,6 +88,8 @@ def command(
         print_table(section.header, section.rows)
         if section.caption:
             _print_wrapped(section.caption)
+        for name, line in section.commands:
+            print_text(f"\n{name}:\n  {line}")
     for remark in result._remarks():
         print_text("")
         _print_wrapped(remark)

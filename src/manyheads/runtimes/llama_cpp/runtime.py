@@ -21,6 +21,9 @@ class LlamaCpp(Runtime):
     name = "llama.cpp"
     title = "llama.cpp"
     cache_types = (CacheType("f16", 2), _quantised_cache("q8_0", 8), _quantised_cache("q4_0", 4))
+    weight_types = ("bf16", "q8_0", "q4_k_m", "gguf")
+    made_weight_types = ("q8_0", "q4_k_m")
+    slides_every_layer = False
     export_format = ExportFormat(
         "gguf",
         precisions=("f16", "f32", "q8_0"),
@@ -57,14 +60,23 @@ class LlamaCpp(Runtime):
         # It skips a layer without heads altogether, and would lose the bias of its output projection.
         return ShapeRules(same_in_every_layer=False, empty_layers=not config.get("attention_bias"))
 
-    def serve_command(self, model: str, context: int, users: int, cache: CacheType) -> str:
+    def serve_command(
+        self, model: str, context: int, users: int, cache: CacheType, weights: str | None = None
+    ) -> str:
         """A model that is no GGUF file yet is exported first."""
-        is_gguf = model.lower().endswith(".gguf")
-        file = model if is_gguf else f"{PurePath(model).name or 'model'}.gguf"
+        steps, file = [], model
+        stem = PurePath(model).name or "model"
+        if not model.lower().endswith(".gguf"):
+            file = f"{stem}.gguf"
+            steps.append(["manyheads", "export", model, "--to", "gguf", "-o", file])
+        if weights:
+            steps.append(["llama-quantize", file, f"{stem}-{weights}.gguf", weights])
+            file = f"{stem}-{weights}.gguf"
         # Its users share one context between them.
-        serve = ["llama-server", "-m", file, "-c", str(context * users), "-np", str(users), *cache.flags]
-        export = ["manyheads", "export", model, "--to", "gguf", "-o", file]
-        return " && ".join(map(shlex.join, [serve] if is_gguf else [export, serve]))
+        steps.append(
+            ["llama-server", "-m", file, "-c", str(context * users), "-np", str(users), *cache.flags]
+        )
+        return " && ".join(map(shlex.join, steps))
 
 
 def _rope_refusal(family: str, rope: Config) -> str | None:

@@ -16,6 +16,8 @@ class Vllm(Runtime):
     name = "vllm"
     title = "vLLM"
     cache_types = (CacheType("auto", 2), CacheType("fp8", 1, ("--kv-cache-dtype", "fp8")))
+    weight_types = ("bf16", "fp8", "int4", "quantised")
+    made_weight_types = ("fp8",)
     shaped_families = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "gemma3", "phi3")
 
     def refusal(self, plan: Plan, config: Config) -> str | None:
@@ -34,9 +36,13 @@ class Vllm(Runtime):
         counts = _head_counts(family_name(config["model_type"]), config.get("text_config", config))
         return ShapeRules(same_in_every_layer=True, head_counts=counts)
 
-    def serve_command(self, model: str, context: int, users: int, cache: CacheType) -> str:
+    def serve_command(
+        self, model: str, context: int, users: int, cache: CacheType, weights: str | None = None
+    ) -> str:
         limits = ["--max-model-len", str(context), "--max-num-seqs", str(users)]
-        return shlex.join(["vllm", "serve", model, *limits, *cache.flags])
+        return shlex.join(
+            ["vllm", "serve", model, *limits, *(["--quantization", weights] if weights else []), *cache.flags]
+        )
 
 
 def _head_counts(family: str, config: Config) -> frozenset[int] | None:
