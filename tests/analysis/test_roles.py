@@ -6,8 +6,12 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 import manyheads
+from manyheads.analysis.roles.alignment import alignment_role
+from manyheads.analysis.roles.evidence import RoleContext
 from manyheads.analysis.roles.registry import ROLES
 from manyheads.analysis.roles.repeats import RepeatProbes, repeat_roles
+from manyheads.analysis.shown import prepare_texts
+from manyheads.data.tokenizing import Tokenizing
 from manyheads.loading.checkpoint import LoadOptions
 from manyheads.loading.opening import open_model
 from manyheads.models.batch import Example
@@ -152,3 +156,28 @@ def test_gpt2_scores_equal_transformer_lens(test_data):
     for role, grid in reference["scores"].items():
         scores = [findings[role][head].score for head in hooked.heads]
         assert scores == pytest.approx([score for row in grid for score in row], abs=1e-3)
+
+
+@pytest.mark.hub
+def test_t5s_alignment_heads_follow_a_translation_that_moves_the_verb():
+    source = "translate English to German: The old man has bought a red house in Berlin."
+    target = "Der alte Mann hat in Berlin ein rotes Haus gekauft."
+    pairs = {" alte": " old", " Mann": " man", " Berlin": " Berlin", " Haus": " house", " gekauft": " bought"}
+    with open_model("google-t5/t5-small", None, LoadOptions("cpu")) as hooked:
+        tokenizing = Tokenizing(hooked)
+        found = alignment_role(RoleContext(tokenizing, seed=0))["alignment"]
+        [shown] = prepare_texts(tokenizing, [source], [target])
+        ids = {"input_ids": shown.example.ids, "decoder_input_ids": shown.example.decoder_ids}
+        hooked.model.set_attn_implementation("eager")
+        output = hooked.model(
+            **{name: torch.tensor([row]) for name, row in ids.items()}, output_attentions=True
+        )
+    rows = [shown.predicted_tokens.index(word) for word in pairs]
+    columns = [shown.tokens.index(word) for word in pairs.values()]
+    on_the_right_word = {
+        head: output.cross_attentions[head.layer][0, head.head, rows, columns].mean() for head in found
+    }
+    labelled = [weight for head, weight in on_the_right_word.items() if found[head].earned]
+    others = [weight for head, weight in on_the_right_word.items() if not found[head].earned]
+    assert max(labelled) > max(others) and len(labelled) < len(others) / 2
+    assert torch.tensor(labelled).mean() > 4 * torch.tensor(others).mean()

@@ -56,7 +56,7 @@ def test_hand_built_heads_look_where_they_were_built_to_here_and_in_a_census():
     assert [bar.get_width() for bar in figure.axes[0].patches] == found.to_frame()["effect"].tolist()
     assert png_of(figure)
 
-    passages = manyheads.inspect(hand_built(), **settings)._inspection.measured.examples
+    passages = manyheads.inspect(hand_built(), **settings, show_data=True)._inspection.measured.examples
     by_id = {str(head): found for head, found in passages.items()}
     assert (len(by_id["L1H0"]), by_id["L1H3"]) == (3, [])
     assert {passage.query - passage.key for passage in by_id["L0H0"]} == {1}

@@ -210,7 +210,7 @@ def test_the_page_shows_the_named_input_and_the_data_is_what_is_measured(family,
     inspect = partial(manyheads.inspect, media_model(family), tokenizer=media_processor(family))
     *data, named = media_data(family, 3)
     both, alone = inspect(data=data, **{flag: named}), inspect(**{flag: named})
-    as_data = inspect(data=[named])
+    as_data = inspect(data=[named], show_data=True)
     assert both.heads == inspect(data=data).heads
     assert alone.heads == as_data.heads
     [(_, expected)] = as_data._inspection.texts

@@ -35,6 +35,7 @@ class CensusOptions:
     methods: Sequence[str] = ()
     prompts: Sequence[TokenizedPrompt] = ()
     dtype: str = "auto"  # as the user gave it
+    passages: bool = True  # whether to quote the text where each head matters most
 
 
 def take_census(
@@ -48,7 +49,9 @@ def take_census(
     unreadable = _why_unreadable(hooked)
 
     with fast_products(hooked, options.dtype):
-        text = measure_text(tokenizing, examples, ranker, weights_readable=not unreadable)
+        text = measure_text(
+            tokenizing, examples, ranker, weights_readable=not unreadable, passages=options.passages
+        )
         measured = Measurements(importance=text.importance, examples=text.passages)
         statistics = measured.statistics
         statistics |= {name: mean.by_head for name, mean in text.pattern_means.items()}

@@ -59,6 +59,7 @@ class Passage:
     effect: float | None  # the rise in the loss, in nats, when the head is replaced by its mean
     promotes: list[str]
     answer: str | None = None  # the right prediction at the query
+    output_start: int | None = None  # in cross-attention: the source and an arrow come before this token
 
 
 @dataclass
@@ -107,6 +108,7 @@ class Inspection:
     measured: Measurements
     texts: list[tuple[ShownText, dict[str, NDArray[np.uint8]]]]
     medium: str = "text"
+    data_left_out: bool = False  # the user gave data, and did not ask for the page to show it
 
     @property
     def heads(self) -> list[HeadId]:

@@ -36,6 +36,12 @@ class ShownText:
     decoder_tokens: list[str] | None
     predicted_tokens: list[str] | None = None  # what the decoder predicts at each of its tokens
     media: dict[str, Any] | None = None  # for an image or a recording, what the page draws it from
+    # Where heads rest, among the tokens and among the decoder's. The reader can hide these keys.
+    sinks: Sequence[int] = (0,)
+    decoder_sinks: Sequence[int] = (0,)
+
+    def sinks_of(self, stack: str) -> Sequence[int]:
+        return self.decoder_sinks if stack in ("dec", "text") else self.sinks
 
 
 def prepare_texts(
@@ -85,6 +91,14 @@ def stored_levels(pattern: torch.Tensor) -> NDArray[np.uint8]:
     return (pattern.sqrt() * 255).round().to(torch.uint8).cpu().numpy()
 
 
+def sink_positions(tokenizer: Any, ids: Sequence[int], *, causal: bool) -> list[int]:
+    """The special tokens that stand for no word, and in causal attention the first token, whatever it is."""
+    added = {token for token, entry in tokenizer.added_tokens_decoder.items() if entry.special}
+    special = {*tokenizer.all_special_ids, *added} - {tokenizer.unk_token_id, tokenizer.mask_token_id}
+    special.add(tokenizer.eos_token_id)  # which may be the unknown token too
+    return [place for place, token in enumerate(ids) if token in special or (causal and not place)]
+
+
 def _within_context(tokenizing: Tokenizing, text: str) -> Encoded:
     while len(tokenizing.encode(text).ids) > tokenizing.hooked.context:
         text = text[:-1]
@@ -108,8 +122,9 @@ def _encoded(tokenizing: Tokenizing, text: str, flag: str) -> Encoded:
 def _shown_text(tokenizing: Tokenizing, source: Encoded, target: str | None) -> ShownText:
     hooked = tokenizing.hooked
     tokens = tokenizing.labels(source)
+    sinks = sink_positions(tokenizing.tokenizer, source.ids, causal=hooked.layers[0].causal)
     if not hooked.has_decoder:
-        return ShownText(source.text, source.example, tokens, None)
+        return ShownText(source.text, source.example, tokens, None, sinks=sinks)
     start = hooked.decoder_start_id
     if target is None and hooked.kind == Kind.SEQ2SEQ:
         written = own_targets(hooked, [source.example])[0].targets or []
@@ -122,5 +137,7 @@ def _shown_text(tokenizing: Tokenizing, source: Encoded, target: str | None) -> 
     labels = tokenizing.labels(output)
     read = [tokenizing.tokenizer.decode([start]), *labels[:kept]]
     predicted = [*labels, tokenizing.tokenizer.eos_token or ""][: kept + 1]
-    example = Example(source.ids, decoder_ids=[start, *output.ids[:kept]])
-    return ShownText(source.text, example, tokens, read, predicted)
+    decoder_ids = [start, *output.ids[:kept]]
+    decoder_sinks = sink_positions(tokenizing.tokenizer, decoder_ids, causal=True)
+    example = Example(source.ids, decoder_ids=decoder_ids)
+    return ShownText(source.text, example, tokens, read, predicted, None, sinks, decoder_sinks)

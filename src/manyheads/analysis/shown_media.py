@@ -13,13 +13,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from manyheads.analysis.reduction import PatternView, observe
-from manyheads.analysis.shown import ShownText, stored_levels
+from manyheads.analysis.shown import ShownText, sink_positions, stored_levels
 from manyheads.files.extras import import_extra
 from manyheads.models.batch import Example
 from manyheads.models.media import COLUMNS_A_FRAME, Medium, patch_grid
 from manyheads.models.model import HookedModel
 
-_SHOWN = 2
 _MOST_STEPS = 200  # on the time axis; neighbouring frames are joined
 
 
@@ -27,7 +26,7 @@ def shown_media(
     hooked: HookedModel, examples: Sequence[Example]
 ) -> list[tuple[ShownText, dict[str, NDArray[np.uint8]]]]:
     show = _shown_sound if hooked.medium == Medium.SOUND else _shown_image
-    return [(show(hooked, example), _maps(hooked, example)) for example in examples[:_SHOWN]]
+    return [(show(hooked, example), _maps(hooked, example)) for example in examples]
 
 
 def _maps(hooked: HookedModel, example: Example) -> dict[str, NDArray[np.uint8]]:
@@ -35,15 +34,37 @@ def _maps(hooked: HookedModel, example: Example) -> dict[str, NDArray[np.uint8]]
 
     def keep(view: PatternView) -> None:
         pattern = view.pattern[0]
-        if example.heard and view.layer.stack != "dec":
-            pattern = _in_steps(pattern, example.heard)
-        if example.heard and view.layer.stack == "enc":
-            frames = _in_steps(torch.ones_like(view.pattern[0, 0, 0]), example.heard)
-            pattern = (_in_steps(pattern.mT, example.heard) / frames).mT
-        maps[view.layer.name] = stored_levels(pattern)
+        if view.layer.stack in ("dec", "text"):
+            maps[view.layer.name] = stored_levels(pattern)
+        elif example.heard:
+            maps[view.layer.name] = _sound_levels(pattern, example.heard, view.layer.stack)
+        else:
+            class_token, patches = stored_levels(pattern[..., :1]), _levels_with_one_top(pattern[..., 1:])
+            maps[view.layer.name] = np.concatenate([class_token, patches], -1)
 
     observe(hooked, hooked.batches([example]), "Shown input", keep)
     return maps
+
+
+def _sound_levels(pattern: Tensor, heard: int, stack: str) -> NDArray[np.uint8]:
+    """A key for each step of the recording, and a last one for all the padding after it, if there is any."""
+    if stack == "enc":
+        frames = _in_steps(torch.ones_like(pattern[0, 0]), heard)
+        pattern = (_in_steps(pattern.mT, heard) / frames).mT
+    levels = _levels_with_one_top(_in_steps(pattern, heard))
+    if heard == pattern.shape[-1]:
+        return levels
+    return np.concatenate([levels, stored_levels(pattern[..., heard:].sum(-1, keepdim=True))], -1)
+
+
+def _levels_with_one_top(pattern: Tensor) -> NDArray[np.uint8]:
+    """The page names each row's largest weight. Where rounding would tie it with others, it is rounded up."""
+    levels = stored_levels(pattern)
+    top = pattern.argmax(-1, keepdim=True).cpu().numpy()
+    highest = levels.max(-1, keepdims=True)
+    tied = ((levels == highest).sum(-1, keepdims=True) > 1) & (highest > 0)
+    np.put_along_axis(levels, top, highest + tied, -1)
+    return levels
 
 
 def _frames_a_step(heard: int) -> int:
@@ -51,7 +72,7 @@ def _frames_a_step(heard: int) -> int:
 
 
 def _in_steps(values: Tensor, heard: int) -> Tensor:
-    """Sum the last axis over each step of the time axis, and leave out the silence after the recording."""
+    """Sum the last axis over each step of the time axis, and leave out the padding after the recording."""
     return torch.stack([step.sum(-1) for step in values[..., :heard].split(_frames_a_step(heard), -1)], -1)
 
 
@@ -68,7 +89,12 @@ def _shown_sound(hooked: HookedModel, example: Example) -> ShownText:
     }
     times = [f"{index * step:.2f} s" for index in range(len(loudness))]
     read, predicted = _pieces(hooked, example.decoder_ids), _pieces(hooked, example.targets)
-    return ShownText(_short_name(example), example, times, read, predicted, media)
+    padding = ["padding"] if example.heard < len(example) else []
+    sinks = [len(times)] if padding else []
+    keys = [*times, *padding]
+    return ShownText(
+        _short_name(example), example, keys, read, predicted, media, sinks, _text_sinks(hooked, example)
+    )
 
 
 def _shown_image(hooked: HookedModel, example: Example) -> ShownText:
@@ -77,7 +103,16 @@ def _shown_image(hooked: HookedModel, example: Example) -> ShownText:
     patches = [f"row {row}, column {column}" for row in range(rows) for column in range(columns)]
     media = {"rows": rows, "columns": columns, "picture": _picture(hooked.tokenizer, example.media)}
     caption = _pieces(hooked, example.decoder_ids) if example.decoder_ids else None
-    return ShownText(_short_name(example), example, ["class token", *patches], caption, None, media)
+    keys = ["class token", *patches]
+    return ShownText(
+        _short_name(example), example, keys, caption, None, media, [], _text_sinks(hooked, example)
+    )
+
+
+def _text_sinks(hooked: HookedModel, example: Example) -> list[int]:
+    return (
+        sink_positions(hooked.text_tokenizer, example.decoder_ids, causal=True) if example.decoder_ids else []
+    )
 
 
 def _picture(processor: Any, pixels: Tensor) -> str:

@@ -33,7 +33,12 @@ class TextMeasurements:
 
 
 def measure_text(
-    tokenizing: Tokenizing, examples: Sequence[Example], ranker: Ranker, *, weights_readable: bool
+    tokenizing: Tokenizing,
+    examples: Sequence[Example],
+    ranker: Ranker,
+    *,
+    weights_readable: bool,
+    passages: bool,
 ) -> TextMeasurements:
     hooked = tokenizing.hooked
     products = PatternProducts(tokenizing)
@@ -64,10 +69,9 @@ def measure_text(
 
         with moments.watching(batch), watching_patterns(hooked.layers, batch, look, for_backward=True):
             recorded = RecordedPass(ranker.task, batch)
-        if batch in estimator.sample:
-            estimator.add(
-                recorded, lookups, moments.result().means
-            )  # the means so far will do for an estimate
+        if passages and batch in estimator.sample:
+            # The means so far will do for an estimate.
+            estimator.add(recorded, lookups, moments.result().means)
         return recorded
 
     importance = fisher(ranker, run)

@@ -42,6 +42,13 @@ if TYPE_CHECKING:
 _TOKENS = 2048
 _CONTEXT = 128
 _PROBE_TOKENS = 5000  # about as many as the roles' probes take
+_SHOWN_INPUTS = 2  # images, or stretches of sound
+_NOTHING_SHOWN = {
+    Medium.IMAGES: "The page holds none of your images, and so no attention patterns. To see them, name an image "
+    "with --image, or add --show-data.",
+    Medium.SOUND: "The page holds none of your recordings, and so no attention patterns. To see them, name a "
+    "recording with --audio, or add --show-data.",
+}
 
 
 @dataclass(frozen=True)
@@ -76,7 +83,9 @@ class CoreferenceHead:
 class Census(Result):
     """Every head's roles, scores and importance. `census["L5H5"]` is one head."""
 
-    def __init__(self, inspection: Inspection, inputs: Sequence[object] = ()) -> None:
+    def __init__(
+        self, inspection: Inspection, inputs: Sequence[object] = (), notes: Sequence[str] = ()
+    ) -> None:
         self._inspection = inspection
         self._inputs = paths_among(inputs)
         self.heads = [self._describe(head) for head in inspection.heads]
@@ -86,7 +95,8 @@ class Census(Result):
         self.coreference = CoreferenceHead(**with_ids(measured.coreference)) if measured.coreference else None
         circuits = measured.wiring.induction_circuits if measured.wiring else []
         self.induction_circuits = [FoundCircuit(**with_ids(circuit)) for circuit in circuits]
-        self.notes = measured.notes
+        # Only the notes of the inspection go into the page. These others name the user's files and columns.
+        self.notes = [*notes, *measured.notes]
 
     def __getitem__(self, head: str) -> InspectedHead:
         return self.heads[index_of(head, self._inspection.heads)]
@@ -181,6 +191,7 @@ def inspect(
     image: Any = None,
     audio: Any = None,
     data: Any = None,
+    show_data: bool = False,
     column: str | None = None,
     pair_column: str | None = None,
     target_column: str | None = None,
@@ -204,14 +215,18 @@ def inspect(
     `text` is what the page shows, with `target` as the decoder's side in an encoder-decoder. `data` is what is
     measured, in place of the built-in prose; `treebank` and `coref` likewise replace the built-in probes of syntax
     and coreference. `rank` names further methods of importance, and `prompts` adds what `trace` measures.
-    For a vision or speech model, `data` holds the images or the sound, and the page shows the first of them.
-    `image` or `audio` is one to show instead. Without `data`, it is also what is measured.
+    For a vision or speech model, `data` holds the images or the sound, and `image` or `audio` is one that the page
+    shows. Without `data`, that one is also what is measured.
+
+    Pages get passed on, so the page holds nothing of `data` unless `show_data` asks for its passages, or for its
+    first images or recordings.
     """
     columns = Columns(column, pair_column, target_column, label_column)
     data_options = DataOptions(data, columns, tokens, context, encoding)
     methods = _listed(rank) or ()
     for method in methods:
         method_named(method)
+    data_left_out = data is not None and not show_data
     notes: list[str] = []
     sentences = (
         None if treebank is None else list(read_treebank(Path(treebank), encoding=encoding, notes=notes))
@@ -227,7 +242,7 @@ def inspect(
             corpus = read_corpus(hooked, data_options, tokens=_TOKENS, context=_CONTEXT)
             tokenized, prompt_notes = tokenize_prompts(tokenizing, task_prompts) if task_prompts else ([], [])
             _announce(hooked, corpus, methods, _PROBE_TOKENS)
-            options = CensusOptions(sentences, pronouns, methods, tokenized, dtype)
+            options = CensusOptions(sentences, pronouns, methods, tokenized, dtype, not data_left_out)
             measured = take_census(tokenizing, corpus.examples, seed, options)
             notes += [*prompt_notes, *tokenizing.notes()]
             shown = [(each, attention_maps(tokenizing, each)) for each in shown_texts]
@@ -236,20 +251,24 @@ def inspect(
             if data is None and to_show:
                 data_options = replace(data_options, data=to_show)
             corpus = read_corpus(hooked, data_options, tokens=_TOKENS, context=_CONTEXT)
-            shown_corpus = corpus
+            shown_inputs = [] if data_left_out else corpus.examples[:_SHOWN_INPUTS]
             if data is not None and to_show:
-                shown_options = DataOptions(to_show, encoding=encoding)
-                shown_corpus = read_corpus(hooked, shown_options, tokens=_TOKENS, context=_CONTEXT)
+                named = read_corpus(
+                    hooked, DataOptions(to_show, encoding=encoding), tokens=_TOKENS, context=_CONTEXT
+                )
+                shown_inputs = [*named.examples[:_SHOWN_INPUTS], *shown_inputs]
+            if not shown_inputs:
+                notes.append(_NOTHING_SHOWN[hooked.medium])
             _announce(hooked, corpus, methods, 2 * corpus.tokens)
             measured = take_media_census(hooked, corpus.examples, seed, methods)
-            shown = shown_media(hooked, shown_corpus.examples)
+            shown = shown_media(hooked, shown_inputs)
         outlines = [
             LayerOutline(
                 layer.name, layer.stack, layer.heads, layer.kv_of_head, layer.causal, layer.sliding_window
             )
             for layer in hooked.layers
         ]
-        measured.notes[:0] = [*hooked.notes, *corpus.notes, *notes, *_local_layer_notes(outlines)]
+        measured.notes[:0] = [*hooked.notes, *_local_layer_notes(outlines)]
         config = hooked.config_fields()
         inspection = Inspection(
             hooked.name,
@@ -261,8 +280,9 @@ def inspect(
             measured,
             shown,
             hooked.medium,
+            data_left_out,
         )
-    return Census(inspection, [model, data, image, audio, treebank, coref, prompts])
+    return Census(inspection, [model, data, image, audio, treebank, coref, prompts], [*corpus.notes, *notes])
 
 
 def _announce(hooked: HookedModel, corpus: Corpus, methods: Sequence[str], other_tokens: int) -> None:

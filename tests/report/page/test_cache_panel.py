@@ -92,3 +92,12 @@ def test_without_a_cache_the_page_says_why(visit, extra, reason):
     assert reason in tab.text("#footer")
     assert "Cache" not in tab.texts("#tabs button")
     assert tab.shows("#map") and "view=cache" in tab.text("#notice")
+
+
+def test_on_a_phone_the_result_is_in_sight_while_any_control_is_used(visit):
+    tab = visit(made_up(even(2, 4)), "#view=cache", width=360)
+    tab.resize(360, 480)
+    for control in ("#context", '[aria-label="KV heads"] button'):
+        tab.click(control)
+        total = tab.box("output[name=total]")
+        assert 0 <= total["top"] < total["bottom"] <= tab.box(control)["top"] < 480

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 from report.page.made_up import PRUNED, even, made_up, with_measured
 from report.page.reading import cell, lightness, lit, selected, tab_button, table_rows
 from selenium.webdriver import Keys
@@ -117,6 +118,32 @@ def test_search_takes_ids_layers_and_roles_in_ordinary_words(visit, known):
     assert selected(tab) == "L0H1"
     tab.press("/entropy" + Keys.ENTER)
     assert tab.fragment() == "#L0H1&view=table&sort=entropy"
+
+
+def test_search_finds_the_heads_at_either_end_of_a_score(visit, known):
+    tab = visit(known, width=360)
+    importance, distance = known.measured.importance, known.measured.statistics["distance"]
+    for query, scores, wanted in [
+        ("least important heads", importance, min),
+        ("unimportant", importance, min),
+        ("most important", importance, max),
+        ("local", distance, min),
+        ("least local", distance, max),
+        ("highest distance", distance, max),
+    ]:
+        tab.set("#search", query)
+        first = tab.texts("#results [role=option] > strong")[0]
+        assert first in lit(tab) and len(lit(tab)) == 2, query
+        by_id = {str(head): score for head, score in scores.items()}
+        assert by_id[first] == pytest.approx(wanted(scores.values()), rel=1e-3, abs=1e-9), query
+    tab.set("#search", "far heads in layer 1")
+    assert [head[:2] for head in lit(tab)] == ["L1"]
+
+    # On a phone, the focus goes with the reader to the panel.
+    tab.press(Keys.DOWN + Keys.ENTER)
+    assert 0 <= tab.js("document.activeElement.getBoundingClientRect().top") < 740
+    tab.press("/least important" + Keys.ENTER)
+    assert tab.fragment().endswith("view=table&sort=importance&order=ascending")
 
 
 def test_the_keyboard_alone_reaches_heads_texts_and_tokens(visit, known):

@@ -11,7 +11,7 @@ from report.page.made_up import even, made_up, with_measured
 from report.page.reading import cell, selected, tab_button
 from selenium.webdriver import Keys
 
-from manyheads.analysis.inspection import Passage
+from manyheads.analysis.inspection import Evidence, Passage
 from manyheads.report.escaping import displayable, visible
 from manyheads.report.page.data import page_html
 from manyheads.report.page.findings import findings
@@ -20,6 +20,7 @@ from support.browser import notebook
 
 HOSTILE = "</script></title><!--<script><img src=x onerror=alert(1)>\"'&amp; {{7*7}} $&\n\u202e\ud800"
 LITERAL = HOSTILE[:-3] + "↵⟨U+202E⟩⟨U+D800⟩"
+LITERAL_NAME = LITERAL.split("/")[-1]  # a page names a model by its folder, and not by the path to it
 
 
 def test_a_page_of_gpt2s_shape_with_128_tokens_is_at_most_3_mb_and_has_a_version():
@@ -38,7 +39,7 @@ def test_hostile_strings_show_literally_wherever_they_come_from(visit):
             model=HOSTILE,
             texts=[(replace(shown, text=HOSTILE, tokens=[HOSTILE] * 2), maps)] * 2,
         ),
-        notes=[HOSTILE],
+        notes=[HOSTILE.upper()],
         examples={head: [Passage([HOSTILE] * 2, 1, 0, 0.5, 0.1, [HOSTILE])] for head in inspection.heads},
         syntax={HOSTILE: inspection.measured.syntax["det"], "constructor": inspection.measured.syntax["det"]},
         wiring=replace(
@@ -46,9 +47,10 @@ def test_hostile_strings_show_literally_wherever_they_come_from(visit):
         ),
     )
     tab = visit(inspection, width=400)
-    assert tab.driver.title == f"{LITERAL} · manyheads"
-    for selector in ("h1", "#text option", ".token", ".lines bdi", ".examples .token", "#footer p"):
+    assert (tab.driver.title, tab.text("h1")) == (f"{LITERAL_NAME} · manyheads", LITERAL_NAME)
+    for selector in ("#text option", ".token", ".lines bdi", ".examples .token"):
         assert tab.text(selector) == LITERAL, selector
+    assert tab.text("#footer p") == LITERAL.upper()
     assert tab.texts(".pairs bdi")[-1] == LITERAL
     assert tab.js("document.documentElement.scrollWidth") <= 400
     tab.click(tab_button("language"))
@@ -63,7 +65,7 @@ def test_two_pages_in_one_notebook_keep_to_themselves_and_each_has_its_own_back(
     tab = visit(notebook(page_html(known), page_html(other), body='<body data-jp-theme-light="false">'))
     entries = tab.js("history.length")
     tab.enter_frame(1)
-    assert tab.text("h1") == LITERAL
+    assert tab.text("h1") == LITERAL_NAME
     tab.press(Keys.ENTER + "jt", on=cell("L0H3"))
     assert (selected(tab), tab.js("document.documentElement.dataset.theme")) == ("L1H3", "light")
 
@@ -112,7 +114,14 @@ def test_the_opening_sentences_follow_the_numbers():
     importance = dict(zip(inspection.heads, [1.0, 6.0, 0.5, 2.5], strict=True))
     said = findings(with_measured(inspection, findings={}, importance=importance))
     assert [finding.headline for finding in said] == [
-        "No head has a speciality",
+        "No head is specialised",
         "1 head holds 60% of the importance",
     ]
-    assert said[1].text == "L0H1, L1H1 and L0H0 matter most. The lesser half of the heads holds 15%."
+    assert said[1].text == "L0H1, L1H1 and L0H0 matter most. The less important half of the heads holds 15%."
+
+
+def test_a_models_one_role_is_named_in_a_whole_sentence():
+    inspection = made_up(even(1, 2))
+    found = {head: Evidence(0.5 + head.head / 4, None, 0.4, True) for head in inspection.heads}
+    first = findings(with_measured(inspection, findings={"alignment": found}))[0]
+    assert first.text == "The model has 2 alignment heads. The clearest is L0H1."

@@ -103,6 +103,16 @@ def test_cross_attention_names_each_row_by_the_token_that_it_predicts(visit):
     assert weight_under_pointer(tab, 1, 5, 3, 7) == pytest.approx(truth, abs=0.01)
     assert tab.text(".readout").startswith("To predict ; after 4, it looks at")
 
+    assert tab.text(".check") == "Hide </s>"
+    tab.click(".check input")
+    hidden = [point_in_heatmap(tab, 1, key, 3, 7) == "Hidden" for key in (0, 6)]
+    assert hidden == [False, True]
+
+    passage = inspection.measured.examples[inspection.heads[-1]][0]
+    source, output = passage.tokens[: passage.output_start - 1], passage.tokens[passage.output_start :]
+    assert passage.key < len(source) < passage.query
+    assert tab.each(".examples .two-runs .run", "node.textContent")[:2] == ["".join(source), "".join(output)]
+
     # Induction cannot apply to cross-attention, which is not the same as a score of zero.
     assert not tab.shows('.score[data-role="induction"]')
     tab.set("#colour", "induction")

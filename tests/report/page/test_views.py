@@ -57,7 +57,7 @@ def test_the_plot_places_heads_by_writing_and_importance_and_gives_a_verdict(vis
     tab = visit(INSPECTION, "#view=importance")
     assert "does not hold" in tab.text(".claim")
     tab.click(".segmented button", "OV norm")
-    assert "can go” holds" in tab.text(".claim")
+    assert "matter little holds" in tab.text(".claim")
     centre = "[node.parentNode.dataset.head, [node.cx.baseVal.value, node.cy.baseVal.value]]"
     centres = dict(tab.each(".point circle", centre))
     measured = INSPECTION.measured

@@ -21,6 +21,7 @@ _AFTER = 3
 _PROMOTED = 3
 _LEAST_GAIN = 0.02  # a promoted token gains at least this share of what the first one gains
 _GAP = " … "
+_ARROW = " ⇒ "  # from a source to the output
 
 
 @dataclass(frozen=True)
@@ -101,18 +102,18 @@ class PassageWriter:
         self._decoded: dict[tuple[int, ...], list[str]] = {}
 
     def passage(self, layer: Layer, place: Place) -> Passage:
-        """The text from a little before the earlier of the query and its key to a little after the later."""
+        """The text around the query and its key. In cross-attention those are two texts."""
         example = place.example
         tokens = self._pieces(example.decoder_ids if layer.stack == "dec" else example.ids)
-        query = place.query
+        output_start = None
         if layer.stack == "cross":
-            query += len(tokens) + 1
-            tokens = [*tokens, _GAP, *self._pieces(example.decoder_ids)]
-        # A token that is only the start of a character stands for the whole character.
-        query, key = (next((n for n in range(at, len(tokens)) if tokens[n]), at) for at in (query, place.key))
-        start = max(0, min(query, key) - _BEFORE)
-        while start and not tokens[start - 1]:
-            start -= 1
+            source, [key] = _excerpt(tokens, [place.key])
+            output, [query] = _excerpt(self._pieces(example.decoder_ids), [place.query])
+            tokens = [*source, _ARROW, *output]
+            output_start = len(source) + 1
+            query += output_start
+        else:
+            tokens, [query, key] = _excerpt(tokens, [place.query, place.key])
 
         answer = None
         if example.targets is not None and predicts_at_queries(self._task, layer):
@@ -120,13 +121,14 @@ class PassageWriter:
         elif not self._task.per_token:
             answer = example.label
         return Passage(
-            tokens[start : max(query, key) + _AFTER + 1],
-            query - start,
-            key - start,
+            tokens,
+            query,
+            key,
             place.attention,
             place.effect,
             [self._name(output) for output in place.promotes],
             None if answer in (None, UNSCORED) else self._name(answer or 0),
+            output_start,
         )
 
     def _pieces(self, ids: Sequence[int] | None) -> list[str]:
@@ -143,12 +145,22 @@ class PassageWriter:
         return self._tokenizing.pieces([*self._tokenizing.token_ids("a")[:1], output])[-1]
 
 
+def _excerpt(tokens: list[str], positions: Sequence[int]) -> tuple[list[str], list[int]]:
+    """The tokens from a little before the first of `positions` to a little after the last, and their places there."""
+    # A token that is only the start of a character stands for the whole character.
+    positions = [next((n for n in range(at, len(tokens)) if tokens[n]), at) for at in positions]
+    start = max(0, min(positions) - _BEFORE)
+    while start and not tokens[start - 1]:
+        start -= 1
+    return tokens[start : max(positions) + _AFTER + 1], [at - start for at in positions]
+
+
 def shortened(passage: Passage) -> Passage:
     """The passage with an ellipsis for the middle of a long stretch between the query and its key."""
     first, last = sorted((passage.query, passage.key))
     start = first + _AFTER + 1
     end = last - _BEFORE
-    if end - start < 2:
+    if end - start < 2 or passage.output_start:
         return passage
     tokens = [*passage.tokens[:start], _GAP, *passage.tokens[end:]]
     moved = last - (end - start - 1)

@@ -29,12 +29,14 @@ def idle_role(context: RoleContext | MediaContext) -> Findings:
         quiet = variation <= _VARIATION
         withheld = ""
         if quiet and specialities:
-            withheld = f"It has a speciality, which the text may not call on: {', '.join(specialities)}."
+            withheld = (
+                f"It is specialised, and the input may not call on its role: {', '.join(specialities)}."
+            )
         elif quiet and share > _SHARE_OF_MEAN_IMPORTANCE:
             withheld = f"It writes little, but its importance is {share:.0%} of the mean head's."
         detail = (
             f"Its importance is {share:.0%} of the mean head's. An idle head has at most "
-            f"{_SHARE_OF_MEAN_IMPORTANCE:.0%}, and no speciality."
+            f"{_SHARE_OF_MEAN_IMPORTANCE:.0%}, and is not specialised."
         )
         evidence[head] = Evidence(variation, None, _VARIATION, quiet and not withheld, detail, withheld)
     return {"idle": evidence}

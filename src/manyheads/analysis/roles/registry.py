@@ -15,9 +15,13 @@ class Role:
     speciality: bool = True  # False where the role says that a head is inactive
     low: bool = False  # a score below the threshold earns it
     subject: str | None = None  # how a note that it was not measured begins, if not with its title
-    media: tuple[str, ...] = (
-        "text",
-    )  # what the model reads. For images or sound, it is given a `MediaContext`.
+    # What the model reads. For images or sound, the function is given a `MediaContext`.
+    media: tuple[str, ...] = ("text",)
+
+    @property
+    def adjective(self) -> str:
+        """As in "a previous-token head"."""
+        return self.title.lower().replace(" ", "-")
 
 
 ROLES = {
@@ -101,9 +105,9 @@ ROLES = {
     ),
     "alignment": Role(
         "Alignment",
-        "As the transcript is written, its attention near the best path that moves forward through the sound.",
+        "As the output is written, its attention to the matching place in the input.",
         "alignment:alignment_role",
-        media=("sound",),
+        media=("text", "sound"),
     ),
     "sink": Role(
         "Sink",

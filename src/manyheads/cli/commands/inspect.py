@@ -23,6 +23,9 @@ def command(
     target: Annotated[list[str] | None, Option(help="An encoder-decoder's output for each --text.")] = None,
     image: Annotated[Path | None, Option(help="For a vision model, an image to show in the page.")] = None,
     audio: Annotated[Path | None, Option(help="For a speech model, a recording to show in the page.")] = None,
+    show_data: Annotated[
+        bool, Option("--show-data", help="Put passages, images or recordings of --data into the page.")
+    ] = False,
     output: Annotated[Path, Option("--output", "-o", help="Where the page goes.")] = Path("report.html"),
     csv: Annotated[Path | None, Option(help="Also write one row a head to this file.")] = None,
     treebank: Annotated[Path | None, Option(help="Score syntax on this CoNLL-U file.")] = None,
@@ -49,6 +52,7 @@ def command(
         target=target,
         image=image,
         audio=audio,
+        show_data=show_data,
         treebank=treebank,
         coref=coref,
         rank=rank,

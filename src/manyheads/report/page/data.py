@@ -11,6 +11,7 @@ from manyheads.heads import HeadId
 from manyheads.report.page.cache import ENCODER_ONLY, cache_data
 from manyheads.report.page.findings import findings, opening_head, opening_text
 from manyheads.report.web.render import framed, render_page
+from manyheads.runtimes.transformers.record_names import public_name
 
 FORMAT_VERSION = 1
 
@@ -21,7 +22,10 @@ def page_html(inspection: Inspection) -> str:
         for number, (_, layers) in enumerate(inspection.texts)
         for name, values in layers.items()
     }
-    return render_page("manyheads.report.page", "page.html", inspection.model, _page_data(inspection), maps)
+    name = public_name(inspection.model)
+    data = _page_data(inspection)
+    data["notes"] = [note.replace(inspection.model, name) for note in inspection.measured.notes]
+    return render_page("manyheads.report.page", "page.html", name, data, maps)
 
 
 def notebook_html(inspection: Inspection) -> str:
@@ -35,12 +39,11 @@ def _page_data(inspection: Inspection) -> dict[str, Any]:
     windowed = any(any(layer.get("windows", ())) for layer in record.get("layers", {}).values())
     return {
         "format_version": FORMAT_VERSION,
-        "model": inspection.model,
         "kind": str(inspection.kind),
         "medium": str(inspection.medium),
         "tokens": inspection.tokens,
         "built_in_text": inspection.built_in_text,
-        "notes": measured.notes,
+        "data_left_out": inspection.data_left_out,
         "findings": findings(inspection),
         "opening": {"head": first, "text": opening_text(inspection, first)},
         "roles": {
@@ -80,6 +83,8 @@ def _page_data(inspection: Inspection) -> dict[str, Any]:
                 "tokens": shown.tokens,
                 "decoder_tokens": shown.decoder_tokens,
                 "predicted_tokens": shown.predicted_tokens,
+                "sinks": shown.sinks,
+                "decoder_sinks": shown.decoder_sinks,
                 "media": shown.media,
             }
             for shown, _ in inspection.texts

@@ -25,8 +25,8 @@ def findings(inspection: Inspection) -> list[Finding]:
 
 
 def opening_head(inspection: Inspection) -> HeadId:
-    """The clearest induction head, else the clearest of another speciality, else the most important head."""
-    for role in ("induction", *ROLES):
+    """The clearest induction or alignment head, else that of another speciality, else the most important head."""
+    for role in ("induction", "alignment", *ROLES):
         holders = inspection.measured.heads_with(role)
         if holders and ROLES[role].speciality:
             return holders[0]
@@ -34,27 +34,31 @@ def opening_head(inspection: Inspection) -> HeadId:
 
 
 def opening_text(inspection: Inspection, head: HeadId) -> int:
-    """The text on which this head does most, which is where it rests least on the first token."""
+    """The text on which this head does most, which is where it rests least on its sinks."""
     layer = next(layer for layer in inspection.layers if head in layer.heads)
-    resting = [maps[layer.name][layer.heads.index(head), :, 0].mean() for _, maps in inspection.texts]
-    return resting.index(min(resting))
+    resting = [
+        maps[layer.name][layer.heads.index(head)][:, list(shown.sinks_of(layer.stack))].sum(-1).mean()
+        for shown, maps in inspection.texts
+    ]
+    return min(range(len(resting)), key=resting.__getitem__, default=0)
 
 
 def _specialists(inspection: Inspection) -> Iterator[Finding]:
     by_role = {role: inspection.measured.heads_with(role) for role in ROLES if ROLES[role].speciality}
     jobs = {role: holders for role, holders in by_role.items() if holders}
     if not jobs:
-        yield Finding("No head has a speciality", "None passed the test of any role that was measured.")
+        yield Finding(
+            "No head is specialised", "None passed the test for any of the roles that were measured."
+        )
         return
     count = len({head for holders in jobs.values() for head in holders})
     commonest = sorted(jobs, key=lambda role: -len(jobs[role]))[:_NAMED]
-    listed = _listing([f"{ROLES[role].title.lower()} ({len(jobs[role])})" for role in commonest])
-    lead = "They are" if len(jobs) > 1 else "It is"
-    if len(jobs) > _NAMED:
-        lead = "The commonest are"
+    listed = _listing([_counted(len(jobs[role]), f"{ROLES[role].adjective} head") for role in commonest])
+    text = f"Among them are {listed}." if len(jobs) > _NAMED else f"The model has {listed}."
+    if len(jobs) == 1 and count > 1:
+        text += f" The clearest is {jobs[commonest[0]][0]}."
     yield Finding(
-        f"{count:,} of {len(inspection.heads):,} heads {'has' if count == 1 else 'have'} a speciality",
-        f"{lead} {listed}.",
+        f"{count:,} of {len(inspection.heads):,} heads {'is' if count == 1 else 'are'} specialised", text
     )
 
 
@@ -70,7 +74,7 @@ def _induction(inspection: Inspection) -> Iterator[Finding]:
     circuit = next((found for found in circuits if found.confirmed and found.downstream == best), None)
     if circuit:
         fall = 1 - circuit.ablated / circuit.induction
-        text = f"The clearest is {best}, fed by {circuit.upstream}: without that head its score falls by {fall:.0%}."
+        text = f"The clearest is {best}. It depends on {circuit.upstream}, without which its score falls by {fall:.0%}."
     yield Finding(_counted(len(holders), "induction head"), text)
 
 
@@ -103,7 +107,7 @@ def _importance(inspection: Inspection) -> Iterator[Finding]:
     )
     half = len(ranked) // 2
     if half:
-        text += f" The lesser half of the heads holds {max(0.0, 1 - running[-half - 1]):.0%}."
+        text += f" The less important half of the heads holds {max(0.0, 1 - running[-half - 1]):.0%}."
     share = "half" if running[count - 1] < 0.55 else f"{running[count - 1]:.0%} of"
     yield Finding(
         f"{_counted(count, 'head')} {'holds' if count == 1 else 'hold'} {share} the importance", text
@@ -113,12 +117,14 @@ def _importance(inspection: Inspection) -> Iterator[Finding]:
 def _resting(inspection: Inspection) -> Iterator[Finding]:
     sinks = inspection.measured.heads_with("sink")
     idle = inspection.measured.heads_with("idle")
-    if sinks:
-        text = "A sink parks much of its attention on the first token or on separators."
-        and_idle = f", {len(idle)} idle" if idle else ""
-        yield Finding(_counted(len(sinks), "sink head") + and_idle, text)
-    elif idle:
-        yield Finding(_counted(len(idle), "idle head"), "An idle head's output hardly varies or matters.")
+    kinds = [
+        (sinks, "sink head", "A sink head parks much of its attention on the first token or on separators."),
+        (idle, "idle head", "An idle head's output hardly varies or matters."),
+    ]
+    found = [(_counted(len(heads), name), meaning) for heads, name, meaning in kinds if heads]
+    if found:
+        counts, meanings = zip(*found, strict=True)
+        yield Finding(_listing(counts), " ".join(meanings))
 
 
 def _counted(count: int, noun: str) -> str:

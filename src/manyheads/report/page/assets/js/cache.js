@@ -98,13 +98,19 @@ function cacheRemarks(design, load) {
   ]).map((remark) => el("p.note", remark));
 }
 
+const size = (name, bytes) => el("output", { name, "data-bytes": bytes }, formatBytes(bytes));
+
+const cacheTotal = (design, load) => [
+  el("p.headline", size("total", cacheBytes(design, load))),
+  el("p.note", `for ${counted(load.batch, "sequence")} of ${counted(load.context, "token")}, in ${load.dtype}`),
+];
+
 function cacheAnswer(design, load) {
   const { state_bytes } = report.cache;
   const total = cacheBytes(design, load);
   const own = cacheBytes(design, load, isSelfAttention);
   const perToken = cacheBytes(design, { ...load, context: 1, batch: 1 }, isSelfAttention);
   const capped = design.parts.some((part) => part.most_tokens);
-  const size = (name, bytes) => el("output", { name, "data-bytes": bytes }, formatBytes(bytes));
   const largest = Math.max(...report.cache.designs.map((other) => Number(cacheBytes(other, load))));
   const row = (other) => [
     [el(other === design ? "strong" : "span", other.name), other.current && el("span.tag", "this model")],
@@ -113,11 +119,6 @@ function cacheAnswer(design, load) {
     formatBytes(cacheBytes(other, load)),
   ];
   return [
-    el("p.headline", size("total", total)),
-    el(
-      "p.note",
-      `for ${counted(load.batch, "sequence")} of ${counted(load.context, "token")}, in ${load.dtype}`,
-    ),
     el(
       "dl.figures",
       figureOf(size("per-token", perToken), capped ? "For each token, until windows fill" : "For each token"),
@@ -134,10 +135,12 @@ function cacheAnswer(design, load) {
 
 function cacheView() {
   const { designs, dtypes, context } = report.cache;
-  const answer = el("div.answer", { "aria-live": "polite" });
+  const total = el("div.total", { "aria-live": "polite" });
+  const answer = el("div.answer");
   const diagram = el("div");
   watch(["context", "batch", "dtype", "design"], () => {
     const design = designs.find(({ name }) => name === state.design);
+    fill(total, cacheTotal(design, state));
     fill(answer, cacheAnswer(design, state));
     fill(diagram, sharingDiagram(design));
   });
@@ -152,6 +155,7 @@ function cacheView() {
     ),
     el(
       "div.calculator",
+      total,
       el(
         "div.controls",
         countControl("Context", "context", Math.max(2 ** 20, context)),

@@ -6,7 +6,7 @@ const OPENING = {
   view: "heads",
   text: report.opening.text,
   pinned: null, // a token's position
-  hideFirst: false,
+  hideSinks: false,
   colour: null,
   role: null,
   query: "",
@@ -27,9 +27,9 @@ const ADDRESS_FIELDS = {
   text: countedFromOne(() => report.texts.length),
   token: {
     field: "pinned",
-    ...countedFromOne(({ head, text }) => tokensOf(head.layer, text).queries.length),
+    ...countedFromOne(({ head, text }) => report.texts.length && tokensOf(head.layer, text).queries.length),
   },
-  first: { field: "hideFirst", read: (text) => text === "hidden" || undefined, write: () => "hidden" },
+  first: { field: "hideSinks", read: (text) => text === "hidden" || undefined, write: () => "hidden" },
   colour: oneOf(() => [...measures.keys()]),
   role: oneOf(() => Object.keys(report.roles)),
   search: { field: "query", read: (text) => text },

@@ -31,7 +31,7 @@ function earnedRoles(head) {
       ),
     );
   });
-  return rows.length ? rows : el("p.earned.note", "It earns no role. Its scores are below.");
+  return rows.length ? rows : el("p.earned.note", "This head passes no role's test. Its scores are below.");
 }
 
 /** A row that opens to say what its number means. */

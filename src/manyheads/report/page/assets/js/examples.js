@@ -1,10 +1,13 @@
 // The passages of the measured text in which the selected head matters most.
 
-function examplePassage({ tokens, query, key, attention }) {
+function examplePassage({ tokens, query, key, attention, output_start }) {
   const { node, spans } = tokenRun(tokens);
   configure(spans[key], [], [{ style: shadedStyle(Math.sqrt(attention)) }]);
   spans[query].classList.add("focus");
-  return node;
+  if (output_start === null) return node;
+  const run = (from, to) => el("p.run", { dir: directionOf(tokens.slice(from, to)) }, spans.slice(from, to));
+  const [source, output] = [run(0, output_start - 1), run(output_start)];
+  return el("div.two-runs", el("span.note", "Source"), source, el("span.note", "Output"), output);
 }
 
 function exampleCaption({ tokens, query, key, attention, effect, promotes, answer }) {
@@ -18,7 +21,11 @@ function exampleCaption({ tokens, query, key, attention, effect, promotes, answe
 }
 
 function headExamples({ examples }) {
-  if (!examples?.length) return null;
+  if (report.data_left_out && report.medium === "text") {
+    const advice = "The page holds no passages of the data that was measured. `--show-data` puts them in.";
+    return section("Where it matters most", null, el("p.note", linked(advice)));
+  }
+  if (!examples.length) return null;
   const items = examples.map((example) => el("li", examplePassage(example), exampleCaption(example)));
   const source = report.built_in_text ? "the built-in prose" : "your data";
   return section("Where it matters most", `Passages from ${source}`, el("ul.examples", items));

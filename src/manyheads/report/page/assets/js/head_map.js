@@ -147,7 +147,7 @@ function roleFilter() {
         report.roles[role].meaning,
         withheldRemark(role),
       ],
-      ` ${whole(filteredHeads().length)} of ${counted(heads.length, "head")} lit. `,
+      ` ${whole(filteredHeads().length)} of ${counted(heads.length, "head")} match. `,
       clearFiltersButton(),
     );
   });
@@ -155,7 +155,7 @@ function roleFilter() {
   return [
     el("div.chips", { role: "group", "aria-label": "Filter by role" }, buttons),
     explanation,
-    missing.length > 0 && el("p.note", `Looked for and not found: ${titles.join(", ")}.`),
+    missing.length > 0 && el("p.note", `No head has these roles: ${titles.join(", ")}.`),
   ];
 }
 

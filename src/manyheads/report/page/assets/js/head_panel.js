@@ -2,7 +2,7 @@
 
 function panelHeader(head) {
   const facts = [
-    head.rank && `Importance: ${head.rank} of ${whole(ranked.length)}, ${IMPORTANCE.show(head.weight)}`,
+    head.rank && `Importance: ${IMPORTANCE.show(head.weight)}, rank ${head.rank} of ${whole(ranked.length)}`,
     head.layer.shared && `KV head ${head.kv}`,
     report.windows && `Window: ${measures.get("window").show(head.window ?? Infinity)}`,
     measures.has("reach") &&
@@ -23,13 +23,15 @@ function headPanel() {
   const details = el("div");
   const pattern = patternView();
   const layer = layerView();
+  const hasPatterns = report.texts.length > 0;
+  const patternNodes = hasPatterns ? [pattern.node, layer.node] : missingPattern();
   const attributes = { id: "panel", tabindex: -1, "aria-label": "The selected head", "aria-busy": true };
-  const panel = el("article.panel", attributes, summary, pattern.node, layer.node, details);
+  const panel = el("article.panel", attributes, summary, patternNodes, details);
   let latest;
 
-  whenShown("heads", ["head", "text", "theme", "hideFirst", "cameFrom"], async () => {
+  whenShown("heads", ["head", "text", "theme", "hideSinks", "cameFrom"], async () => {
     const { head, text } = state;
-    const request = patternsOf(head.layer, text);
+    const request = hasPatterns && patternsOf(head.layer, text);
     latest = request;
     panel.setAttribute("aria-busy", true);
     const patterns = await request;
@@ -37,8 +39,10 @@ function headPanel() {
     const hadFocus = panel.contains(document.activeElement);
     const isFirst = !panel.dataset.head;
     fill(summary, panelHeader(head), earnedRoles(head), strongestPartners(head));
-    pattern.draw(patterns[head.slot]);
-    layer.draw(patterns);
+    if (hasPatterns) {
+      pattern.draw(patterns[head.slot]);
+      layer.draw(patterns);
+    }
     fill(details, headExamples(head), allScores(head), headCircuit(head), headLikeness(head));
     if (hadFocus && !panel.contains(document.activeElement)) panel.focus({ preventScroll: true });
     // On a phone the panel is below the map, where the reader of a link would not find it.

@@ -14,7 +14,8 @@ const HEAD_COLUMN = {
 const sortableColumns = new Map([["head", HEAD_COLUMN], ...measures]);
 
 const sortName = () => state.sort ?? (measures.has("importance") ? "importance" : "head");
-const sortOrder = () => state.order ?? (sortableColumns.get(sortName()).low ? "ascending" : "descending");
+const usualOrder = (name) => (sortableColumns.get(name).low ? "ascending" : "descending");
+const sortOrder = () => state.order ?? usualOrder(sortName());
 const reverseOrder = () => navigate({ order: sortOrder() === "ascending" ? "descending" : "ascending" });
 
 function openTable(sort, order = null) {
@@ -26,15 +27,9 @@ function openTable(sort, order = null) {
 const sortButton = (name, label, order) =>
   el("button.text-button", { onclick: () => openTable(name, order) }, label);
 
-/** Heads to which the score does not apply come last in either order. */
 function sortedHeads() {
-  const { valueOf } = sortableColumns.get(sortName());
-  const sign = sortOrder() === "ascending" ? 1 : -1;
   const shown = filteredHeads().toSorted((a, b) => modelOrder.get(a) - modelOrder.get(b));
-  const scored = shown.filter((head) => isValue(valueOf(head)));
-  const unscored = shown.filter((head) => !isValue(valueOf(head)));
-  // Two infinite values differ by NaN, and are equal.
-  return [...scored.sort((a, b) => sign * (valueOf(a) - valueOf(b)) || 0), ...unscored];
+  return inOrder(shown, sortableColumns.get(sortName()), sortOrder());
 }
 
 function scoreCell(head, name, { valueOf, short }) {

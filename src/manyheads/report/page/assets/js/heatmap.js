@@ -4,14 +4,15 @@ const SMALLEST_LABELLED_CELL = 7.5;
 const LARGEST_CELL = 34;
 
 /** Every token where there is room, and otherwise some round positions. */
-function axisLabels(tokens, cell, side) {
+function axisLabels(tokens, cell, side, hides = () => false) {
   const labelled = cell >= SMALLEST_LABELLED_CELL;
   const step = labelled ? 1 : [5, 10, 20, 50, 100, 200, 500].find((step) => step * cell >= 40);
   return el(
     `div.${side}`,
     { class: !labelled && "positions" },
     tokens.map((token, index) => {
-      const attributes = { "data-index": index, style: { "--at": `${(index + 0.5) * cell}px` } };
+      const style = { "--at": `${(index + 0.5) * cell}px` };
+      const attributes = { "data-index": index, class: hides(index) && "hidden-key", style };
       return index % step === 0 && el("span", attributes, el("bdi", labelled ? tokenLabel(token) : index));
     }),
   );
@@ -36,7 +37,7 @@ function heatmapView(pattern, pointing, width, tallest) {
     const named = (tokens, index) => [quoted(tokens[index]), el("span.note", ` ${index} `)];
     let weight = percent(weightOf(pattern.row(query)[key]));
     if (pattern.head.layer.causal && key > query) weight = "Not yet seen";
-    if (state.hideFirst && key === 0) weight = "Hidden";
+    if (pattern.hides(key)) weight = "Hidden";
     const predicting = pattern.head.layer.stack === "cross" && "To predict ";
     pointing.point(query);
     showTooltip(
@@ -63,7 +64,7 @@ function heatmapView(pattern, pointing, width, tallest) {
   const plot = el(
     "div.heatmap",
     { style },
-    axisLabels(pattern.keys, cell, "columns"),
+    axisLabels(pattern.keys, cell, "columns", pattern.hides),
     rowLabels,
     canvas,
     band,

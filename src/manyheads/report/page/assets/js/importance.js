@@ -10,12 +10,12 @@ function claimVerdict(name, { verdict, spearman, quiet, unimportant, exception, 
   const sentences = [
     `Of the ${counted(quiet, "head")} in the quarter that writes least, ${unimportant} ${unimportant === 1 ? "is" : "are"}`,
     `also in the quarter that matters least, where chance would put ${fixed(quiet / 4, 1)}.`,
-    `The one that matters most is ${exception}, at place ${exception_rank} of ${ranked.length}.`,
+    `The most important of them is ${exception}, which ranks ${exception_rank} of ${ranked.length}.`,
     specialists > 0 &&
-      `Among them, ${specialists} ${specialists === 1 ? "has" : "have"} a speciality, which other text may need.`,
+      `Among them, ${specialists} ${specialists === 1 ? "is" : "are"} specialised, and other inputs may need ${specialists === 1 ? "it" : "them"}.`,
   ];
   return [
-    el("h3", `“Writes little, so can go” ${verdict} here`),
+    el("h3", `The rule that small outputs matter little ${verdict} here`),
     el("p", linked(compact(sentences).join(" "))),
     el(
       "dl.figures",
@@ -59,7 +59,7 @@ function writingPlot() {
   const options = writingMeasures.map((option) => [option, measures.get(option).title]);
   const picker = segmented("What a head writes", "writing", options);
   whenShown("importance", ["writing", "head"], draw);
-  const key = el("p.note.point-key", el("span.specialist", "has a speciality"), el("span", "has none"));
+  const key = el("p.note.point-key", el("span.specialist", "specialised"), el("span", "not specialised"));
   return el(
     "div.with-aside",
     el("div", el("div.toolbar", picker, key), plot),
@@ -76,7 +76,7 @@ function importanceView() {
   return [
     intro(
       "Which heads matter",
-      "Importance is measured on one text, for one head at a time. A head with a rare job can rank low and still be needed, and so can each of two heads that stand in for one another.",
+      "Importance is measured on one set of inputs, for one head at a time. A head with a rare job can rank low and still be needed, and so can each of two heads that stand in for one another.",
     ),
     writingMeasures.length > 0 && writingPlot(),
     el(

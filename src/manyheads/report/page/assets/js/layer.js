@@ -4,9 +4,10 @@ const THUMBNAIL_GAP = 12;
 const INPUT_NAMES = { text: "text", images: "image", sound: "recording" };
 
 function thumbnail(pattern, size) {
-  const { head, queries, keys } = pattern;
+  const { head, queries, keys, media } = pattern;
   const canvas = el("canvas");
-  paintPattern(canvas, pattern, size, clamp((size * queries.length) / keys.length, size / 3, size));
+  if (media?.picture) paintPatches(canvas, pattern, state.pinned ?? 0, patchSize(media, size));
+  else paintPattern(canvas, pattern, size, clamp((size * queries.length) / keys.length, size / 3, size));
   return el(
     "button.thumbnail",
     {
@@ -23,6 +24,7 @@ function thumbnail(pattern, size) {
 function layerView() {
   const node = el("div.layer");
   let drawn;
+  let latest;
 
   function redraw(layer, patterns) {
     const across = clamp(Math.round(node.clientWidth / 135), 3, 6) + (layer.heads.length > 18 ? 2 : 0);
@@ -38,18 +40,22 @@ function layerView() {
       ? `${counted(layer.heads.length, "head")} on ${counted(layer.groups.size, "KV head")}`
       : `${counted(layer.heads.length, "head")}, each with its own keys and values`;
     const body = layer.shared ? el("div.thumbnails", [...layer.groups].map(group)) : tiles(layer.heads);
-    fill(node, section(`${capitalised(title)} on this ${INPUT_NAMES[report.medium]}`, sharing, body));
+    const looker = patterns[0].media?.picture && ` · Where the ${state.pinned ? "pinned patch" : "class token"} looks`;
+    fill(node, section(`${capitalised(title)} on this ${INPUT_NAMES[report.medium]}`, [sharing, looker], body));
     node.style.setProperty("--gap", `${THUMBNAIL_GAP}px`);
   }
 
   function draw(patterns) {
-    const { layer } = state.head;
-    const look = [layer.name, state.text, state.theme, state.hideFirst, node.clientWidth].join();
+    latest = patterns;
+    const { layer } = patterns[0].head;
+    const patch = patterns[0].media?.picture && state.pinned;
+    const look = [layer.name, patterns[0].textNumber, state.theme, state.hideSinks, node.clientWidth, patch].join();
     if (look !== drawn) redraw(layer, patterns);
     drawn = look;
     for (const tile of node.querySelectorAll(".thumbnail")) {
       tile.setAttribute("aria-pressed", tile.dataset.head === state.head.id);
     }
   }
+  watch(["pinned"], () => latest?.[0].media?.picture && node.clientWidth && draw(latest));
   return { node, draw };
 }

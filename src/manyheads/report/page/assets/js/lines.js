@@ -22,6 +22,7 @@ function linesView(pattern, pointing, width, tallest) {
     );
   const queries = column(pattern.queries, "queries", pointing.atTokens);
   const keys = column(pattern.keys, "keys");
+  [...keys.children].forEach((label, key) => label.classList.toggle("hidden-key", pattern.hides(key)));
   const canvas = el("canvas", { role: "img", "aria-label": `Lines of attention of ${pattern.head.id}` });
   const style = { height: `${height}px`, "--row": `${rowHeight}px` };
   const box = el("div.lines", { style, onscroll: () => draw() }, queries, canvas, keys);

@@ -31,7 +31,7 @@ function footer() {
       "p",
       report.medium === "text"
         ? `Measured by manyheads on ${counted(report.tokens, "token")} of ${text}, and on generated probes.`
-        : `Measured by manyheads on ${counted(report.tokens, "position")} of the given ${report.medium}.`,
+        : `Measured by manyheads on ${whole(report.tokens)} ${report.medium === "images" ? "patches" : "frames"} of the given ${report.medium}.`,
     ),
   ];
 }

@@ -17,16 +17,20 @@ async function patternsOf(layer, textNumber) {
   const levels = await pending;
   const tokens = tokensOf(layer, textNumber);
   const width = tokens.keys.length;
+  const sinks = new Set(tokens.sinks);
+  const hides = (key) => state.hideSinks && sinks.has(key);
   return layer.heads.map((head) => {
     const start = (query) => (head.slot * tokens.queries.length + query) * width;
     return {
       head,
+      textNumber,
       ...tokens,
-      firstWeight: (query) => weightOf(levels[start(query)]),
-      // Every view reads this, so the first token is hidden from all of them alike.
+      sinkWeight: (query) => sum(tokens.sinks.map((key) => weightOf(levels[start(query) + key]))),
+      hides,
+      // Every view reads this, so the sinks are hidden from all of them alike.
       row(query) {
         const row = levels.subarray(start(query), start(query) + width);
-        return state.hideFirst ? row.with(0, 0) : row;
+        return state.hideSinks ? row.map((level, key) => (hides(key) ? 0 : level)) : row;
       },
     };
   });
@@ -42,7 +46,8 @@ function paintPattern(canvas, pattern, width, height) {
   for (let query = 0; query < queries; query++) {
     const [levels, start] = [pattern.row(query), Math.floor((query * rows) / queries) * columns];
     const seen = pattern.head.layer.causal ? query + 1 : keys;
-    for (let key = state.hideFirst ? 1 : 0; key < seen; key++) {
+    for (let key = 0; key < seen; key++) {
+      if (pattern.hides(key)) continue;
       if (levels[key] > pooled[start + columnOf[key]]) pooled[start + columnOf[key]] = levels[key];
     }
   }

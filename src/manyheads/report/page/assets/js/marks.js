@@ -18,6 +18,8 @@ const DRAWN_MARKS = {
   negative_name_mover: "M2.7 2.7l6.6 6.6M9.3 2.7 2.7 9.3",
   retrieval: "M10.5 6h-9M5 2.5 1.5 6 5 9.5",
   successor: "M1.5 10h3V6h3V2h3",
+  alignment: "M2 2l8 8",
+  local: "M3 3h6v6H3z",
   idle: "M6 3.2a2.8 2.8 0 1 0 0 5.6 2.8 2.8 0 0 0 0-5.6z",
 };
 

@@ -82,6 +82,15 @@ if (report.windows) measures.set("window", windowMeasure());
 for (const name of Object.keys(report.statistics)) measures.set(name, statisticMeasure(name));
 for (const role of Object.keys(report.roles)) measures.set(role, roleMeasure(role));
 
+/** Heads to which the score does not apply come last in either order. */
+function inOrder(members, { valueOf }, order) {
+  const sign = order === "ascending" ? 1 : -1;
+  const scored = members.filter((head) => isValue(valueOf(head)));
+  const unscored = members.filter((head) => !isValue(valueOf(head)));
+  // Two infinite values differ by NaN, and are equal.
+  return [...scored.sort((a, b) => sign * (valueOf(a) - valueOf(b)) || 0), ...unscored];
+}
+
 const colourName = () => state.colour ?? measures.keys().next().value;
 
 function measureSelect(id, offered, choose) {

@@ -1,5 +1,13 @@
 // One head on one text, as a sentence, as lines and as a heatmap. All three follow the same token.
 
+/** What the box beside a pattern hides, in the reader's words. */
+function sinksName({ head, keys, sinks, media }) {
+  if (media) return "the padding";
+  if (head.layer.causal && sinks.length === 1) return "the first token";
+  const names = [...new Set(sinks.map((key) => keys[key].trim()))];
+  return names.length <= 2 ? names.join(" and ") : "special tokens";
+}
+
 function patternControls() {
   const option = ({ text }, value) => el("option", { value, dir: "auto" }, [...text].slice(0, 120).join(""));
   const select = el(
@@ -7,21 +15,32 @@ function patternControls() {
     { id: "text", "aria-label": "Text", onchange: () => navigate({ text: Number(select.value) }) },
     report.texts.map(option),
   );
-  const box = el("input", { type: "checkbox", onchange: () => navigate({ hideFirst: box.checked }) });
+  const box = el("input", { type: "checkbox", onchange: () => navigate({ hideSinks: box.checked }) });
   const key = el("div");
   watch(["text"], () => (select.value = state.text));
-  watch(["hideFirst"], () => (box.checked = state.hideFirst));
-  watch(["theme"], () => fill(key, colourKey(["0", "25%", "100%"])));
-  const title = "Many heads rest on the first token. This leaves those weights out, and rescales nothing.";
-  return el(
-    "div.pattern-controls",
-    report.texts.length > 1 ? select : el("h3", "Pattern"),
-    el("label.check", { title }, box, "Hide first token"),
-    report.medium !== "images" && key,
-  );
+  watch(["hideSinks"], () => (box.checked = state.hideSinks));
+  const title = "Many heads rest here. This leaves those weights out, and rescales nothing.";
+  const label = el("span");
+  const check = el("label.check", { title }, box, label);
+  function draw(pattern) {
+    check.hidden = !pattern.sinks.length;
+    fill(label, "Hide ", el("bdi", sinksName(pattern)));
+    // An image has a key of its own, whose scale follows the query.
+    fill(key, !pattern.media?.picture && colourKey(["0", "25%", "100%"]));
+  }
+  const chooser = report.texts.length > 1 ? select : el("h3", "Pattern");
+  return { node: el("div.pattern-controls", chooser, check, key), draw };
+}
+
+/** In place of the patterns, where a vision or speech model's page was given nothing to show. */
+function missingPattern() {
+  const [one, flag] = report.medium === "images" ? ["an image", "--image"] : ["a recording", "--audio"];
+  const advice = `This page holds none of the ${report.medium} that ${report.medium === "images" ? "were" : "was"} measured. To see where a head looks, run \`inspect\` with \`${flag} FILE\` for ${one} of your choice, or with \`--show-data\`.`;
+  return section("Pattern", null, el("p.note", { id: "no-pattern" }, linked(advice)));
 }
 
 function patternView() {
+  const controls = patternControls();
   const body = el("div.pattern");
   let views = [];
   let pointed = null;
@@ -55,6 +74,7 @@ function patternView() {
   watch(["pinned"], () => pointing.point(null));
 
   function draw(pattern) {
+    controls.draw(pattern);
     const width = body.clientWidth;
     const beside = width >= 540;
     const linesWidth = beside ? Math.round(width * (width < 700 ? 0.37 : 0.4)) : width;
@@ -72,12 +92,11 @@ function patternView() {
       ];
     }
     const [sentence, ...plots] = views.map((view) => view.node);
-    body.classList.toggle("first-hidden", state.hideFirst);
     fill(body, sentence, el("div.plots", plots)).dataset.queries = pattern.queries.length;
     body.querySelector(".lines")?.scrollTo({ top: scrolled });
     if (hadFocus) body.querySelector(".queries").focus({ preventScroll: true });
     shown = undefined;
     pointing.point(null);
   }
-  return { node: el("section.block", patternControls(), body), draw };
+  return { node: el("section.block", controls.node, body), draw };
 }

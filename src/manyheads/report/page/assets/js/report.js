@@ -47,9 +47,12 @@ function findHead(text) {
  * has `read` and the one that it has `predicted`. Cross-attention looks up what comes next, so that names its rows.
  */
 function tokensOf(layer, textNumber) {
-  const { tokens, decoder_tokens: read, predicted_tokens: predicted, media } = report.texts[textNumber];
-  if (layer.stack === "dec") return { queries: read, keys: read, read, predicted };
-  if (layer.stack === "text") return { queries: read, keys: read };
-  if (layer.stack === "cross") return { queries: predicted, keys: tokens, read, predicted, media };
-  return { queries: tokens, keys: tokens, media };
+  const text = report.texts[textNumber];
+  const { tokens, decoder_tokens: read, predicted_tokens: predicted, sinks, media } = text;
+  if (layer.stack === "dec") return { queries: read, keys: read, read, predicted, sinks: text.decoder_sinks };
+  if (layer.stack === "text") return { queries: read, keys: read, sinks: text.decoder_sinks };
+  if (layer.stack === "cross") return { queries: predicted, keys: tokens, read, predicted, sinks, media };
+  // A recording's padding is a key, but no query.
+  const queries = media?.loudness ? tokens.slice(0, media.loudness.length) : tokens;
+  return { queries, keys: tokens, sinks, media };
 }

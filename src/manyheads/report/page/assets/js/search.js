@@ -1,20 +1,21 @@
-// Finding heads by id, layer or role, in the words that people use for them.
+// Finding heads by id, layer, role or score, in the words that people use for them.
 
 const LISTED_RESULTS = 8;
 const LISTED_SORTS = 2;
-const FILLER_WORDS = new Set([
-  "a",
-  "all",
-  "and",
-  "at",
-  "attention",
-  "head",
-  "in",
-  "layer",
-  "of",
-  "the",
-  "with",
-]);
+const RANKED_SHARE = 0.1; // of the heads, that a search for a high or a low score finds
+const FILLER_WORDS = new Set("a all and at attention head in layer look looking of that the with".split(" "));
+const ORDER_WORDS = {
+  descending: ["most", "more", "high", "highest", "large", "largest", "top", "strongest"],
+  ascending: ["least", "less", "low", "lowest", "small", "smallest", "bottom", "weakest"],
+};
+/** Words for one end of a score. Of the scores that a word could mean, it takes the first that the report has. */
+const EVERYDAY_WORDS = [
+  { words: ["far", "farthest", "distant", "global", "long", "range", "reach"], names: ["far_past", "distance"] },
+  { words: ["local", "near", "nearest", "nearby", "short"], names: ["distance"], order: "ascending" },
+  { words: ["unimportant", "useless", "prunable"], names: ["importance"], order: "ascending" },
+  { words: ["focused", "sharp"], names: ["entropy"], order: "ascending" },
+  { words: ["diffuse", "broad", "uniform"], names: ["entropy"] },
+];
 const STACK_WORDS = { enc: "enc", encoder: "enc", dec: "dec", decoder: "dec", cross: "cross", vision: "vision", text: "text" };
 const HEAD_ID = /\b(?:(?:enc|dec|cross|vision|text)\.)?(?:l\d+h|\d+\.)\d+\b/g;
 
@@ -64,27 +65,50 @@ function measuresNamed(words) {
   return inFull.length ? inFull : named;
 }
 
-/** The heads that fit the whole query, which for an empty one is all of them, and the measures that it names. */
+const isRole = (name) => Object.hasOwn(report.roles, name);
+
+/** The score and the end of it that these words ask for, as `least important` does. A role alone asks for none. */
+function rankingNamed(words) {
+  const asked = Object.keys(ORDER_WORDS).find((order) => words.some((word) => ORDER_WORDS[order].includes(word)));
+  const rest = words.filter((word) => !ORDER_WORDS[asked]?.includes(word));
+  if (!rest.length) return null;
+  const named = measuresNamed(rest);
+  if (!asked && named.some(isRole)) return null;
+  const everyday = EVERYDAY_WORDS.find((entry) => entry.words.includes(rest[0]));
+  const name = everyday ? everyday.names.find((known) => measures.has(known)) : named[0];
+  if (!name) return null;
+  // The most local head has the lowest distance, and the most idle one the lowest score.
+  const lowIsMost = everyday ? everyday.order === "ascending" : Boolean(measures.get(name).low);
+  return { name, order: lowIsMost === (asked === "ascending") ? "descending" : "ascending" };
+}
+
+function headsAtOneEnd(candidates, ranking) {
+  const scored = candidates.filter((head) => isValue(measures.get(ranking.name).valueOf(head)));
+  const few = Math.min(LISTED_RESULTS, Math.ceil(scored.length / 4));
+  const count = Math.max(few, Math.round(RANKED_SHARE * scored.length));
+  return inOrder(scored, measures.get(ranking.name), ranking.order).slice(0, count);
+}
+
+/** The heads that have the roles that these words name, the clearest first. */
+function holdersNamed(words) {
+  const holdersAmong = (named) => [...new Set(named.filter(isRole).flatMap(clearestFirst))];
+  if (words.length && measuresNamed(words).length) return holdersAmong(measuresNamed(words));
+  // Words that name no one role may name several, as `induction sink` does.
+  const holding = words.map((word) => new Set(holdersAmong(measuresNamed([word]))));
+  return heads.filter((head) => holding.every((holders) => holders.has(head)));
+}
+
+/** The heads that fit the whole query, which for an empty one is all of them, and the sorts that it suggests. */
 function search(query) {
   const { ids, words } = parseQuery(query);
   const names = words.filter((word) => !isPosition(word));
-  const named = names.length ? measuresNamed(names) : [];
-  const rolesAmong = (found) => found.filter((name) => Object.hasOwn(report.roles, name));
-  const holdersAmong = (found) => [...new Set(rolesAmong(found).flatMap(clearestFirst))];
-  let candidates = heads;
-  if (named.length) {
-    candidates = holdersAmong(named);
-  } else {
-    // Words that name no one role may name several, as `induction sink` does.
-    for (const word of names) {
-      const holding = new Set(holdersAmong(measuresNamed([word])));
-      candidates = candidates.filter((head) => holding.has(head));
-    }
-  }
   const fits = (head) =>
     (!ids.length || ids.some((id) => hasId(head, id))) &&
     words.filter(isPosition).every((word) => isAt(head, word));
-  return { heads: candidates.filter(fits), measures: named };
+  const ranking = rankingNamed(names);
+  if (ranking) return { heads: headsAtOneEnd(heads.filter(fits), ranking), sorts: [ranking], ranking };
+  const sorts = names.length ? measuresNamed(names).map((name) => ({ name, order: null })) : [];
+  return { heads: holdersNamed(names).filter(fits), sorts };
 }
 
 /** The heads that pass both the search and the filter by role. */
@@ -92,8 +116,9 @@ const filteredHeads = () =>
   search(state.query).heads.filter((head) => state.role === null || head.roles.includes(state.role));
 
 function searchOptions(found) {
+  const measure = measures.get(found.ranking?.name);
   const headOption = (head) => ({
-    label: [el("strong", head.id), el("span.note", roleTitles(head))],
+    label: [el("strong", head.id), el("span.note", measure ? measure.show(measure.valueOf(head)) : roleTitles(head))],
     choose() {
       openHead(head, { query: "" });
       // Beside the map the arrow keys go on from its cell. On a phone the map is now out of sight.
@@ -101,14 +126,13 @@ function searchOptions(found) {
       next.focus({ preventScroll: true });
     },
   });
-  const sortOption = (name) => ({
-    label: el("span", "Sort all heads by ", el("strong", measures.get(name).title)),
-    choose: () => openTable(name),
+  const sortOption = ({ name, order }) => ({
+    label: el("span", "Sort all heads by ", el("strong", measures.get(name).title), order === "ascending" && ", lowest first"),
+    choose: () => openTable(name, order === usualOrder(name) ? null : order),
   });
-  return [
-    ...found.heads.slice(0, LISTED_RESULTS).map(headOption),
-    ...found.measures.slice(0, LISTED_SORTS).map(sortOption),
-  ];
+  const headOptions = found.heads.slice(0, LISTED_RESULTS).map(headOption);
+  const sortOptions = found.sorts.slice(0, LISTED_SORTS).map(sortOption);
+  return found.ranking ? [...sortOptions, ...headOptions] : [...headOptions, ...sortOptions];
 }
 
 function startSearch() {
@@ -134,7 +158,7 @@ function startSearch() {
     const unlisted = found.heads.length - LISTED_RESULTS;
     fill(
       results,
-      !found.heads.length && el("p.note", `No head matches. Try ${report.opening.head}, layer 0 or a role.`),
+      !found.heads.length && el("p.note", `No head matches. Try ${report.opening.head}, layer 0, a role or “least important”.`),
       options.map(row),
       unlisted > 0 && el("p.note", `${counted(unlisted, "more head")} in the map and the table`),
     );

@@ -23,8 +23,23 @@ function readout(pattern, query) {
   return [
     queryName(pattern, query),
     named.length ? named.map((key) => [target(key), " "]) : "nothing that is shown ",
-    state.hideFirst && el("span.target", `(${percent(pattern.firstWeight(query))} is hidden)`),
+    state.hideSinks && el("span.target", `(${percent(Math.min(1, pattern.sinkWeight(query)))} is hidden)`),
   ];
+}
+
+/** Let the reader choose the query in a run of tokens, by pointer or with the arrow keys. */
+function makePointable({ node, spans }, pointing) {
+  const onkeydown = (event) => {
+    const last = spans.length - 1;
+    const from = state.pinned ?? -1;
+    const rightwards = node.dir === "rtl" ? -1 : 1;
+    const to = { ArrowLeft: from - rightwards, ArrowRight: from + rightwards, Home: 0, End: last }[event.key];
+    if (to === undefined || event.altKey || event.metaKey) return;
+    event.preventDefault();
+    update({ pinned: clamp(to, 0, last) });
+    reveal(node, spans[state.pinned]);
+  };
+  configure(node, ["queries"], [{ tabindex: 0, role: "group", onkeydown, ...pointing.atTokens }]);
 }
 
 function sentenceView(pattern, pointing) {
@@ -32,17 +47,7 @@ function sentenceView(pattern, pointing) {
   const keys = pattern.keys === pattern.queries ? queries : tokenRun(pattern.keys, "Source tokens");
   const reading = el("p.readout", { "aria-live": "polite" });
 
-  const onkeydown = (event) => {
-    const last = pattern.queries.length - 1;
-    const from = state.pinned ?? -1;
-    const rightwards = queries.node.dir === "rtl" ? -1 : 1;
-    const to = { ArrowLeft: from - rightwards, ArrowRight: from + rightwards, Home: 0, End: last }[event.key];
-    if (to === undefined || event.altKey || event.metaKey) return;
-    event.preventDefault();
-    update({ pinned: clamp(to, 0, last) });
-    reveal(queries.node, queries.spans[state.pinned]);
-  };
-  configure(queries.node, ["queries"], [{ tabindex: 0, role: "group", onkeydown, ...pointing.atTokens }]);
+  makePointable(queries, pointing);
 
   function show(query) {
     const levels = query === null ? null : pattern.row(query);

@@ -1,6 +1,7 @@
 // The report's own keys. The list that the reader sees is in page.html.
 
-const stepText = (step) => update({ text: (state.text + step + report.texts.length) % report.texts.length });
+const stepText = (step) =>
+  report.texts.length && update({ text: (state.text + step + report.texts.length) % report.texts.length });
 
 const KEYS = {
   shortcuts: {
