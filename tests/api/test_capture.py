@@ -11,7 +11,8 @@ from manyheads import ManyheadsError, prune
 from manyheads.api.capture import SITES, capture
 from manyheads.models.discovery import find_layers
 from manyheads.models.hooks.nodes import HEAD_SITES
-from manyheads.models.windows import set_windows
+from manyheads.models.windows import set_keeps
+from manyheads.plan import Keep
 
 from support.tiny import FAMILIES, PAD, deep_model, tiny_inputs, tiny_model, tiny_tokenizer
 
@@ -65,7 +66,7 @@ def test_the_masks_of_other_backends_are_read(backend):
 
 def windowed():
     model = tiny_model("llama")
-    set_windows(find_layers(model)[1], (2, None))
+    set_keeps(find_layers(model)[1], [Keep(2), Keep()])
     return model
 
 

@@ -8,7 +8,8 @@ from torch.utils._pytree import tree_leaves
 import manyheads
 from manyheads import ManyheadsError
 from manyheads.models.discovery import find_layers
-from manyheads.models.windows import set_windows
+from manyheads.models.windows import set_keeps
+from manyheads.plan import Keep
 
 from support.hand_built import hand_built
 from support.tiny import DECODERS, tiny_folder, tiny_model, tiny_tokenizer
@@ -32,7 +33,7 @@ def edited():
     """One layer has no heads, and the other has uneven groups and a window."""
     options = {"tokenizer": tiny_tokenizer("llama"), "fit": "none", "tokens": 64}
     model = manyheads.prune(tiny_model("llama"), remove_heads="0.0 0.1 0.2 0.3 1.1", **options).model
-    set_windows(find_layers(model)[1], (1, None))
+    set_keeps(find_layers(model)[1], [Keep(1), Keep()])
     return model
 
 

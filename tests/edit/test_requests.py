@@ -14,8 +14,10 @@ from manyheads.edit.working_copy import working_copy
 from manyheads.evaluation.scorer import Scorer
 from manyheads.loading.checkpoint import LoadOptions
 from manyheads.models.discovery import find_layers
+from manyheads.models.layers import plan_of
 from manyheads.models.weights.views import read_weights, write_weights
-from manyheads.models.windows import is_windowed, set_windows
+from manyheads.models.windows import set_keeps
+from manyheads.plan import Keep
 
 from support.fit import SMALL_FIT
 from support.tiny import prose, tiny_folder, tiny_model, tiny_tokenizer
@@ -132,7 +134,7 @@ def test_a_windowed_model_can_be_healed_but_not_pruned_or_shared():
     with working_copy(
         tiny_model("llama"), None, LoadOptions(), "test", inplace=False, needs_text=False
     ) as copy:
-        set_windows(copy.hooked.layers[0], [2, None])
+        set_keeps(copy.hooked.layers[0], [Keep(2), Keep()])
         windowed, _ = copy.finish({})
     with pytest.raises(ManyheadsError, match="window last"):
         manyheads.prune(windowed, remove=0.5, **TEXT)
@@ -140,7 +142,7 @@ def test_a_windowed_model_can_be_healed_but_not_pruned_or_shared():
         manyheads.share(windowed, kv_heads=1, **TEXT)
     healed = manyheads.heal(windowed, teacher=tiny_model("llama"), steps=8, **TEXT)
     assert healed.after.divergence < healed.before.divergence
-    assert is_windowed(find_layers(healed.model))
+    assert plan_of(find_layers(healed.model)).is_windowed
 
 
 def test_autocast_changes_nothing():

@@ -9,7 +9,8 @@ import torch
 import manyheads
 from manyheads import ManyheadsError
 from manyheads.models.model import HookedModel
-from manyheads.models.windows import set_windows
+from manyheads.models.windows import set_keeps
+from manyheads.plan import Keep
 
 from support import llama_cpp
 from support.tiny import prose, tiny_model, tiny_tokenizer
@@ -189,7 +190,7 @@ def test_what_llama_cpp_cannot_express_is_refused_by_name(family, settings, name
 def test_a_window_for_each_head_is_refused_by_name(to, name, tmp_path):
     model = tiny_model("llama")
     hooked = HookedModel(model, None, "tiny")
-    set_windows(hooked.layers[0], [8, None])
+    set_keeps(hooked.layers[0], [Keep(8), Keep()])
     with pytest.raises(ManyheadsError, match="window for each head"):
         manyheads.export(model, tmp_path / name, to=to, tokenizer=tiny_tokenizer())
 

@@ -19,7 +19,8 @@ from manyheads.edit.request import Request, Text
 from manyheads.edit.working_copy import working_copy
 from manyheads.loading.checkpoint import LoadOptions
 from manyheads.models.kinds import auto_class_name
-from manyheads.models.windows import set_windows
+from manyheads.models.windows import set_keeps
+from manyheads.plan import Keep
 
 from support.tiny import tiny_model
 
@@ -75,7 +76,7 @@ def checkpoints(scratch):
     def set_short_windows(job, *_):
         # The shortest window, so that it shows within the few tokens of `some_logits`.
         for layer in job.hooked.live_layers:
-            set_windows(layer, [1, None, 3, None][: layer.kv_heads])
+            set_keeps(layer, [Keep(1), Keep(), Keep(3), Keep()][: layer.kv_heads])
         return pipeline.Outcome()
 
     def windowed(model):

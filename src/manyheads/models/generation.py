@@ -13,8 +13,8 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
 from manyheads.models.batch import Example
+from manyheads.models.layers import plan_of
 from manyheads.models.model import HookedModel, require_finite
-from manyheads.models.windows import is_windowed
 from manyheads.progress import track
 
 _LONGEST_TARGET = 48
@@ -149,7 +149,7 @@ def sampled_text(
         written[row, : len(opening)] = torch.tensor(opening[:length])
         given[row, : len(opening)] = True
     family = hooked.layers[0].family
-    if family and not family.no_attention_in and not is_windowed(hooked.layers):
+    if family and not family.no_attention_in and not plan_of(hooked.layers).is_windowed:
         cache = Cache(layers=[_ReservedLayer(length) for _ in hooked.layers])
     else:  # windows, and blocks without attention, keep other kinds of state
         cache = DynamicCache(config=hooked.model.config)

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from manyheads.errors import ManyheadsError
 from manyheads.heads import HeadId, layer_name
-from manyheads.modeling import modeling_manyheads as bundled
+from manyheads.modeling.layer import ReshapedAttention, take_over
 from manyheads.models.families import AttentionSpec, Family, Traits, family_named, is_bundled
 from manyheads.plan import Keep, LayerPlan, Plan, read_record
 
@@ -37,6 +37,7 @@ class Layer:
     pre_norm: bool = True
     turn: tuple[int, int] = (0, 1)  # layers that share one module: this is call i of every n
     original_count: int = 0  # of heads, before any edit
+    recorded_keeps: tuple[Keep, ...] = ()  # if the config's record gives it windows
     blocks_before: tuple[nn.Module, ...] = ()  # in a hybrid, those without attention since the last layer
 
     @property
@@ -76,7 +77,7 @@ class Layer:
     @property
     def reshaped(self) -> bool:
         """Whether it has the bundled attention: ours, or the copy in a checkpoint that the user loaded."""
-        ours = isinstance(self.attention, bundled.ReshapedAttention)
+        ours = isinstance(self.attention, ReshapedAttention)
         return ours or is_bundled(self.model.config)
 
     @property
@@ -87,7 +88,9 @@ class Layer:
     @property
     def keeps(self) -> tuple[Keep, ...]:
         """What each KV head keeps."""
-        return tuple(map(Keep, vars(self.attention).get("windows") or [None] * self.kv_heads))
+        # A checkpoint that the user loaded brings its own classes, from the release that saved it.
+        keeps = vars(self.attention).get("keeps", self.recorded_keeps)
+        return tuple(Keep(keep.window, keep.bits) for keep in keeps) or (Keep(),) * self.kv_heads
 
     @property
     def plan(self) -> LayerPlan:
@@ -110,9 +113,7 @@ class Layer:
         attention = self.attention
         stock_class, attributes = type(attention), set(vars(attention))
         paths = self.spec.attention, self.spec.qkv, self.spec.out
-        bundled.take_over(
-            self.block, *paths, self.kv_of_head, self.head_ids, asdict(self.traits), self.model.config
-        )
+        take_over(self.block, *paths, self.kv_of_head, self.head_ids, asdict(self.traits), self.model.config)
         try:
             yield
         finally:
@@ -188,9 +189,11 @@ def _listed_layer(
 ) -> Layer:
     attention = block.get_submodule(spec.attention)
     d_head = attrgetter(family.traits.d_head)(attention)
+    keeps: tuple[Keep, ...] = ()
     if recorded:
         own = recorded.layer(layer_name(spec.stack, index))
         heads, head_ids, kv_of_head = own.original_heads, own.heads, own.kv_of_head
+        keeps = own.keeps if own.is_windowed else ()
     else:
         heads = in_features(block.get_submodule(spec.out)) // d_head
         kv_heads = heads // attention.num_key_value_groups if family.grouped else heads
@@ -215,6 +218,7 @@ def _listed_layer(
         if isinstance(family.pre_norm, str)
         else family.pre_norm,
         original_count=heads,
+        recorded_keeps=keeps,
     )
 
 

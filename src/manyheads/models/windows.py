@@ -1,37 +1,43 @@
-"""Read and set the window of each of a layer's KV heads.
-
-A head with the window `w` sees the first `SINK_TOKENS` tokens and the last `w`, itself included. None is the whole
-context.
-"""
+"""Make a live layer's KV heads keep what a plan says."""
 
 from collections.abc import Sequence
 
-from manyheads.modeling.modeling_manyheads import SINK_TOKENS
+from manyheads.modeling.rounding import Rounding, RoundingTables
 from manyheads.models.layers import Layer
 from manyheads.models.weights.views import read_weights, reshape_layer, write_weights
+from manyheads.plan import FIRST_TOKENS as SINK_TOKENS
+from manyheads.plan import Keep
 
-__all__ = ["SINK_TOKENS", "is_windowed", "layer_windows", "set_windows"]
-
-Windows = tuple[int | None, ...]
-
-
-def layer_windows(layer: Layer) -> Windows:
-    """One for each KV head."""
-    # Neither a stock module nor one from the first release's bundled file has the attribute.
-    return vars(layer.attention).get("windows") or (None,) * layer.kv_heads
+__all__ = ["SINK_TOKENS", "rounding_of", "set_keeps"]
 
 
-def is_windowed(layers: Sequence[Layer]) -> bool:
-    return any(any(layer_windows(layer)) for layer in layers)
-
-
-def set_windows(layer: Layer, windows: Sequence[int | None]) -> None:
-    """The layer takes on the bundled file's attention, and keeps its weights."""
-    assert len(windows) == layer.kv_heads, "give one window for each KV head"
-    if tuple(windows) == layer_windows(layer):
+def set_keeps(layer: Layer, keeps: Sequence[Keep], rounding: Rounding | None = None) -> None:
+    """The layer takes on the bundled attention, and keeps its weights. Bits need the tables of all its KV heads."""
+    assert len(keeps) == layer.kv_heads, "say what each KV head keeps"
+    is_windowed = any(keep.window for keep in keeps)
+    if not is_windowed and not layer.plan.is_windowed:
         return
     if not layer.reshaped:
         weights = read_weights(layer)
         reshape_layer(layer, weights)
         write_weights(layer, weights)
-    vars(layer.attention)["windows"] = tuple(windows) if any(windows) else ()
+    vars(layer.attention)["keeps"] = tuple(keeps) if is_windowed else ()
+    if any(keep.bits for keep in keeps):
+        assert rounding is not None, "bits need tables"
+        layer.attention.rounding = RoundingTables.holding(rounding).to(layer.device)
+    elif hasattr(layer.attention, "rounding"):
+        del layer.attention.rounding
+
+
+def rounding_of(layer: Layer) -> Rounding | None:
+    """The tables of all its KV heads, if any of them keeps bits."""
+    tables = dict(layer.attention.named_children()).get("rounding")
+    return None if tables is None else RoundingTables.of(tables, range(layer.kv_heads))  # type: ignore[arg-type]
+
+
+def layer_windows(layer: Layer) -> tuple[int | None, ...]:
+    return tuple(keep.window for keep in layer.keeps)
+
+
+def set_windows(layer: Layer, windows: Sequence[int | None]) -> None:
+    set_keeps(layer, [Keep(window) for window in windows])

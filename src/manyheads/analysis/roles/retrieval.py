@@ -14,7 +14,7 @@ from manyheads.data.probes.recall import RecallDocument, recall_documents
 from manyheads.heads import HeadId
 from manyheads.models.batch import Example
 from manyheads.models.layers import Layer
-from manyheads.models.windows import SINK_TOKENS
+from manyheads.plan import FIRST_TOKENS
 
 _TOKENS = 1024
 _TOKENS_PER_NEEDLE = 56
@@ -85,5 +85,5 @@ def _windows_needed(pattern: Float[Tensor, "heads query key"]) -> Int[Tensor, "h
     together with the first few tokens."""
     queries, keys = pattern.shape[1:]
     positions = torch.arange(keys - queries, keys, device=pattern.device)
-    droppable = (pattern[..., SINK_TOKENS:].cumsum(-1) <= 1 - _ATTENTION_KEPT).sum(-1)
-    return (positions + 1 - SINK_TOKENS - droppable).clamp(min=1)
+    droppable = (pattern[..., FIRST_TOKENS:].cumsum(-1) <= 1 - _ATTENTION_KEPT).sum(-1)
+    return (positions + 1 - FIRST_TOKENS - droppable).clamp(min=1)

@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from manyheads.errors import ManyheadsError
+from manyheads.modeling.attention import RoundedReads
 
 
 @dataclass(frozen=True)
@@ -21,18 +22,23 @@ class Scoring:
     softcap: float | None = None
     position_bias: Tensor | None = None
     sinks: Tensor | None = None  # one logit for each head
+    rounded: RoundedReads | None = None  # where heads keep their far past in few bits
 
     @property
     def fusable(self) -> bool:
         """Whether torch's fused attention computes the same."""
-        return self.softcap is None and self.position_bias is None and self.sinks is None
+        return all(part is None for part in (self.softcap, self.position_bias, self.sinks, self.rounded))
 
     def of_heads(self, heads: Sequence[int]) -> "Scoring":
         def select(tensor: Tensor | None) -> Tensor | None:
             return tensor if tensor is None or tensor.shape[1] == 1 else tensor[:, list(heads)]
 
         sinks = None if self.sinks is None else self.sinks[list(heads)]
-        return replace(self, mask=select(self.mask), position_bias=select(self.position_bias), sinks=sinks)
+        rounded = self.rounded and RoundedReads(
+            *(part[:, list(heads)] for part in vars(self.rounded).values())
+        )
+        mask, position_bias = select(self.mask), select(self.position_bias)
+        return replace(self, mask=mask, position_bias=position_bias, sinks=sinks, rounded=rounded)
 
     def of_queries(self, positions: Tensor, keys: int) -> "Scoring":
         """For the queries at these positions alone."""
@@ -43,7 +49,9 @@ class Scoring:
         mask = select(self.mask)
         if self.causal:
             mask = (torch.arange(keys, device=positions.device) <= positions[:, None])[None, None]
-        return replace(self, mask=mask, causal=False, position_bias=select(self.position_bias))
+        rounded = self.rounded and replace(self.rounded, far=self.rounded.far[:, :, positions])
+        position_bias = select(self.position_bias)
+        return replace(self, mask=mask, causal=False, position_bias=position_bias, rounded=rounded)
 
     def visible(self, query: Tensor, key: Tensor) -> Bool[Tensor, "batch _heads query key"]:
         """The keys that each query can see. The head axis has size one if all heads see the same."""
@@ -62,6 +70,8 @@ class Scoring:
     def scores(self, query: Tensor, key: Tensor) -> Tensor:
         """What enters the softmax, before the mask, in float32."""
         scores = (query.float() @ key.float().mT).mul_(self.scaling)
+        if self.rounded is not None:
+            scores = self.rounded.scores(query.float() * self.scaling, scores)
         if self.softcap is not None:
             scores = torch.tanh(scores / self.softcap) * self.softcap
         return scores if self.position_bias is None else scores + self.position_bias
@@ -79,6 +89,25 @@ class Scoring:
         # A learned sink takes a share of every row and writes nothing.
         sinks = self.sinks.to(scores)[:, None, None].expand(*scores.shape[:-1], 1)
         return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
+
+    def z(self, pattern: Tensor, value: Tensor) -> Tensor:
+        """The heads' outputs under this pattern."""
+        return pattern @ value if self.rounded is None else self.rounded.z(pattern, value)
+
+    def after_hooks(self, keys: tuple[Tensor, Tensor], values: tuple[Tensor, Tensor]) -> "Scoring":
+        """Each pair is as the hooks found it and as they left it. What they replaced is read as given, unrounded."""
+        if self.rounded is None:
+            return self
+        new_key, new_value = ((before != after).any(-1, keepdim=True) for before, after in (keys, values))
+        # The differences are zero, and pass the gradient on to the hooks.
+        rounded = RoundedReads(
+            self.rounded.far,
+            torch.where(new_key, keys[1], self.rounded.key + (keys[1] - keys[0])),
+            torch.where(new_value, values[1], self.rounded.value + (values[1] - values[0])),
+            self.rounded.variance.masked_fill(new_key.mT, 0),
+            self.rounded.key_inverse,
+        )
+        return replace(self, rounded=rounded)
 
     def fused(self, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
         """The heads' outputs, without forming their patterns."""
@@ -131,6 +160,7 @@ def read_scoring(
         softcap=applied_softcap(backend, options.get("softcap")),
         position_bias=options.get("position_bias"),
         sinks=options.get("s_aux"),
+        rounded=options.get("rounded"),
     )
 
 

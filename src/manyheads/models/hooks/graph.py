@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from manyheads.errors import ManyheadsError
-from manyheads.modeling import modeling_manyheads as bundled
+from manyheads.modeling.rope import rotate
 from manyheads.models.batch import Example
 from manyheads.models.hooks.attention import AttentionInputs, Scoring
 from manyheads.models.hooks.residual import add_mlp_hook, has_mlp
@@ -203,7 +203,7 @@ class Block:
         query, key = _normed(query_norm, query), _normed(key_norm, key)
         if context.rotation is not None:
             cos, sin = context.rotation.cos, context.rotation.sin
-            query, key = bundled.rotate(query, cos, sin), bundled.rotate(key, cos, sin)
+            query, key = rotate(query, cos, sin), rotate(key, cos, sin)
         index = context.positions[:, None, :, None].expand_as(key)
         leading = query.shape[:-4]
         key = context.key.expand(*leading, -1, -1, -1, -1).scatter(-2, index, key.to(context.key))
@@ -270,6 +270,11 @@ class Decoder:
             keep_rows("input", norm, arguments[0])
 
         def keep_context(layer: Layer, inputs: AttentionInputs) -> None:
+            if inputs.scoring.rounded is not None:
+                raise ManyheadsError(
+                    f"--edges follows exact keys and values, and {layer.name} reads a part of these prompts "
+                    "rounded; trace the model that this one was made from"
+                )
             visible = _queries_of(inputs.scoring.visible(inputs.query, inputs.key), positions)
             # OPT scales its queries before it attends, and the queries here come straight from the projection.
             scaling = layer.declared(layer.traits.scaling) or layer.d_head**-0.5

@@ -16,6 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
 from manyheads.errors import ManyheadsError
+from manyheads.modeling.layer import HOOKS_BACKEND
 from manyheads.models.hooks.attached import SharedSetup, overridden
 from manyheads.models.hooks.attention import AttentionInputs, read_scoring
 
@@ -23,8 +24,6 @@ from manyheads.models.hooks.attention import AttentionInputs, read_scoring
 # come after RoPE and QK-norm. scores and pattern are [batch, heads, query, key], in float32. Two sites can only be
 # read: visible_by_head is [batch, 1 or heads, query, key], and visible is [batch, query, key], where any head can see.
 Site = Literal["q", "k", "v", "visible", "visible_by_head", "scores", "pattern", "z"]
-
-_BACKEND = "manyheads"
 
 
 def head_axis(site: Site) -> int:
@@ -62,12 +61,12 @@ class _Route:
 
 @contextmanager
 def _new_route(module: Any) -> Iterator[_Route]:
-    AttentionInterface.register(_BACKEND, _attend)
+    AttentionInterface.register(HOOKS_BACKEND, _attend)
     # A module that builds its own mask would otherwise lose causality and padding silently.
-    AttentionMaskInterface.register(_BACKEND, eager_mask)
+    AttentionMaskInterface.register(HOOKS_BACKEND, eager_mask)
     route = _Route(module.config)
     config = copy.copy(module.config)
-    config._attn_implementation_internal = _BACKEND
+    config._attn_implementation_internal = HOOKS_BACKEND
     with overridden(module, "config", config):
         yield route
 
@@ -132,8 +131,9 @@ def _attend(
 
     scoring = read_scoring(module, backend, query, key, attention_mask, options)
     query = by_head("q", query)
-    key = by_head("k", key)
-    value = by_head("v", value)
+    keys = key, by_head("k", key)
+    values = value, by_head("v", value)
+    key, value, scoring = keys[1], values[1], scoring.after_hooks(keys, values)
     if any(hook.site in ("visible", "visible_by_head") for hook in hooks):
         visible = through_hooks("visible_by_head", scoring.visible(query, key))
         through_hooks("visible", visible.any(1))
@@ -147,7 +147,7 @@ def _attend(
     wanted = [hook.heads for hook in hooks if hook.site in ("scores", "pattern")]
     if backend == "eager" or not scoring.fusable or None in wanted:
         pattern, _ = hooked_pattern(None)
-        return (pattern @ value).transpose(1, 2).contiguous(), pattern
+        return scoring.z(pattern, value).transpose(1, 2).contiguous(), pattern
 
     z = scoring.fused(query, key, value, dropout if module.training else 0.0)
     if present := sorted({head for group in wanted for head in group or ()}):

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from manyheads.compute.devices import is_quantised
 from manyheads.compute.half_weights import HalfWeightLinear
 from manyheads.errors import ManyheadsError
-from manyheads.modeling import modeling_manyheads as bundled
+from manyheads.modeling.layer import resize, take_over
 from manyheads.models.families import AttentionSpec, Family
 from manyheads.models.layers import Layer
 from manyheads.models.model import HookedModel, require_finite
@@ -108,7 +108,7 @@ def _undeclared_members(layer: Layer) -> list[str]:
     paths += filter(
         None, (traits.sinks, traits.dropout, traits.output_dropout, row_of(layer).position_bias_table)
     )
-    declared = {path.partition(".")[0] for path in paths}
+    declared = {path.partition(".")[0] for path in paths} | ({"rounding"} if layer.reshaped else set())
     members = [*layer.attention.named_children(), *layer.attention.named_parameters(recurse=False)]
     return [name for name, _ in members if name not in declared]
 
@@ -190,8 +190,8 @@ def reshape_layer(layer: Layer, weights: HeadWeights) -> None:
     vars(remove_hook_from_module(layer.attention)).pop("forward", None)
     paths = spec.attention, spec.qkv, spec.out
     heads = weights.kv_of_head, weights.bias_columns
-    attention = bundled.take_over(layer.block, *paths, *heads, asdict(layer.traits), layer.model.config)
-    bundled.resize(layer.block, attention, spec.out)
+    attention = take_over(layer.block, *paths, *heads, asdict(layer.traits), layer.model.config)
+    resize(layer.block, attention, spec.out)
     layer.head_ids, layer.kv_of_head = weights.head_ids, weights.kv_of_head
 
 

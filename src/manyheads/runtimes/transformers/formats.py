@@ -1,4 +1,4 @@
-"""The formats in which an edited model can be stated: a stock config where one fits, else the bundled file."""
+"""The formats in which an edited model is saved: a stock config where one fits, else with the bundled code."""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,12 +12,22 @@ from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 
 from manyheads.modeling import modeling_manyheads as bundled
+from manyheads.modeling.layer import PREFIX
 from manyheads.models.families import Family
 from manyheads.models.kinds import AUTO_CLASSES, twin_class
 from manyheads.models.layers import Layer, blocks_path, even_groups, family_of, plan_of
 from manyheads.models.rebuilding import config_fields, stock_class_of
 from manyheads.models.weights.views import bias_columns, spec_of
+from manyheads.models.windows import rounding_of
 from manyheads.plan import read_record
+from manyheads.runtimes.transformers.record_names import public_name
+
+# A stock class such as LlamaForCausalLM would ignore the record, and load the intact model. Its config class reads a
+# nested dictionary with its own model_type in preference to the whole file, and fails on this label, which it quotes.
+_STOCK_GUARD = "with_a_stock_class"
+_LOAD_IT_WITH_ITS_CODE = (
+    "manyheads edited this model: load it with an AutoModel class and trust_remote_code=True"
+)
 
 # A stock class, the changes to its config, and the tensors that change with them.
 _Candidate = tuple[Any, dict[str, Any], dict[str, Tensor]]
@@ -31,7 +41,7 @@ class CheckpointFormat:
 
     @property
     def name(self) -> str:
-        return "bundled" if self.model_class.__name__.startswith(bundled.PREFIX) else "stock"
+        return "bundled" if self.model_class.__name__.startswith(PREFIX) else "stock"
 
 
 def current_format(model: Any) -> CheckpointFormat:
@@ -45,12 +55,13 @@ def current_format(model: Any) -> CheckpointFormat:
 
 
 def choose_format(model: Any, layers: Sequence[Layer], source: str) -> CheckpointFormat:
-    """The first format that can state these layers. `model.config` still describes the model before the edit."""
+    """The first format that can hold these layers. `model.config` still describes the model before the edit."""
     stock = stock_class_of(model)
     earlier = read_record(model.config) or {"source": source, "edits": []}
     history = {
         name: copy.deepcopy(earlier[name]) for name in ("source", "revision", "edits") if name in earlier
     }
+    history["source"] = public_name(history["source"])
     fields = _fields(model) | {"manyheads": history | _layout(model, layers)}
     for model_class, changes, replacements in _stock_candidates(model, layers, stock):
         changed = copy.deepcopy(fields)
@@ -61,11 +72,16 @@ def choose_format(model: Any, layers: Sequence[Layer], source: str) -> Checkpoin
         with suppress(StrictDataclassError):
             return _build(model, model_class, changed, replacements)
     fields["manyheads"]["traits"] = asdict(_family(model).traits)
-    return _build(model, bundled.reshaped_class(stock), fields | {"auto_map": _auto_map(stock)}, {})
+    fields["auto_map"] = _auto_map(stock)
+    fields[_STOCK_GUARD] = {
+        "model_type": stock.config_class.model_type,
+        "id2label": {_LOAD_IT_WITH_ITS_CODE: ""},
+    }
+    return _build(model, bundled.reshaped_class(stock), fields, {})
 
 
 def will_be_bundled(model: Any, layers: Sequence[Layer], shapes: Mapping[Layer, tuple[int, int]]) -> bool:
-    """Whether no stock config could state the model, once each of `shapes` has these heads and KV heads."""
+    """Whether no stock config could hold the model, once each of `shapes` has these heads and KV heads."""
     planned = []
     for layer in layers:
         if layer in shapes:
@@ -91,7 +107,7 @@ def _family(model: Any) -> Family:
 
 
 def _fields(model: Any) -> dict[str, Any]:
-    dropped = ("model_type", "auto_map", "architectures")
+    dropped = ("model_type", "auto_map", "architectures", _STOCK_GUARD)
     return {name: value for name, value in config_fields(model.config).items() if name not in dropped}
 
 
@@ -113,6 +129,8 @@ def _layout(model: Any, layers: Sequence[Layer]) -> dict[str, Any]:
         entry["attention"] = f"{block}.{spec.attention}"
         entry["qkv"] = list(spec.qkv)
         entry["out"] = f"{block}.{spec.out}"
+        if rounding := rounding_of(layer):
+            entry["rotary_width"] = 2 * len(rounding.frequencies)
     return record
 
 
@@ -175,4 +193,4 @@ def _auto_map(stock: Any) -> dict[str, str]:
     }
     classes["AutoConfig"] = stock.config_class.__name__
     module = bundled.__name__.rpartition(".")[2]
-    return {auto: f"{module}.{bundled.PREFIX}{name}" for auto, name in classes.items()}
+    return {auto: f"{module}.{PREFIX}{name}" for auto, name in classes.items()}

@@ -1,0 +1,337 @@
+"""Attention in plain torch, for heads that keep only a part of the context exactly.
+
+A query reads the first tokens and its window exactly, and the far past from its rounded form or not at all, in one
+softmax. So the model is one function of the text, however that is cut into forward passes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import dropout, pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from .cache import HeadGroup, WindowedCacheLayer, ranks_at
+from .keeps import FIRST_TOKENS
+from .packing import pack, unpack
+from .rounding import Places, Rounding, RoundingTables, noise_gain, take
+
+# A long prompt's queries attend in blocks, so that a window skips most keys and few scores are held at once.
+_BLOCK_QUERIES = 256
+_FEWEST_QUERIES = 16
+_BLOCK_SCORES = 2**22
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """All that a family does between the product of query and key, and the pattern."""
+
+    scaling: float
+    softcap: float | None = None
+    sinks: Tensor | None = None  # a learned logit for each head
+    dropout: float = 0.0
+
+    @property
+    def is_plain(self) -> bool:
+        return self.softcap is None and self.sinks is None
+
+    def pattern(self, scores: Tensor, visible: Tensor) -> Tensor:
+        """From scaled scores of [batch, heads, query, key], which it may overwrite."""
+        if self.softcap is not None:
+            scores = torch.tanh(scores / self.softcap) * self.softcap
+        # Not minus infinity, since a row of left padding sees no key at all.
+        scores = scores.masked_fill_(~visible, torch.finfo(scores.dtype).min)
+        if self.sinks is None:
+            pattern = scores.softmax(-1)
+        else:
+            sinks = self.sinks.to(scores)[:, None, None].expand(*scores.shape[:-1], 1)
+            pattern = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
+        return dropout(pattern, self.dropout) if self.dropout else pattern
+
+
+@dataclass(frozen=True)
+class FarPast:
+    """One group's rounded tokens, unpacked for one forward pass. Tensors are [batch, kv_heads, numbers, tokens]."""
+
+    rounding: Rounding
+    places: Places
+    keys: Tensor
+    variance: Tensor
+    values: Tensor
+
+    def until(self, end: int) -> "FarPast":
+        own = slice(end - self.places.start)
+        places = self.places.between(self.places.start, end)
+        return FarPast(
+            self.rounding, places, self.keys[..., own], self.variance[..., own], self.values[..., own]
+        )
+
+
+@dataclass(frozen=True)
+class RoundedReads:
+    """For attention over whole patterns: what each head reads in the place of the exact keys and values."""
+
+    far: Tensor  # [batch, heads, query, key]: true where it does
+    key: Tensor  # [batch, heads, key, d_head], in float32
+    value: Tensor
+    variance: Tensor  # [batch, heads, 1, key]
+    key_inverse: Tensor  # [batch, heads, d_head, d_head]
+
+    def scores(self, query: Tensor, exact_scores: Tensor) -> Tensor:
+        """`query` is scaled already."""
+        lowered = noise_gain(query @ self.key_inverse.mT) * self.variance
+        return torch.where(self.far, query @ self.key.mT - lowered, exact_scores)
+
+    def z(self, pattern: Tensor, value: Tensor) -> Tensor:
+        return pattern.masked_fill(self.far, 0) @ value + (pattern * self.far) @ self.value.to(value.dtype)
+
+
+@dataclass
+class WindowedPass:
+    """One forward pass through one layer. Queries, keys and values are those of the new tokens alone."""
+
+    cached: WindowedCacheLayer
+    kv_of_head: Sequence[int]
+    tables: RoundingTables | None
+    allowed: Tensor | None  # [batch, query, column]: the model's own mask, or None if that is just causal
+    start: int  # the column of the first new token
+
+    @classmethod
+    def begin(
+        cls,
+        cached: WindowedCacheLayer,
+        kv_of_head: Sequence[int],
+        tables: RoundingTables | None,
+        key: Tensor,
+        mask: Tensor | None,
+        positions: Tensor | None,
+    ) -> "WindowedPass":
+        start = cached.get_seq_length()
+        allowed = None
+        if mask is not None:
+            if mask.ndim != 4 or mask.shape[1] != 1:
+                raise ValueError(
+                    "windows need one attention mask for all heads; load with attn_implementation='sdpa'"
+                )
+            allowed = mask[:, 0] if mask.dtype == torch.bool else mask[:, 0] > torch.finfo(mask.dtype).min / 2
+            # A sliding layer's mask may leave out the columns that have left its window.
+            if missing := start + key.shape[2] - allowed.shape[2]:
+                allowed = pad(allowed, (missing, 0))
+            allowed = allowed.expand(len(key), -1, -1)
+        turns = tables is not None and tables.get_buffer("frequencies").numel() > 0
+        cached.advance(
+            key, allowed, positions if turns and positions is not None and positions.ndim == 2 else None
+        )
+        return cls(cached, kv_of_head, tables, allowed, start)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
+        """The heads' outputs, as [batch, heads, query, d_head]. No whole pattern is formed."""
+        groups = self.cached.groups
+        layouts, order = _layout(tuple(self.kv_of_head), tuple(tuple(group.kv_heads) for group in groups))
+        outputs = []
+        for group, heads in zip(groups, layouts, strict=True):
+            own = softmax if softmax.sinks is None else replace(softmax, sinks=softmax.sinks[heads])
+            new = take(key, group.kv_heads), take(value, group.kv_heads)
+            outputs.append(self._attend_group(group, take(query, heads), *new, own))
+        return take(torch.cat(outputs, 1), order)
+
+    def spread_out(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor, RoundedReads | None]:
+        """For hooks and eager attention: each head's keys and values in every column, what it sees, and what it
+        reads rounded. A column that is no longer held exactly shows its rounded form, or zeros."""
+        places = self.cached.places
+        parts = []
+        for group in self.cached.groups:
+            new = take(key, group.kv_heads), take(value, group.kv_heads)
+            parts.append(self._spread_group(group, *new, places))
+        kv_order = [kv_head for group in self.cached.groups for kv_head in group.kv_heads]
+        by_head = [kv_order.index(kv_head) for kv_head in self.kv_of_head]
+        key, value, visible, *rounded = (torch.cat(part, 1)[:, by_head] for part in zip(*parts, strict=True))
+        return key, value, visible, RoundedReads(*rounded) if rounded[0].any() else None
+
+    def _attend_group(
+        self, group: HeadGroup, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax
+    ) -> Tensor:
+        places = self.cached.places
+        far = self._far_past(group, key, value)
+        count = query.shape[2]
+        is_fused = far is None and softmax.is_plain
+        size = count
+        # Tokens of an image see each other both ways, so those cannot be read in blocks.
+        looks_ahead = (
+            count > _FEWEST_QUERIES and self.allowed is not None and _looks_ahead(self.allowed, self.start)
+        )
+        if not looks_ahead and not (is_fused and group.keep.window is None):
+            fitting = _BLOCK_SCORES // (query.shape[0] * query.shape[1] * places.end)
+            size = _BLOCK_QUERIES if is_fused else min(max(fitting, _FEWEST_QUERIES), _BLOCK_QUERIES)
+
+        blocks = []
+        for start in range(self.start, places.end, size):
+            end = min(start + size, places.end)
+            new = (tensor.narrow(2, start - self.start, end - start) for tensor in (query, key, value))
+            queries, keys, values = new
+            keys, values, columns = group.add_exact(keys, values, places.between(0, end), self.cached.extra)
+            if is_fused:
+                is_causal = self.allowed is None and group.keep.window is None and (start == 0 or count == 1)
+                visible = None if is_causal else self._reads(group, start, end, columns)[0]
+                blocks.append(_fused(queries, keys, values, visible, softmax))
+                continue
+            arguments = group, queries, keys, values, columns, far and far.until(end), start, softmax
+            if size < count and queries.requires_grad:
+                # Scores are worked out again for the backward pass, so that memory grows in line with the text.
+                blocks.append(checkpoint(self._attend_block, *arguments, use_reentrant=False))
+            else:
+                blocks.append(self._attend_block(*arguments))
+        return torch.cat(blocks, 2)
+
+    def _attend_block(
+        self,
+        group: HeadGroup,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        columns: Tensor,
+        far: FarPast | None,
+        start: int,
+        softmax: Softmax,
+    ) -> Tensor:
+        batch, heads, count, d_head = query.shape
+        by_kv_head = batch, keys.shape[1], heads // keys.shape[1] * count, -1
+        scaled = query.float() * softmax.scaling
+        scores = scaled.reshape(by_kv_head) @ keys.float().mT
+        visible, _ = self._reads(group, start, start + count, columns)
+        if far is not None:
+            scaled = far.rounding.from_origin(scaled, self.cached.places.between(start, start + count))
+            far_scores = far.rounding.scores(scaled.reshape(by_kv_head), far.keys, far.variance, far.places)
+            scores = torch.cat([scores, far_scores], -1)
+            far_columns = torch.arange(far.places.start, far.places.end, device=query.device)[None]
+            far_visible = self._reads(group, start, start + count, far_columns)[1]
+            visible = torch.cat([visible, far_visible.expand(len(visible), -1, -1, -1)], -1)
+        pattern = softmax.pattern(scores.view(batch, heads, count, -1), visible).reshape(by_kv_head)
+        z = pattern[..., : keys.shape[2]] @ values.float()
+        if far is not None:
+            z = z + far.rounding.values(pattern[..., keys.shape[2] :] @ far.values.mT)
+        return z.view(batch, heads, count, d_head).to(query.dtype)
+
+    def _reads(self, group: HeadGroup, start: int, end: int, columns: Tensor) -> tuple[Tensor, Tensor]:
+        """Which of `columns` the queries from `start` to `end` read exactly, and which lie beyond their window.
+
+        Both are [batch or 1, 1, query, key].
+        """
+        places = self.cached.places
+        query_ranks = places.between(start, end).all_ranks(columns.device)[:, :, None]
+        key_ranks = ranks_at(places, columns)[:, None]
+        if self.allowed is None:
+            visible = key_ranks <= query_ranks
+        else:
+            rows = self.allowed[:, start - self.start : end - self.start]
+            visible = rows.gather(2, columns.clamp(min=0)[:, None].expand(*rows.shape[:2], -1))
+        if places.ranks is not None:
+            visible = visible & (key_ranks >= 0)
+        beyond = (key_ranks <= query_ranks - (group.keep.window or places.end)) & (key_ranks >= FIRST_TOKENS)
+        return (visible & ~beyond)[:, None], (visible & beyond)[:, None]
+
+    def _far_past(self, group: HeadGroup, key: Tensor, value: Tensor) -> FarPast | None:
+        """Round and pack the new tokens, and unpack all that they may read."""
+        if group.keep.bits is None:
+            return None
+        assert self.tables is not None
+        rounding, places = self.tables.of(group.kv_heads), self.cached.places
+        key_bits, value_bits = group.keep.bits
+        key_forms = rounding.key_forms(key, places.between(self.start, places.end))
+        keys, variance = self._through_bits(group, "packed_keys", key_forms, key_bits)
+        values, _ = self._through_bits(group, "packed_values", rounding.value_forms(value), value_bits)
+        return FarPast(
+            rounding, places.between(places.end - keys.shape[-1], places.end), keys, variance, values
+        )
+
+    def _through_bits(self, group: HeadGroup, name: str, forms: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        packed = group.add_packed(name, pack(forms.detach().float(), width), self.cached.extra)
+        rounded, variance = unpack(packed, width, forms.shape[-2])
+        if forms.requires_grad:
+            # Gradients pass the rounding as if it were not there.
+            rounded = rounded + pad(forms - forms.detach(), (rounded.shape[-1] - forms.shape[-1], 0))
+        return rounded, variance
+
+    def _spread_group(self, group: HeadGroup, key: Tensor, value: Tensor, places: Places) -> list[Tensor]:
+        batch, kv_heads, count, d_head = key.shape
+        far = self._far_past(group, key, value)
+        rounded_key = rounded_value = key.new_zeros(batch, kv_heads, places.end, d_head, dtype=torch.float32)
+        variance = rounded_key[..., :1].mT
+        key_inverse = rounded_key.new_zeros(kv_heads, d_head, d_head)
+        if far is not None:
+            rounded_key = pad(far.rounding.keys(far.keys, far.places), (0, 0, far.places.start, 0))
+            rounded_value = pad(far.rounding.values(far.values.mT), (0, 0, far.places.start, 0))
+            variance, key_inverse = pad(far.variance, (far.places.start, 0)), far.rounding.key_inverse
+        key_inverse = key_inverse.expand(batch, -1, -1, -1)
+
+        keys, values, columns = group.add_exact(key, value, places, self.cached.extra)
+        # Empty slots go to one more column, which is then cut off.
+        rows = columns.masked_fill(columns < 0, places.end)[:, None, :, None].expand_as(keys)
+        key, value = (
+            pad(rounded.to(exact.dtype), (0, 0, 0, 1)).scatter(2, rows, exact)[:, :, :-1]
+            for rounded, exact in ((rounded_key, keys), (rounded_value, values))
+        )
+        every_column = torch.arange(places.end, device=key.device)[None]
+        near, beyond = self._reads(group, self.start, places.end, every_column)
+        beyond = beyond & (far is not None)
+        visible, beyond = (reads.expand(batch, kv_heads, count, -1) for reads in (near | beyond, beyond))
+        return [key, value, visible, beyond, rounded_key, rounded_value, variance, key_inverse]
+
+
+def whole_attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, rounded: RoundedReads | None, softmax: Softmax
+) -> tuple[Tensor, Tensor]:
+    """The heads' outputs and their patterns, from what `spread_out` gives."""
+    scaled = query.float() * softmax.scaling
+    scores = scaled @ key.float().mT
+    if rounded is not None:
+        scores = rounded.scores(scaled, scores)
+    pattern = softmax.pattern(scores, visible).to(value.dtype)
+    return pattern @ value if rounded is None else rounded.z(pattern, value), pattern
+
+
+def grouped_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    kv_of_head: Sequence[int],
+    softmax: Softmax,
+) -> Tensor:
+    """Fused attention for groups of any sizes, as [batch, heads, query, d_head]."""
+    [heads], order = _layout(tuple(kv_of_head), (tuple(range(key.shape[1])),))
+    return take(_fused(take(query, heads), key, value, mask, softmax), order)
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, softmax: Softmax) -> Tensor:
+    """For equal groups. No mask means a causal one."""
+    if query.shape[2] == 1:
+        # A group's heads pose as the queries of one head, so that no key or value is copied.
+        posing = query.reshape(*key.shape[:2], -1, query.shape[3])
+        z = scaled_dot_product_attention(posing, key, value, mask, softmax.dropout, scale=softmax.scaling)
+        return z.reshape(query.shape)
+    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+    return scaled_dot_product_attention(
+        query, key, value, mask, softmax.dropout, is_causal=mask is None, scale=softmax.scaling
+    )
+
+
+def _looks_ahead(allowed: Tensor, start: int) -> bool:
+    return bool(allowed[:, :, start:].triu(1).any())
+
+
+@cache
+def _layout(
+    kv_of_head: tuple[int, ...], groups: tuple[tuple[int, ...], ...]
+) -> tuple[list[list[int]], list[int]]:
+    """For each group of KV heads, the heads that read them, filled up by repeats so that each has as many; and where
+    each head stands in all of those lists."""
+    layouts = []
+    for kv_heads in groups:
+        readers = [[head for head, read in enumerate(kv_of_head) if read == kv_head] for kv_head in kv_heads]
+        size = max(map(len, readers))
+        layouts.append([head for heads in readers for head in heads + heads[:1] * (size - len(heads))])
+    joined = [head for heads in layouts for head in heads]
+    return layouts, [joined.index(head) for head in range(len(kv_of_head))]
