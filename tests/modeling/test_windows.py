@@ -179,7 +179,7 @@ def test_assisted_decoding_takes_its_wrong_guesses_back(family):
 
 @pytest.mark.parametrize("padding", [0, 9])
 def test_a_cache_is_copied_and_cropped_so_that_a_prefix_serves_again(padding):
-    model, draw = with_reference()
+    model, draw = with_reference(choose=lambda layer: [Keep(4, (2, 3)), Keep(9 * layer.index or None)])
     (first, expected), (second, _) = draw(50), draw(50 - padding, seed=1)
     ids = left_padded([first, second])
     detour = torch.cat([ids[:, :44], random_ids(2, 16)], 1)

@@ -219,7 +219,7 @@ class WindowedCacheLayer(DynamicLayer):
         staying = self.places.between(0, self.places.end - count)
         if not all(group.can_crop(staying, count) for group in self.groups):
             raise ValueError(
-                f"cannot crop {count} tokens, since a windowed cache holds only {SPARE_TOKENS} exact tokens beyond "
+                f"cannot crop {count} tokens, since a windowed cache holds at most {SPARE_TOKENS} exact tokens beyond "
                 "its windows, and none beyond the model's own sliding window. Keep a copy.deepcopy of the prefix"
             )
         for group in self.groups:

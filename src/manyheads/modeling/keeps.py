@@ -33,9 +33,14 @@ class Keep:
             raise ValueError("windows and bits must have one entry for each KV head")
         return tuple(cls(window, pair and tuple(pair)) for window, pair in zip(windows, bits, strict=True))
 
+    @property
+    def spare(self) -> int:
+        """Fewer for the shortest windows, which serve contexts so short that all spare tokens would be most of them."""
+        return min(SPARE_TOKENS, 4 * (self.window or 0))
+
     def exact_tokens(self, context: int, sliding_window: int | None = None) -> int:
         held = min(context, sliding_window or context)
-        return held if self.window is None else min(held, FIRST_TOKENS + self.window + SPARE_TOKENS)
+        return held if self.window is None else min(held, FIRST_TOKENS + self.window + self.spare)
 
     def rounded_tokens(self, context: int, sliding_window: int | None = None) -> int:
         """A token is rounded as it arrives, so the recent ones are held in both forms."""

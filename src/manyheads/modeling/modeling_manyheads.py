@@ -81,7 +81,9 @@ def _model_class(stock: Any) -> Any:
             # The speech pipeline knows Whisper by this name alone. A saved config takes the name of its class.
             self.config.model_type = "whisper"
 
-    def prepare_cache(self: Any, generation_config: Any, inputs: dict[str, Any], *rest: Any, **more: Any) -> Any:
+    def prepare_cache(
+        self: Any, generation_config: Any, inputs: dict[str, Any], *rest: Any, **more: Any
+    ) -> Any:
         prepared = stock._prepare_cache_for_generation(self, generation_config, inputs, *rest, **more)
         # Assisted decoding tells the cache's layers what it needs before they have seen a token.
         for module in self.modules():
