@@ -1,4 +1,4 @@
-"""Rank, prune, share and heal tiny models in the working folder; run alone, and under `accelerate launch`."""
+"""Rank and edit tiny models in the working folder; run alone, and under `accelerate launch`."""
 
 import json
 import sys
@@ -32,15 +32,6 @@ manyheads.heal(shared.model, teacher="llama", steps=6, **text).save(out / "heale
 if is_main_process():
     (out / "results.json").write_text(json.dumps({"scores": results, "rows": sum(rows)}))
 
-sys.argv[1:] = [
-    "share",
-    "llama",
-    "--kv-heads=1",
-    "--fit=quick",
-    "--tokens=256",
-    "--context=32",
-    "--device=cpu",
-    "--json",
-]
+sys.argv[1:] = ["window", "llama", "--cache=70%", "--tokens=128", "--context=64", "--device=cpu", "--json"]
 sys.argv += ["-o", str(out / "command")]
 main()

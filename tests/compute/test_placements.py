@@ -108,6 +108,18 @@ def test_the_other_verbs_run_there(family, placement):
     assert manyheads.rank(model, curve=True, **text(family)).curve[0].pruned.divergence == 0
 
 
+@pytest.mark.parametrize(("family", "placement"), [each for each in PLACED if "llama" in str(each)])
+def test_windows_are_chosen_and_run_there(family, placement, tmp_path):
+    given = text(family) | {"tokens": 128, "context": 64, "cache": 0.7}
+    expected, found = (
+        manyheads.window(each, **given) for each in (tiny_model(family), placed(family, placement))
+    )
+    assert found.after.divergence == pytest.approx(expected.after.divergence, rel=0.2)
+    found.save(tmp_path / "out")
+    reloaded = manyheads.load(tmp_path / "out", device="cpu")
+    torch.testing.assert_close(logits(reloaded), logits(found.model), atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_fitting_in_half_precision_does_about_as_well(dtype, tmp_path):
     folder = tiny_folder(tmp_path / "model", "llama")

@@ -43,6 +43,7 @@ def test_two_processes_split_the_work_and_get_one_processs_result(tmp_path):
     assert printed["launched"]["after"]["perplexity"] == pytest.approx(
         printed["alone"]["after"]["perplexity"], rel=1e-3
     )
+    assert printed["launched"]["windows"] == printed["alone"]["windows"]
     alone, launched = (json.loads((tmp_path / name / "results.json").read_text()) for name in printed)
     torch.testing.assert_close(launched["scores"], alone["scores"], rtol=1e-4, atol=1e-8)
     assert launched["rows"] < 0.7 * alone["rows"]

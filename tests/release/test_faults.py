@@ -13,6 +13,7 @@ COMMANDS = {
     "prune": ("prune", "model", "--remove=50%", *TEXT),
     "share": ("share", "model", "--kv-heads=1", *TEXT),
     "heal": ("heal", "small", "--teacher=model", "--steps=6", *TEXT),
+    "window": ("window", "model", "--cache=70%", "--tokens=128", "--context=64", "--device=cpu"),
 }
 
 

@@ -166,8 +166,8 @@ def compare(
                 if not _same_vocabulary(first, other):
                     notes.append(_OTHER_VOCABULARY.format(other=other.name, first=first.name))
                     own = Scorer.of(other, _retokenized(corpus, first, other), size, own_task)
-                    alone = own.score(other, is_reference=True).profile
-                    figures = replace(alone, agreement=None, divergence=None, similarity=None)
+                    unmeasured: dict[str, Any] = dict.fromkeys(("agreement", "divergence", "similarity"))
+                    figures = replace(own.score(other, is_reference=True).profile, **unmeasured)
                 elif scorer.items and scorer.items.contexts["long"] > other.context:
                     figures = (
                         replace(scorer, items=make_items(other, corpus.examples, size)).score(other).profile

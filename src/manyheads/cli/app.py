@@ -18,7 +18,8 @@ from manyheads.launch import is_main_process
 
 BAD_INPUT = 2
 _READER_LEFT = 1  # as with `| head`; typer and rich exit with the same
-_SPLIT_OVER_PROCESSES = ("rank", "prune", "share", "heal")
+# Every launched process must run these, since the first one waits for the others to join.
+_SPLIT_OVER_PROCESSES = ("rank", "prune", "share", "heal", "window")
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
 

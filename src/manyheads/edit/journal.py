@@ -144,6 +144,9 @@ def _move(source: Path, target: Path) -> None:
 
 
 def _close(folder: Path) -> None:
+    for name in ("*.safetensors", _MANIFEST):
+        for staging in folder.glob(f".{name}.unfinished-*"):  # what a kill left of a write
+            shutil.rmtree(staging, ignore_errors=True)
     (folder / _MANIFEST).unlink()
     with suppress(OSError):  # it holds something of the user's
         folder.rmdir()

@@ -109,8 +109,8 @@ def _common_words(material: _Material) -> _Made:
     words = list(dict.fromkeys(chain(shuffled(known, rng), (coinage(rng) for _ in range(entries)))))
     common, others = words[:_COMMON_WORDS], words[_COMMON_WORDS:]
     while True:
-        # A short list has fewer repeats of both kinds, so that half of it is still rare words.
-        repeats = max(2, min(_COMMON_REPEATS, entries // (2 * _COMMON_WORDS)))
+        # A short list has fewer repeats of both kinds, so that a third of it is still rare words.
+        repeats = max(2, min(_COMMON_REPEATS, 2 * entries // (3 * _COMMON_WORDS)))
         rare = [word for word in others for _ in range(max(1, _RARE_REPEATS * repeats // _COMMON_REPEATS))]
         listed = shuffled([*common * repeats, *rare][:entries], rng)
         ids = tokenizing.token_ids("".join(f"{number}. {word}\n" for number, word in enumerate(listed, 1)))
