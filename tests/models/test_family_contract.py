@@ -82,7 +82,7 @@ def assert_decodes_as_it_reads(model):
 
 
 def assert_reloads(model, folder):
-    save_checkpoint(model, None, "", folder, overwrite=False, sources=[])
+    save_checkpoint(model, None, {}, folder, overwrite=False, sources=[])
     reloaded = manyheads.load(folder, device="cpu")
     reloaded.set_attn_implementation(model.config._attn_implementation)
     close(real_logits(reloaded), real_logits(model))

@@ -148,8 +148,8 @@ def test_a_failed_save_leaves_the_old_checkpoint_whole(tmp_path, monkeypatch, fa
     old = {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()}
     save_model = checkpoint.save_model
 
-    def faulty(model, tokenizer, folder):
-        save_model(model, tokenizer, folder)
+    def faulty(model, tokenizer, folder, companions):
+        save_model(model, tokenizer, folder, companions)
         weights = folder / "model.safetensors"
         weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
         if fault != "bad tensor":

@@ -123,5 +123,6 @@ def test_other_tokens_in_llama_cpp_are_warned_of(tmp_path):
     llama_cpp.require()
     tokenizer = byte_level(use_regex=True)
     tokenizer.add_tokens([transformers.AddedToken("grandson", lstrip=True)])
-    [warning] = write(tokenizer, tmp_path).warnings
-    assert "grandson" in warning
+    foreseen, found = write(tokenizer, tmp_path).warnings
+    assert "lstrip of the added tokens 'grandson'" in foreseen
+    assert "grandson" in found

@@ -8,12 +8,14 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+import transformers
 from torch.nn.functional import normalize
 
 import manyheads
 from manyheads import ManyheadsError
+from manyheads.models.pooling import Pooling
 
-from support.tiny import prose, tiny_model, tiny_tokenizer
+from support.tiny import prose, tiny_folder, tiny_model, tiny_tokenizer
 from support.tiny_media import media_data, media_model, media_processor
 
 
@@ -31,6 +33,12 @@ def run_printed_line(exported, monkeypatch):
     script.write_text(code)
     monkeypatch.setattr(sys, "argv", ["-c", *arguments])
     runpy.run_path(str(script))
+
+
+def printed_numbers(exported, monkeypatch, capsys):
+    capsys.readouterr()
+    run_printed_line(exported, monkeypatch)
+    return [float(number) for number in capsys.readouterr().out.strip("[]\n").split()]
 
 
 def test_a_pruned_classifier_takes_padded_pairs_of_any_size(tmp_path, monkeypatch, capsys):
@@ -113,3 +121,68 @@ def test_what_one_graph_cannot_hold_is_refused_by_name(family, auto, named, tmp_
             tiny_model(family, auto), tmp_path / "out", to="onnx", tokenizer=tiny_tokenizer(family)
         )
     assert not list(tmp_path.iterdir())
+
+
+def sentence_model(folder, cross=False, **transformer_settings):
+    library = pytest.importorskip("sentence_transformers")
+    modules = library.sentence_transformer.modules
+    base = tiny_folder(folder / "base", "bert", "Base", num_hidden_layers=1)
+    if "modality_config" in transformer_settings:
+        (base / "chat_template.jinja").write_text(
+            "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}</s>{% endfor %}"
+        )
+    transformer = modules.Transformer(str(base), max_seq_length=24, **transformer_settings)
+    if cross:
+        scores = modules.Dense(32, 1, module_output_name="scores")
+        return library.CrossEncoder(modules=[transformer, modules.Pooling(32), scores], device="cpu")
+    return library.SentenceTransformer(
+        modules=[transformer, modules.Pooling(32, include_prompt=False), modules.Dense(32, 12)],
+        prompts={"query": "Ask: ", "document": "Here is a text: "},
+        default_prompt_name="query",
+        truncate_dim=8,
+        device="cpu",
+    )
+
+
+def test_an_embedders_settings_all_reach_the_graph_or_its_tokenizer(tmp_path, monkeypatch, capsys):
+    model = sentence_model(tmp_path, do_lower_case=True)
+    exported, session = exported_session(model, None, tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(exported.path)
+    texts = ["The Train", prose()[0]]
+    for name, prompt in model.prompts.items():
+        feed = dict(
+            tokenizer([prompt + text for text in texts], padding=True, truncation=True, return_tensors="np")
+        )
+        if name != model.default_prompt_name:
+            feed["prompt_length"] = np.array([len(tokenizer(prompt).input_ids) - 1])
+        np.testing.assert_allclose(
+            session.run(None, feed)[0], model.encode(texts, prompt_name=name), atol=1e-4
+        )
+    assert "prompt_length" in " ".join(exported.notes)
+    np.testing.assert_allclose(
+        printed_numbers(exported, monkeypatch, capsys), model.encode("A fine day"), atol=1e-4
+    )
+
+
+def test_the_printed_line_sends_an_embedders_text_through_its_chat_template(tmp_path, monkeypatch, capsys):
+    reading = {"method": "forward", "method_output_name": "last_hidden_state"}
+    modalities = {"text": reading, "message": reading | {"format": "flat"}}
+    model = sentence_model(tmp_path, modality_config=modalities, module_output_name="token_embeddings")
+    exported, _ = exported_session(model, None, tmp_path)
+    np.testing.assert_allclose(
+        printed_numbers(exported, monkeypatch, capsys), model.encode("A fine day"), atol=1e-4
+    )
+
+
+def test_a_cross_encoders_graph_gives_its_scores(tmp_path, monkeypatch, capsys):
+    model = sentence_model(tmp_path, cross=True)
+    exported, _ = exported_session(model, None, tmp_path)
+    expected = model.predict([("A fine day", "A fine day")], activation_fn=torch.nn.Identity())
+    np.testing.assert_allclose(printed_numbers(exported, monkeypatch, capsys), expected, atol=1e-4)
+
+
+def test_a_graph_that_differs_from_encode_is_refused(tmp_path, monkeypatch):
+    model = sentence_model(tmp_path)
+    monkeypatch.setattr(Pooling, "embed", lambda self, hidden, *_: hidden[:, 0, :8])
+    with pytest.raises(ManyheadsError, match="nothing was written"):
+        manyheads.export(model, tmp_path / "out", to="onnx")

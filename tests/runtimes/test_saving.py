@@ -1,6 +1,7 @@
-"""What is saved equals what was edited, and all that belongs to the source goes with it."""
+"""What is saved equals what was edited."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -17,58 +18,14 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
 
 
 def sliced(model, heads="L0H1", **options):
-    return manyheads.prune(model, remove_heads=heads, fit="none", context=16, **options)
-
-
-def names_in(folder):
-    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
-
-
-def test_every_file_but_the_weights_travels_through_two_edits(tmp_path):
-    source = tiny_folder(tmp_path / "model", "bert", "Base")
-    travelling = ["LICENSE", "preprocessor_config.json", "1_Pooling/config.json", "2_Dense/model.safetensors"]
-    staying = ["onnx/model.onnx", "onnx/config.json", "tf_model.h5", ".git/HEAD", "checkpoint-5/optimizer.pt"]
-    for name in [*travelling, *staying, "README.md"]:
-        (source / name).parent.mkdir(exist_ok=True)
-        (source / name).write_text(name)
-    (source / "modules.json").write_text(
-        json.dumps([{"path": path} for path in ("", "1_Pooling", "2_Dense")])
-    )
-    (tmp_path / "private.txt").write_text("not the model's")
-    (source / "link.txt").symlink_to(tmp_path / "private.txt")
-
-    first = sliced(source)
-    assert "link.txt is a link" in " ".join(first.notes)
-    first.save(tmp_path / "once")
-    sliced(manyheads.load(tmp_path / "once"), "L1H0").save(tmp_path / "twice")
-    for out in (tmp_path / "once", tmp_path / "twice"):
-        assert [(out / name).read_text() for name in travelling] == travelling
-        assert (out / "README.source.md").read_text() == "README.md"
-        assert not names_in(out) & {*staying, "link.txt"}
-
-
-def test_the_sources_tokenizer_files_do_not_overrule_a_tokenizer_that_was_given(tmp_path):
-    source = tiny_folder(tmp_path / "model", "llama")
-    (source / "chat_template.jinja").write_text("the source's")
-    sliced(source, tokenizer=tiny_tokenizer("llama")).save(tmp_path / "out")
-    assert "chat_template.jinja" not in names_in(tmp_path / "out")
-
-
-def test_a_file_that_has_gone_from_the_source_does_not_cost_the_edit(tmp_path):
-    source = tiny_folder(tmp_path / "model", "llama")
-    (source / "LICENSE").touch()
-    edited = sliced(source)
-    (source / "LICENSE").unlink()
-    with pytest.warns(UserWarning, match="LICENSE"):
-        edited.save(tmp_path / "out")
-    assert "model.safetensors" in names_in(tmp_path / "out")
+    return manyheads.prune(model, remove_heads=heads, fit="none", context=16, tokens=16, **options)
 
 
 def test_a_window_that_comes_back_changed_is_caught(tmp_path, monkeypatch):
     save_model = saving.save_model
 
-    def faulty(model, tokenizer, folder):
-        save_model(model, tokenizer, folder)
+    def faulty(model, tokenizer, folder, companions):
+        save_model(model, tokenizer, folder, companions)
         path = folder / "config.json"
         path.write_text(json.dumps(json.loads(path.read_text()) | {"sliding_window": 39}))
 
@@ -138,3 +95,40 @@ def test_slow_half_precision_products_are_taken_in_float32():
         product = torch.nn.functional.linear(inputs, weight)
     assert torch.equal(product, (inputs.float() @ weight.float().T).half())
     assert sum(event.name == "aten::_to_copy" for event in profile.events()) == 3
+
+
+def test_a_windowed_model_generates_though_its_source_asks_for_a_static_cache(tmp_path):
+    model = tiny_model("llama")
+    model.generation_config.cache_implementation = "static"
+    edited = manyheads.window(model, tokenizer=tiny_tokenizer("llama"), cache="60%", context=128, tokens=256)
+    edited.save(tmp_path / "out")
+    ids = tiny_inputs(model)["input_ids"][:1]
+    written = [
+        each.generate(ids, max_new_tokens=3) for each in (edited.model, manyheads.load(tmp_path / "out"))
+    ]
+    assert torch.equal(*written)
+    assert model.generation_config.cache_implementation == "static"
+
+
+def test_a_generation_config_that_transformers_would_refuse_to_save_is_kept(tmp_path):
+    source = tiny_folder(tmp_path / "model", "llama")
+    (source / "generation_config.json").write_text('{"top_p": 0.6, "do_sample": false}')
+    sliced(source).save(tmp_path / "out")
+    assert json.loads((tmp_path / "out/generation_config.json").read_text())["top_p"] == 0.6
+
+
+@pytest.mark.parametrize(
+    "hooks", [partial(manyheads.mask, heads="L1H0"), partial(manyheads.patch, changes={"L1H0": 0.9999})]
+)
+def test_nothing_is_written_inside_a_mask_or_a_patch(hooks, tmp_path):
+    edited = sliced(tiny_model("llama"), tokenizer=tiny_tokenizer("llama"))
+    with hooks(edited.model):
+        for write in (
+            partial(edited.save, tmp_path / "out"),
+            partial(manyheads.export, edited, tmp_path / "out.gguf", to="gguf"),
+            partial(manyheads.export, edited, tmp_path / "out", to="onnx"),
+            partial(sliced, edited.model, "L0H0"),
+        ):
+            with pytest.raises(manyheads.ManyheadsError, match=r"inside (mask|patch)"):
+                write()
+    assert not list(tmp_path.iterdir())

@@ -91,6 +91,12 @@ def serving(model):
             server.kill()
 
 
+def stops_at(ask, token):
+    """Whether a server that is made to write this token stops there."""
+    request = {"prompt": "a", "n_predict": 2, "logit_bias": [[token, 1000]], "temperature": 0}
+    return ask("completion", request)["stop_type"] == "eos"
+
+
 def _is_ready(ask):
     try:
         return ask("health")["status"] == "ok"

@@ -20,6 +20,7 @@ from manyheads.report.card import card_files
 from manyheads.report.outcomes import CURVE_TITLE, KEPT_HEADER, curve_image, kept_rows
 from manyheads.report.profiles import profile_rows, sample_rows
 from manyheads.report.tables import html_image, html_table
+from manyheads.runtimes.transformers.companions import Companions
 from manyheads.runtimes.transformers.saving import save_checkpoint
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class Edited(Result):
 
     _outcome: Sequence[str] = ()  # the names of the fields that this edit set
     _inputs: Sequence[Path] = ()
-    _companions: dict[str, Path] = field(default_factory=dict)
+    _companions: Companions | None = None
     _journal: Journal = field(default_factory=Journal)
     _reads_text: bool = True
 

@@ -8,9 +8,11 @@ from typing import Any
 
 from manyheads.api.edited import Edited
 from manyheads.api.result import Result
+from manyheads.compute.devices import is_quantised
 from manyheads.errors import ManyheadsError
 from manyheads.loading.checkpoint import LoadOptions
-from manyheads.loading.opening import ModelSource, is_quantised, open_model
+from manyheads.loading.opening import ModelSource, open_model
+from manyheads.models.hooks.attached import require_unhooked
 from manyheads.models.layers import plan_of
 from manyheads.report.tables import html_table
 from manyheads.runtimes.registry import require_runs
@@ -74,6 +76,7 @@ def export(
             raise ManyheadsError(
                 f"{hooked.name} reads {hooked.medium}, which --to {to} does not take; run it in transformers"
             )
+        require_unhooked(hooked.model, "export")
         if is_quantised(hooked.model):
             raise ManyheadsError(f"{hooked.name} is quantised; export the model that it was made from")
         require_runs(target.runtime, plan_of(hooked.layers), hooked.config_fields(), hooked.name)

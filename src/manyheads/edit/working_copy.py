@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,11 +16,14 @@ from manyheads.compute.precision import fuse_activations
 from manyheads.heads import HeadId
 from manyheads.loading.checkpoint import LoadOptions
 from manyheads.loading.opening import ModelSource, parameter_dtypes, pass_files_on, reserved_model
+from manyheads.models.hooks.attached import require_unhooked
+from manyheads.models.layers import plan_of
 from manyheads.models.model import HookedModel
 from manyheads.models.rebuilding import rebuilt, replace_in_place, stock_class_of
 from manyheads.models.speech import list_timestamp_heads, timestamp_heads
 from manyheads.models.weights.views import require_separable_heads, require_weights
-from manyheads.runtimes.transformers.companions import find_companions
+from manyheads.runtimes.transformers.companions import Companions, find_companions
+from manyheads.runtimes.transformers.configs import drop_fixed_cache
 from manyheads.runtimes.transformers.formats import choose_format, current_format
 
 
@@ -40,7 +42,7 @@ class WorkingCopy:
     states: dict[str, _ParameterState]  # what each parameter is given back
     training: bool
     replaces: Any  # the user's model, if the result is to take its place
-    companions: dict[str, Path]  # the source's other files, for `save_checkpoint`
+    companions: Companions  # what comes along from the source, for `save_checkpoint`
     timestamp_heads: list[HeadId]  # those that a speech model reads word timestamps from
 
     def timestamp_warnings(self) -> list[str]:
@@ -86,6 +88,7 @@ class WorkingCopy:
             parameter.requires_grad_(self.states[name].requires_grad)
         if self.timestamp_heads:
             list_timestamp_heads(finished, layers, self.timestamp_heads)
+        drop_fixed_cache(finished, plan_of(layers))
         finished.train(self.training)
         if self.replaces is None:
             pass_files_on(self.hooked, finished)
@@ -108,6 +111,7 @@ def working_copy(
     named = isinstance(source, str | PathLike)
     with process_group(), reserved_model(source, tokenizer, load_options, needs_text=needs_text) as hooked:
         model = hooked.model
+        require_unhooked(model, job, changes_only=True)
         require_weights(hooked, job)
         if job in ("prune", "share"):
             require_separable_heads(hooked, job)
@@ -130,13 +134,13 @@ def working_copy(
             )
         if hooked.untrained:
             hooked.notes.append(f"Train the edited model before you use its outputs: {hooked.untrained}.")
-        companions = find_companions(hooked.source, with_tokenizer=tokenizer is None)
+        companions = find_companions(hooked)
         hooked.notes += companions.notes
         fuse_activations(hooked.model.eval().requires_grad_(False))
         replaces = model if inplace and not named else None
         timing = timestamp_heads(hooked.model, hooked.layers)
         with fast_float32(hooked.model):
-            yield WorkingCopy(hooked, states, training, replaces, companions.files, timing)
+            yield WorkingCopy(hooked, states, training, replaces, companions, timing)
 
 
 def scratch_copy(hooked: HookedModel) -> HookedModel:

@@ -20,6 +20,7 @@ _OWN_FILES = {
     "table": rb"id,roles,importance[\w,]*\r\n([\w.]+,[\w ]*(,[-+.\deinfa]*)+\r\n)+\Z",
     # llama.cpp's own tools write these keys in another order, also when they quantise an export.
     "export": rb"GGUF.{28}general\.architecture.{20,60}general\.name.{20,300}general\.file_type.{16}general\.quant",
+    "Modelfile": rb"# Written by manyheads, for Ollama\.",
 }
 _START_BYTES = 16 * 1024**2
 

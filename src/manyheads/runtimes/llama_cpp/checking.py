@@ -13,6 +13,7 @@ from typing import Any
 import gguf
 import numpy as np
 import torch
+from tokenizers import Tokenizer
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
@@ -46,6 +47,10 @@ def mean(values):
 
 On 17 May 1998 it cost $1,234.56, up 1000000%. Très naïve! 今天的天气很好。 🙂👍🏽
 
+1. Deal.
+
+2. Play.
+
 At the end of the line there was a small station with one bench, one lamp and a timetable from the year before. They sat
 down to wait for the bus, and the boy dealt the cards again."""
 
@@ -56,13 +61,14 @@ class RuntimeCheck:
     warnings: list[str]
 
 
-def check_in_llama_cpp(hooked: HookedModel, path: Path, precision: str, context: int) -> RuntimeCheck | None:
-    """Compare llama.cpp's tokens and predictions with the model's own. None if llama.cpp is not on PATH."""
+def check_in_llama_cpp(hooked: HookedModel, backend: Tokenizer, path: Path, precision: str, context: int) -> RuntimeCheck | None:
+    """Compare llama.cpp's tokens with `backend`'s, and its predictions with the model's. None if llama.cpp is not on PATH."""
     program = shutil.which(_PROGRAM)
     if program is None:
         return None
     tokenizing = Tokenizing(hooked)
-    own_tokens = [*tokenizing.default_specials[0], *tokenizing.token_ids(_TEXT)]
+    text_tokens = tokenizing.checked(backend.encode(_TEXT, add_special_tokens=False).ids)
+    own_tokens = [*tokenizing.default_specials[0], *text_tokens]
     chunk = min(context, _LONGEST_CHUNK, (len(own_tokens) - _SPARE_TOKENS) // 2)
     tokens, found, floor = _run(program, path, chunk)
 
@@ -74,7 +80,7 @@ def check_in_llama_cpp(hooked: HookedModel, path: Path, precision: str, context:
         remedy = "update llama.cpp" if precision == "f32" else "try --precision f32"
         raise ManyheadsError(
             f"in llama.cpp the file's predictions are {divergence:.3g} nats from the model's own, so nothing was "
-            f"written; remove any hooks or masks from the model, or {remedy}"
+            f"written; remove any hooks from the model, or {remedy}"
         )
     return RuntimeCheck(errors.abs().max().item(), _token_warnings(hooked, own_tokens, tokens))
 
@@ -136,7 +142,7 @@ def _token_warnings(hooked: HookedModel, expected: list[int], found: list[int]) 
         if own != other:
             where = hooked.tokenizer.decode(expected[index : index + 4])
             return [
-                f"llama.cpp splits some text into other tokens than transformers does, such as {where!r}. The model "
+                f"llama.cpp splits some text into other tokens than the tokenizer does, such as {where!r}. The model "
                 "may answer a little worse there."
             ]
     return []

@@ -1,4 +1,4 @@
-"""A tokenizer in llama.cpp's terms, found from the tokenizer's own definition."""
+"""A tokenizer in llama.cpp's terms, found from its published tokenizer.json."""
 
 import json
 import re
@@ -7,12 +7,15 @@ from typing import Any
 
 import gguf
 from gguf import TokenType
+from tokenizers import Tokenizer
 
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
-from manyheads.models.generation import stop_ids
 from manyheads.models.model import HookedModel
+from manyheads.runtimes.llama_cpp.generation import stop_tokens
+from manyheads.runtimes.transformers.tokenizer_files import DEFINITION, published_tokenizer, tokenizer_files
 
+_MOST_NAMED = 12
 _SPACE_MARK = "▁"
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
@@ -50,10 +53,21 @@ _PRE_TOKENIZERS = {
 Definition = Mapping[str, Any]  # a tokenizer.json, or a part of one
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, hooked: HookedModel) -> None:
+def published_backend(hooked: HookedModel) -> Tokenizer:
+    """The model's tokenizer, with the steps of its tokenizer.json where transformers has put in others."""
     backend = getattr(hooked.tokenizer, "backend_tokenizer", None)
     if backend is None:
         raise _refusal("has no tokenizer.json form")
+    # The settings of transformers may add tokens, so those are taken as it has loaded them.
+    definition = json.loads(backend.to_str()) | {"padding": None, "truncation": None}
+    if file := tokenizer_files(hooked.tokenizer, published_tokenizer(hooked)).get(DEFINITION):
+        published = json.loads(file)
+        definition |= {part: published.get(part) for part in ("normalizer", "pre_tokenizer", "model")}
+    return Tokenizer.from_str(json.dumps(definition))
+
+
+def add_tokenizer(writer: gguf.GGUFWriter, hooked: HookedModel, backend: Tokenizer) -> list[str]:
+    """Returns warnings that name what the format cannot hold."""
     definition = json.loads(backend.to_str())
     if definition["model"]["type"] != "BPE":
         raise _refusal(f"is a {definition['model']['type']} model, not byte-level or SentencePiece-style BPE")
@@ -73,6 +87,30 @@ def add_tokenizer(writer: gguf.GGUFWriter, hooked: HookedModel) -> None:
     writer.add_token_types(types)
     _add_special_ids(writer, hooked)
     _add_chat_template(writer, hooked.tokenizer.chat_template)
+    return _warnings(definition, steps, chats=bool(hooked.tokenizer.chat_template))
+
+
+def tokenizer_notes(backend: Tokenizer) -> list[str]:
+    if backend.normalizer is None or backend.normalizer.normalize_str("e\u0301") != "é":
+        return []
+    return ["llama.cpp leaves out this tokenizer's NFC step, so a letter typed with a separate accent differs."]
+
+
+def _warnings(definition: Definition, steps: list[Definition], *, chats: bool) -> list[str]:
+    warnings = []
+    for flag in ("lstrip", "rstrip", "single_word"):
+        if flagged := [repr(token["content"]) for token in definition["added_tokens"] if token[flag]]:
+            more = f" and {len(flagged) - _MOST_NAMED} more" if len(flagged) > _MOST_NAMED else ""
+            warnings.append(
+                f"GGUF cannot hold the {flag} of the added tokens {', '.join(flagged[:_MOST_NAMED])}{more}, so "
+                "llama.cpp can give other tokens next to them."
+            )
+    if chats and any(step.get("prepend_scheme") == "first" for step in steps):
+        warnings.append(
+            "GGUF cannot hold this tokenizer's prepend_scheme, so in a chat llama.cpp puts a space after each special "
+            "token, where the tokenizer puts one only before the whole text."
+        )
+    return warnings
 
 
 def _refusal(reason: str) -> ManyheadsError:
@@ -162,29 +200,21 @@ def _add_special_ids(writer: gguf.GGUFWriter, hooked: HookedModel) -> None:
     tokenizer = hooked.tokenizer
 
     def present(*ids: int | None) -> list[int]:
-        return list(
-            dict.fromkeys(token for token in ids if token is not None and token < hooked.vocabulary_size)
-        )
+        return [token for token in ids if token is not None and token < hooked.vocabulary_size]
 
     opening = Tokenizing(hooked).default_specials[0]
     if len(opening) > 1:
         raise _refusal("starts a text with more than one special token")
-    ends = present(tokenizer.eos_token_id, *stop_ids(hooked))
     writer.add_add_bos_token(bool(opening))
     # An end token after a prompt would end the text before it began.
     writer.add_add_eos_token(False)
     # Without an id for the start, llama.cpp would take an ordinary token for it.
-    for token in present(*opening, tokenizer.bos_token_id, *ends)[:1]:
+    for token in present(*opening, tokenizer.bos_token_id, *stop_tokens(hooked))[:1]:
         writer.add_bos_token_id(token)
     for token in present(tokenizer.unk_token_id):
         writer.add_unk_token_id(token)
     for token in present(tokenizer.pad_token_id):
         writer.add_pad_token_id(token)
-    # A chat model may stop at several tokens, and the format has three keys that stop generation.
-    for add, token in zip(
-        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), ends, strict=False
-    ):
-        add(token)
 
 
 def _add_chat_template(writer: gguf.GGUFWriter, template: str | Mapping[str, str] | None) -> None:

@@ -1,11 +1,13 @@
 """Write a GGUF file."""
 
+import re
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
+from tokenizers import Tokenizer
 
 from manyheads.models.model import HookedModel
 from manyheads.progress import track
@@ -13,6 +15,8 @@ from manyheads.runtimes.llama_cpp.architecture import Architecture
 from manyheads.runtimes.llama_cpp.rope import add_rope
 from manyheads.runtimes.llama_cpp.tensors import FileTensor, file_tensors
 from manyheads.runtimes.llama_cpp.tokenizer import add_tokenizer
+from manyheads.runtimes.llama_cpp.generation import add_sampling, add_stop_tokens
+from manyheads.runtimes.transformers.record_names import public_name
 
 _FILE_TYPES = {
     "f32": gguf.LlamaFileType.ALL_F32,
@@ -22,16 +26,21 @@ _FILE_TYPES = {
 
 
 def write_gguf(
-    hooked: HookedModel, architecture: Architecture, precision: str, path: Path
-) -> list[FileTensor]:
-    """Every refusal of the config or the tokenizer comes before the first byte. Returns what was written."""
+    hooked: HookedModel, backend: Tokenizer, architecture: Architecture, precision: str, path: Path
+) -> tuple[list[FileTensor], list[str]]:
+    """Returns what was written, and warnings of what could not be. A tokenizer is refused before the first byte."""
     with closing(gguf.GGUFWriter(path, architecture.name)) as writer:
-        writer.add_name(Path(hooked.name).name)
+        # `check_outputs` knows our files by these first keys.
+        writer.add_name(_name(hooked))
         writer.add_file_type(_FILE_TYPES[precision])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _add_shape(writer, hooked, architecture)
         add_rope(writer, hooked.config_fields(), architecture.d_head)
-        add_tokenizer(writer, hooked)
+        warnings = [
+            *add_tokenizer(writer, hooked, backend),
+            *add_stop_tokens(writer, hooked),
+            *add_sampling(writer, hooked.model.generation_config, architecture.context),
+        ]
         tensors = file_tensors(hooked, architecture, precision)
         for tensor in tensors:
             writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("float32"), tensor.nbytes, tensor.type)
@@ -42,7 +51,13 @@ def write_gguf(
         stand_in: Any
         for stand_in in track(tensors, "Writing tensors"):
             writer.write_tensor_data(stand_in)
-    return tensors
+    return tensors, warnings
+
+
+def _name(hooked: HookedModel) -> str:
+    """llama.cpp turns on the rules of two other tokenizers if it finds their models' names in this one."""
+    name = public_name(hooked.name).rpartition("/")[2]
+    return re.sub("(phi)-?(3)|(modern)-(bert)", r"\1\3_\2\4", name, flags=re.IGNORECASE)
 
 
 def _add_shape(writer: gguf.GGUFWriter, hooked: HookedModel, architecture: Architecture) -> None:

@@ -16,6 +16,9 @@ from manyheads.models.batch import Batch, Example
 from manyheads.models.kinds import Kind
 from manyheads.models.media import Medium, image_example, noise_pixels
 from manyheads.models.model import HookedModel
+from manyheads.runtimes.onnx.sentence_check import sentence_outputs, why_not_compared
+from manyheads.runtimes.onnx.tracing import GRAPH_FILE
+from manyheads.runtimes.transformers.companions import Companions
 
 _TOLERANCE = 1e-3  # times the largest output, where that is above 1
 _LONGEST_TEXT = 48
@@ -30,21 +33,28 @@ _TEXTS = [
 ]
 
 
-def check_in_onnx_runtime(hooked: HookedModel, path: Path) -> float:
+def check_in_onnx_runtime(hooked: HookedModel, companions: Companions, folder: Path) -> float:
     """The largest difference between the graph's outputs and the model's own."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = _ERRORS_ONLY
     try:
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(
+            folder / GRAPH_FILE, options, providers=["CPUExecutionProvider"]
+        )
         pairs = list(_outputs_of_both(hooked, session))
+        if hooked.text_format and not why_not_compared(hooked):
+            pairs += sentence_outputs(hooked, companions, session, folder)
     except _runtime_errors() as error:
         reason = str(error).strip().splitlines()[0]
         raise ManyheadsError(
             f"ONNX Runtime could not run the graph, so nothing was written ({reason}); upgrade onnxruntime"
         ) from error
 
-    differences = [(found - expected.cpu()).abs().max() for expected, found in pairs]
+    differences = [
+        (found - expected.cpu()).abs().max() if found.shape == expected.shape else torch.tensor(torch.inf)
+        for expected, found in pairs
+    ]
     difference = torch.stack(differences).max().item()
     scale = max(1.0, *(expected.abs().max().item() for expected, _ in pairs))
     if not difference <= _TOLERANCE * scale:

@@ -13,6 +13,7 @@ from manyheads.models.kinds import Kind
 from manyheads.models.media import image_embedding, noise_pixels
 from manyheads.models.model import HookedModel
 
+PROMPT_LENGTH = "prompt_length"
 _OUTPUTS = {
     Kind.FEATURES: ["last_hidden_state"],
     Kind.EMBEDDING: ["sentence_embedding", "last_hidden_state"],
@@ -45,6 +46,10 @@ class TensorInterface(nn.Module):
             self.inputs["token_type_ids"] = ("batch", "sequence")
         for name, (kv_heads, d_head) in cache.items():
             self.inputs[f"past_key_values.{name}"] = ("batch", kv_heads, "past", d_head)
+        self.defaults: dict[str, Tensor] = {}  # of the inputs that may be left out
+        if hooked.pooling and not hooked.pooling.include_prompt:
+            self.inputs[PROMPT_LENGTH] = (1,)
+            self.defaults[PROMPT_LENGTH] = torch.tensor([hooked.pooling.prompt_tokens])
         self.output_names = [*self._results, *(f"present.{name}" for name in cache)]
 
     def example_inputs(self) -> tuple[Tensor, ...]:
@@ -59,12 +64,14 @@ class TensorInterface(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         if not self.has_cache:
             inputs: dict[str, Any] = dict(zip(self.inputs, tensors, strict=True))
+            prompt_length = inputs.pop(PROMPT_LENGTH, None)
             if "use_cache" in self._accepted:
                 inputs["use_cache"] = False
             output = self.model(**inputs, return_dict=True)
             if self._pooling:
                 hidden = output.last_hidden_state
-                return self._pooling.embed(hidden, inputs["attention_mask"] > 0), hidden
+                pooled = self._pooling.embed(hidden, inputs["attention_mask"] > 0, prompt_length)
+                return (pooled, hidden) if self._pooling.kind == Kind.EMBEDDING else (pooled,)
             return tuple(output[name] for name in self._results)
 
         ids, mask, *past = tensors
@@ -91,6 +98,7 @@ class ImageInterface(nn.Module):
         self._embeds = hooked.kind == Kind.EMBEDDING
         self._example = noise_pixels(hooked.tokenizer, _EXAMPLE_SIZES["batch"])
         self.inputs: dict[str, tuple[str | int, ...]] = {"pixel_values": ("batch", *self._example.shape[1:])}
+        self.defaults: dict[str, Tensor] = {}
         self.output_names = ["image_embedding" if self._embeds else "logits"]
 
     def example_inputs(self) -> tuple[Tensor, ...]:
@@ -99,6 +107,9 @@ class ImageInterface(nn.Module):
     def forward(self, *tensors: Tensor) -> Tensor:
         output = self.model(pixel_values=tensors[0], return_dict=True)
         return image_embedding(output) if self._embeds else output.logits
+
+
+Interface = TensorInterface | ImageInterface
 
 
 def _cache_shapes(hooked: HookedModel) -> dict[str, tuple[int, int]]:

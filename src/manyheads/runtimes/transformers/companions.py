@@ -1,70 +1,66 @@
-"""The files of a source that are not its weights, and that travel with an edited checkpoint."""
+"""All that an edited checkpoint takes over from its source, beside the model itself.
 
-import json
+People publish these folders, and a source folder may hold anything. So a file travels only if it is on a list.
+"""
+
+import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from fnmatch import fnmatch
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import Any
 
-from huggingface_hub import list_repo_files
+from torch import Tensor
 
-from manyheads.files.hub import hub_error
+from manyheads import modeling
+from manyheads.errors import ManyheadsError
 from manyheads.files.source import Source
 from manyheads.files.writing.atomic import MARKER
-from manyheads.modeling import modeling_manyheads as bundled
+from manyheads.models.model import HookedModel
+from manyheads.runtimes.transformers.listing import list_files
+from manyheads.runtimes.transformers.tokenizer_files import TOKENIZER_FILES, published_tokenizer
+from manyheads.runtimes.transformers.unused_tensors import unused_tensors
 
-# Weights in any runtime's format, and a trainer's state. They would all describe the model before the edit.
-_WEIGHTS = (
-    *(
-        "*.safetensors",
-        "*.bin",
-        "*.index.json",
-        "*.pt",
-        "*.pth",
-        "*.ckpt",
-        "*.h5",
-        "*.msgpack",
-        "*.ot",
-        "*.npz",
-    ),
-    *("*.onnx", "*.onnx_data", "*.onnx.data", "*.gguf", "*.tflite", "*.mlmodel", "*.nemo", "*.distcp"),
-)
-_OUTDATED = ("config.json", "adapter_config.json", "params.json", Path(bundled.__file__).name)
-# These would overrule a tokenizer that the user brought from elsewhere.
-_TOKENIZER = (
-    *("special_tokens_map.json", "added_tokens.json", "*chat_template*", "tekken.json"),
-    *("tokenizer*", "vocab.*", "merges.txt", "*.model"),
-)
 _SOURCE_CARD = "README.source.md"  # the edited checkpoint has a card of its own
+_TERMS = re.compile(
+    r"((model[-_])?licen[cs]e([-_.](model|code|weights|apache|mit))?|copying|notice|use_policy)(\.(md|txt|rst|pdf))?",
+    re.IGNORECASE,
+)
+_PROCESSOR = re.compile(r"(video_)?(pre)?processor_config\.json")
+_SENTENCE_SETTINGS = re.compile(r"modules\.json|config_sentence_transformers\.json|sentence_\w+_config\.json")
+_MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
+# These are written anew, or belong to git or the Hub's client, so nobody misses them.
+_REPLACED = re.compile(
+    r"(generation_|adapter_)?config\.json|(pytorch_)?model([-.].*)?\.(safetensors|bin)(\.index\.json)?"
+    r"|\.manyheads\.json|edit-\d+\.png|\.git(attributes|/.*)|(\.cache|__pycache__)/.*"
+)
+_MODELING = {path.name for path in Path(modeling.__file__).parent.glob("*.py")}
+_MOST_NAMED = 20
 
 
 @dataclass(frozen=True)
 class Companions:
     files: dict[str, Path] = field(default_factory=dict)  # by their names in the edited checkpoint
+    tokenizer_files: dict[str, bytes] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)  # the source's config.json
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # that the model's class does not use
     notes: list[str] = field(default_factory=list)
 
 
-def find_companions(source: Source | None, *, with_tokenizer: bool) -> Companions:
+def find_companions(hooked: HookedModel) -> Companions:
     """Fetch them before the long work starts, so that saving needs no network."""
+    source = hooked.source
+    tokenizer_files = published_tokenizer(hooked)
     if source is None:
-        return Companions()
+        return Companions(tokenizer_files=tokenizer_files)
     try:
-        names, notes = _listing(source)
-        fetched = {name: source.fetch(name) for name in _travelling(source, names, with_tokenizer)}
-    # The Hub's client raises its HTTP library's errors too; anything that is not the Hub's is raised again.
-    except Exception as error:
-        if not isinstance(error, OSError) and not hub_error(error, source.name):
-            raise
-        reason = str(error).partition("\n")[0]
-        return Companions(
-            notes=[f"The other files of {source.name}, such as its licence, will not be copied: {reason}"]
-        )
-    files = {name: path.absolute() for name, path in fetched.items() if path}
-    card = files.pop("README.md", None)
-    if card and MARKER not in names:
-        files[_SOURCE_CARD] = card
-    return Companions(files, notes)
+        config = source.settings("config.json")
+        files, notes = _travelling_files(source)
+        tensors, tensor_notes = unused_tensors(hooked, source)
+    except (ManyheadsError, OSError) as error:
+        note = f"The other files of {source.name}, such as its licence, will not be copied: {error}"
+        return Companions(tokenizer_files=tokenizer_files, notes=[note])
+    return Companions(files, tokenizer_files, config, tensors, notes + tensor_notes)
 
 
 def copy_companions(files: Mapping[str, Path], folder: Path) -> list[str]:
@@ -77,56 +73,44 @@ def copy_companions(files: Mapping[str, Path], folder: Path) -> list[str]:
     return gone
 
 
-def _listing(source: Source) -> tuple[list[str], list[str]]:
-    """The names of the source's files, and notes on any that cannot be had."""
-    if source.is_folder:
-        return _folder_listing(Path(source.location))
-    try:
-        names = list_repo_files(source.location, revision=source.revision)
-    except Exception as error:
-        config = source.fetch("config.json") if hub_error(error, source.name) else None
-        if config is None:
-            raise
-        note = f"The Hub did not list the files of {source.name}, so only those downloaded before will be copied."
-        return _folder_listing(config.parent)[0], [note]
-    prefix = f"{source.subfolder}/" if source.subfolder else ""
-    return [name.removeprefix(prefix) for name in names if name.startswith(prefix)], []
-
-
-def _folder_listing(folder: Path) -> tuple[list[str], list[str]]:
-    names, notes = [], []
-    for path in sorted(folder.rglob("*")):
-        name = path.relative_to(folder).as_posix()
-        if not path.is_file():
-            continue
-        # A link in a stranger's folder must not put one of the user's files into a checkpoint that they may
-        # publish. The Hub's cache is made of links to its blobs.
-        if path.resolve().is_relative_to(folder.resolve()) or "blobs" in path.resolve().parts:
-            names.append(name)
-        elif not _matches(name, (*_WEIGHTS, *_OUTDATED, *_TOKENIZER, ".*")):
-            notes.append(f"{name} is a link to a file outside {folder}, so it will not be copied.")
-    return names, notes
-
-
-def _travelling(source: Source, names: list[str], with_tokenizer: bool) -> list[str]:
+def _travelling_files(source: Source) -> tuple[dict[str, Path], list[str]]:
+    """The files, and notes that name those that stay behind."""
+    listing = list_files(source)
     # sentence-transformers keeps the layers that follow the transformer in folders, with weights of their own.
-    listed = source.fetch("modules.json") if "modules.json" in names else None
-    modules = {module["path"] for module in json.loads(listed.read_bytes())} if listed else set()
-    # Any other folder with weights in it is another copy of the model: an export, or a trainer's checkpoint.
-    copies = {_top(name) for name in names if _matches(PurePosixPath(name).name, _WEIGHTS)} - modules
-    left_out = (*_OUTDATED, *(() if with_tokenizer else _TOKENIZER))
-    return [
+    modules = source.settings("modules.json") if "modules.json" in listing.names else []
+    module_files = {f"{module['path']}/{name}" for module in modules for name in _MODULE_FILES}
+    wanted = [
         name
-        for name in names
-        if _top(name) not in copies
-        and not _matches(_top(name), left_out)
-        and not any(part.startswith(".") or part == "__pycache__" for part in name.split("/"))
+        for name in listing.names
+        if name in ("README.md", _SOURCE_CARD, *module_files)
+        or any(pattern.fullmatch(name) for pattern in (_TERMS, _PROCESSOR, _SENTENCE_SETTINGS))
     ]
+    files = {name: source.require(name).absolute() for name in wanted}
+    card = files.pop("README.md", None)
+    if card and MARKER not in listing.names:
+        files[_SOURCE_CARD] = card
+
+    notes = []
+    if others := _named(set(listing.names) - set(wanted)):
+        notes.append(
+            f"These files of {source.name} stay behind, since the edited model needs none: {others}."
+        )
+    if links := _named(listing.outside_links):
+        notes.append(f"These are links to files outside {source.name}, so they will not be copied: {links}.")
+    if not listing.is_complete:
+        notes.append(
+            f"The Hub did not list the files of {source.name}, so only those downloaded before will be copied."
+        )
+    return files, notes
 
 
-def _top(name: str) -> str:
-    return name.partition("/")[0]
-
-
-def _matches(name: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatch(name, pattern) for pattern in patterns)
+def _named(names: Iterable[str]) -> str:
+    """A folder is named once, for all that it holds."""
+    missed = (
+        name
+        for name in {*names} - _MODELING
+        if not (_REPLACED.fullmatch(name) or TOKENIZER_FILES.fullmatch(name))
+    )
+    tops = sorted({re.sub("/.*", "/", name) for name in missed})
+    more = f" and {len(tops) - _MOST_NAMED} more" if len(tops) > _MOST_NAMED else ""
+    return ", ".join(tops[:_MOST_NAMED]) + more
