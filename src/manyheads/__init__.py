@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from manyheads.api.compare import Comparison, compare
     from manyheads.api.edited import Edited
     from manyheads.api.examples import Examples, examples
+    from manyheads.api.explain import Explanation, explain
     from manyheads.api.export import Exported, export
     from manyheads.api.heal import heal
     from manyheads.api.inspect import Census, inspect
@@ -39,6 +40,7 @@ _HOMES = {
     "Comparison": "api.compare",
     "Edited": "api.edited",
     "Examples": "api.examples",
+    "Explanation": "api.explain",
     "Exported": "api.export",
     "Ranking": "api.rank",
     "RoleCallback": "training.callback",
@@ -49,6 +51,7 @@ _HOMES = {
     "circuits": "api.circuits",
     "compare": "api.compare",
     "examples": "api.examples",
+    "explain": "api.explain",
     "export": "api.export",
     "heal": "api.heal",
     "inspect": "api.inspect",
@@ -72,6 +75,7 @@ __all__ = [
     "Comparison",
     "Edited",
     "Examples",
+    "Explanation",
     "Exported",
     "ManyheadsError",
     "Ranking",
@@ -83,6 +87,7 @@ __all__ = [
     "circuits",
     "compare",
     "examples",
+    "explain",
     "export",
     "heal",
     "inspect",

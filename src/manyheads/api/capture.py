@@ -170,7 +170,9 @@ def nodes_of(model: Any) -> Nodes:
 def sites_by_node(nodes: Nodes, names: Sequence[str], sites: Sequence[str]) -> dict[str, Sequence[str]]:
     """A head has those of `sites` that heads have. An MLP and a stream have one site each, which need not be named."""
     head_sites = [site for site in sites if site in HEAD_SITES]
-    wanted = {name: head_sites if name in nodes.heads else nodes.sites(name) for name in names}
+    wanted: dict[str, Sequence[str]] = {
+        name: head_sites if name in nodes.heads else nodes.sites(name) for name in names
+    }
     for name, own in wanted.items():
         if not own:
             raise ManyheadsError(f"{name} is a head, and has no residual; name the layer for that, as in L4")

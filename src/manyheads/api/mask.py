@@ -68,11 +68,13 @@ def mask(
     if ablation == "zero":
         masking = ablated(nodes.layers, chosen)
     elif per_position:
-        with open_model(model, tokenizer, LoadOptions(), needs_text=not isinstance(data, Mapping)) as hooked:
+        with open_model(
+            model, tokenizer, LoadOptions(), needs_text=not isinstance(data, Mapping), full_precision=False
+        ) as hooked:
             means = _position_means(hooked, _template_examples(hooked, data, encoding), chosen)
         masking = _replaced_by_position(nodes, means)
     else:
-        with open_model(model, tokenizer, LoadOptions()) as hooked:
+        with open_model(model, tokenizer, LoadOptions(), full_precision=False) as hooked:
             corpus = read_corpus(
                 hooked, DataOptions(data, encoding=encoding), tokens=_TOKENS, context=_CONTEXT
             )

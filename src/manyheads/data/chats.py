@@ -8,8 +8,11 @@ from manyheads.files.notes import add_note
 from manyheads.files.text.records import Record
 
 
-def chat_text(tokenizer: Any, record: Record, notes: list[str]) -> str:
-    """The chat in the model's own template or, where it has none, as paragraphs."""
+def chat_text(tokenizer: Any, record: Record, notes: list[str], *, to_continue: bool = False) -> str:
+    """The chat in the model's own template or, where it has none, as paragraphs.
+
+    With `to_continue` it ends where the assistant is about to write, or is in the middle of writing.
+    """
     messages = list(record.messages or ())
     template = str(tokenizer.chat_template or "")
     if record.tools and "tools" not in template:
@@ -30,8 +33,10 @@ def chat_text(tokenizer: Any, record: Record, notes: list[str]) -> str:
                 notes, f"The messages' field {field!r} was not used, as the model's chat template ignores it."
             )
     tools = list(record.tools) if record.tools else None
+    has_begun = to_continue and messages[-1]["role"] == "assistant"
+    ending = {"add_generation_prompt": to_continue and not has_begun, "continue_final_message": has_begun}
     try:
-        return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+        return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **ending)
     except Exception as error:  # A template may raise anything.
         raise ManyheadsError(
             f"{record.where}: the model's chat template refuses these messages ({error}); change them to suit it"

@@ -78,7 +78,7 @@ class Scoring:
 
     def softmax_(self, scores: Tensor) -> Tensor:
         """From scores, which it overwrites, to the pattern."""
-        mask = self._dense_mask(*scores.shape[-2:], scores.device)
+        mask = self._dense_mask(scores.shape[-2], scores.shape[-1], scores.device)
         if mask is not None and mask.dtype == torch.bool:
             # Not minus infinity, since a row of left padding sees no key at all.
             scores.masked_fill_(~mask, torch.finfo(scores.dtype).min)
@@ -131,11 +131,6 @@ class AttentionInputs:
     scoring: Scoring
 
 
-def applied_softcap(backend: str, softcap: float | None) -> float | None:
-    """transformers leaves Gemma 2's soft cap out under sdpa, and a hook must not bring it back."""
-    return None if backend == "sdpa" else softcap
-
-
 def read_scoring(
     module: nn.Module, backend: str, query: Tensor, key: Tensor, mask: Any, options: Mapping[str, Any]
 ) -> Scoring:
@@ -157,7 +152,7 @@ def read_scoring(
         mask=mask,
         # The fused backends are given no mask where a plain causal one would do.
         causal=mask is None and backend != "eager" and is_causal and query.shape[2] > 1,
-        softcap=applied_softcap(backend, options.get("softcap")),
+        softcap=options.get("softcap"),
         position_bias=options.get("position_bias"),
         sinks=options.get("s_aux"),
         rounded=options.get("rounded"),

@@ -127,10 +127,14 @@ def output_norm(layer: Layer) -> Norm:
     return norm_of(layer, layer.block.get_submodule(path)) if path else Norm(factor=layer.residual_scale)
 
 
-def mlp_output_norm(layer: Layer) -> Norm:
-    """The norm between the output of the MLP that follows and the stream."""
+def mlp_output_norm(layer: Layer, block: nn.Module | None = None) -> Norm:
+    """The norm between an MLP's output and the stream: in the layer's own block, or in another of its stack."""
     path = spec_of(layer).mlp_out_norm
-    return norm_of(layer, layer.block.get_submodule(path)) if path else Norm(factor=layer.residual_scale)
+    return (
+        norm_of(layer, (block or layer.block).get_submodule(path))
+        if path
+        else Norm(factor=layer.residual_scale)
+    )
 
 
 def query_key_norms(layer: Layer) -> tuple[Norm, Norm]:

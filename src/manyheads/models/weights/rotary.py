@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from manyheads.modeling import modeling_manyheads as bundled
+from manyheads.modeling.rope import rotate, whole_rotation
 from manyheads.models.hooks.attached import before_forward
 from manyheads.models.layers import Layer, text_config
 from manyheads.models.model import HookedModel
@@ -26,13 +26,20 @@ class Rotation:
     start: int = 0
 
     def apply(self, rows: Tensor) -> Tensor:
-        return bundled.rotate(rows[:, None], self.cos, self.sin)[:, 0]
+        return rotate(rows[:, None], self.cos, self.sin)[:, 0]
 
     def undo(self, rows: Tensor) -> Tensor:
         # YaRN and LongRoPE stretch what they turn.
         cos, sin = self.cos.float(), self.sin.float()
         stretch = cos.square() + sin.square()
         return Rotation(cos / stretch, -sin / stretch).apply(rows)
+
+    def transposed(self) -> "Rotation":
+        """It takes a direction that reads turned vectors to one that reads them as they were."""
+        return Rotation(self.cos, -self.sin, self.start)
+
+    def at(self, positions: Tensor) -> "Rotation":
+        return Rotation(self.cos[:, positions - self.start], self.sin[:, positions - self.start])
 
     def since(self, position: int) -> "Rotation":
         return Rotation(self.cos[:, position - self.start :], self.sin[:, position - self.start :], position)
@@ -61,7 +68,7 @@ def hook_rotation(layer: Layer, look: Callable[[Rotation], None]) -> AbstractCon
     """Show `look` the rotation that the layer is given in each pass, if it has RoPE."""
 
     def call(_: nn.Module, __: object, keywords: dict[str, Any]) -> None:
-        look(Rotation(*bundled.whole_rotation(keywords["position_embeddings"], layer.traits.rotary)))
+        look(Rotation(*whole_rotation(keywords["position_embeddings"], layer.traits.rotary)))
 
     return before_forward(layer.attention, call) if rotates(layer) else nullcontext()
 
@@ -76,7 +83,7 @@ class Rope:
 
     def turned(self, weights: Tensor, position: int) -> Tensor:
         angles = self.module(weights, torch.tensor([[position]], device=weights.device), *self.layer_type)
-        cos, sin = bundled.whole_rotation(angles, self.kind)
+        cos, sin = whole_rotation(angles, self.kind)
         return Rotation(cos.to(weights.device), sin.to(weights.device)).apply(weights)
 
 
