@@ -17,7 +17,7 @@ NAMES = ["Mary", "John", "Anna", "Tom", "Laura", "Peter", "Sarah", "James", "Kat
 
 rng = Random(0)
 rows = []
-for template in TEMPLATES * 6:
+for template in TEMPLATES * 8:
     receiver, subject, other = rng.sample(NAMES, 3)
     pair = rng.sample([receiver, subject], 2)
     prompt, corrupt = template.format(*pair, subject), template.format(*pair, other)

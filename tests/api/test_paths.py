@@ -13,10 +13,12 @@ from manyheads.analysis.tracing.task import PromptBatch
 from manyheads.data.prompts import tokenize_prompts
 from manyheads.files.text.prompts import read_prompts
 from manyheads.models.hooks.graph import Decoder
+from manyheads.plan import Keep
 
 from support.explained import reading
 from support.hand_built import hand_built
 from support.tiny import tiny_folder, tiny_model, tiny_tokenizer
+from support.windowed import windowed
 
 ANSWERS = {"answer": " a", "wrong": " the"}
 ROWS = [
@@ -87,6 +89,20 @@ def test_patching_from_the_first_difference_equals_whole_forward_passes(family):
             found, expected = (torch.cat(list(patcher.losses(place, receivers))) for patcher in patchers)
             torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
             assert expected.abs().max() > 2e-4
+
+
+def test_a_model_that_rounds_its_far_past_is_patched_as_it_runs():
+    model, tokenizer, row = (
+        windowed(tiny_model("llama"), lambda _: [Keep(1, (4, 4))] * 2),
+        tiny_tokenizer("llama"),
+        ROWS[1],
+    )
+    traced = trace(model, [row])
+    with manyheads.capture(model, "L0H2") as seen:
+        model(**tokenizer(row["corrupt"], return_tensors="pt"))
+    with manyheads.patch(model, {"L0H2": seen["L0H2"].z}):
+        patched = trace(model, [row | {"corrupt": None}]).logit_difference
+    assert traced["L0H2"].patch_effect == pytest.approx(traced.logit_difference - patched, abs=1e-4)
 
 
 def test_the_previous_token_head_reaches_the_induction_head_through_its_key_alone():

@@ -116,7 +116,7 @@ def errors_of_both_scorings(seed):
     with reading(tiny_model("llama", seed=seed)) as tokenizing:
         graph = Graph(Decoder(tokenizing.hooked, "a test"))
         runs = Runs(graph.decoder, tokenize_prompts(tokenizing, read_prompts([ROW]))[0], None, 1)
-        strengths = score_edges(graph, runs)[0].abs()
+        strengths = score_edges(graph, runs).sums[0].abs()
         expected = graph.decoder.logits(runs[0].clean_final_stream[runs[0].reads]).softmax(-1)
         errors = []
         for tried in (strengths, refined_strengths(graph, strengths, 20, runs, seed=0)):

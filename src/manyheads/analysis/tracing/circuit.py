@@ -1,15 +1,16 @@
 """Find the circuit behind a task, and measure its faithfulness on prompts that it was not chosen on."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from random import Random
 
 import torch
 from torch import Tensor
 
-from manyheads.analysis.tracing.edges import Edges, Graph, Subgraph
+from manyheads.analysis.tracing.balancing import balanced_circuit
+from manyheads.analysis.tracing.edges import Edges, EdgeScores, Graph, Subgraph
 from manyheads.analysis.tracing.refining import refined_strengths
 from manyheads.analysis.tracing.runs import Runs
 from manyheads.analysis.tracing.task import Metric
@@ -23,8 +24,7 @@ from manyheads.progress import track
 # The shares of all edges at which CMD takes the faithfulness (MIB, Mueller et al. 2025).
 CMD_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 _ROUND_SIZES = (5, 10, 20, 50, 100, 200, 500, 1000)  # of the circuit's parts, for a reader to look at
-_TRIED_TILT = math.log(2)
-_MOST_TILT = math.log(4)
+_FOLDS = 8
 _FEWEST_TO_SPLIT = 4
 
 
@@ -93,7 +93,8 @@ class CircuitSearch:
                 "corrupt the words that decide the answer"
             )
 
-        scores, magnitudes = score_edges(graph, self._choosing)
+        by_fold = score_edges(graph, self._choosing)
+        scores = by_fold.sums.sum(0) / self._choosing.prompts
         # Edges that work against the answer count too. Without them the circuit would do better than the model.
         strengths = scores.abs()
         if 0 < size < total:
@@ -110,7 +111,7 @@ class CircuitSearch:
                 edges = graph.strongest(strengths.masked_fill(~kept, -torch.inf), wanted)
                 parts[int(edges.sum())] = [index for index, place in enumerate(listed) if edges[place]]
             else:
-                edges = _balanced(graph, scores, magnitudes, wanted, self._choosing)
+                edges = balanced_circuit(graph, by_fold, wanted, self._shortfall)
             points[wanted] = _faithfulness(graph, edges, self._measuring)
 
         distances = torch.tensor([abs(1 - points[wanted].faithfulness) for wanted in cmd_sizes])
@@ -128,6 +129,10 @@ class CircuitSearch:
             notes=self._notes(count, min(size, total)),
         )
 
+    def _shortfall(self, edges: Edges) -> float:
+        clean, _ = self._choosing.values
+        return (clean - _metric_of(self._graph, edges, self._choosing)).mean().item()
+
     def _notes(self, count: int, wanted: int) -> list[str]:
         notes = []
         if self.chosen_on == self.measured_on:
@@ -142,51 +147,30 @@ class CircuitSearch:
         return notes
 
 
-def score_edges(graph: Graph, runs: Runs) -> tuple[Tensor, Tensor]:
-    """In the whole model, the mean over the prompts of every edge's score, and that of its magnitude."""
+def score_edges(graph: Graph, runs: Runs) -> EdgeScores:
     whole = Subgraph(graph, graph.all_edges)
-    scores = torch.zeros(graph.all_edges.shape)
-    magnitudes = torch.zeros_like(scores)
+    sums, magnitudes = torch.zeros(2, min(_FOLDS, runs.prompts), *graph.all_edges.shape)
+    folds = cycle(range(len(sums)))
     for batch in track(runs, "Scoring edges", total=len(runs)):
-        by_prompt = whole.score(batch)
-        scores += by_prompt.sum(0)
-        magnitudes += by_prompt.abs().sum(0)
-    require_finite(scores, "gradients")
-    return scores / runs.prompts, magnitudes / runs.prompts
+        for scores, fold in zip(whole.score(batch), folds, strict=False):
+            sums[fold] += scores
+            magnitudes[fold] += scores.abs()
+    require_finite(sums, "gradients")
+    return EdgeScores(sums, magnitudes)
 
 
-def _balanced(graph: Graph, scores: Tensor, magnitudes: Tensor, size: int, runs: Runs) -> Edges:
-    """The `size` strongest edges, with the weakest of them chosen so that what is left out cancels.
-
-    Thousands of edges that are each too weak to keep lean to one side, and together they can hold a third of the
-    metric. So the edges that help are favoured over those that hinder, or the reverse, by a bounded factor. One
-    secant step finds the factor at which the circuit matches the model on these prompts.
-    """
-
-    def tilted(tilt: float) -> Edges:
-        return graph.strongest(magnitudes * (tilt * (scores > 0)).exp(), size)
-
-    def shortfall(edges: Edges) -> float:
-        return 1 - _faithfulness(graph, edges, runs).faithfulness
-
-    if size >= graph.all_edges.sum():
-        return graph.all_edges
-    clean, corrupt = runs.values
-    level = tilted(0.0)
-    missing = shortfall(level)
-    tried = math.copysign(_TRIED_TILT, missing * (clean - corrupt).mean().item())
-    gained = missing - shortfall(tilted(tried))
-    if not gained * missing > 0:
-        return level
-    return tilted(tried * min(missing / gained, _MOST_TILT / _TRIED_TILT))
+def _metric_of(graph: Graph, edges: Edges, runs: Runs) -> Tensor:
+    """On each prompt, when only these edges are run."""
+    subgraph = Subgraph(graph, edges)
+    values = torch.cat([batch.metric(subgraph.run(batch)) for batch in runs]).cpu().double()
+    require_finite(values, "outputs")
+    return values
 
 
 def _faithfulness(graph: Graph, edges: Edges, runs: Runs) -> CurvePoint:
     """The share of the gap between the corrupted and the clean metric that the circuit restores when it is run."""
     clean, corrupt = runs.values
-    subgraph = Subgraph(graph, edges)
-    restored = torch.cat([batch.metric(subgraph.run(batch)) for batch in runs]).cpu().double() - corrupt
-    require_finite(restored, "outputs")
+    restored = _metric_of(graph, edges, runs) - corrupt
     gap = clean - corrupt
     ratio = restored.mean() / gap.mean()
     error = None

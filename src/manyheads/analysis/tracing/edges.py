@@ -28,6 +28,14 @@ GRADIENT_STEPS = 5
 
 
 @dataclass(frozen=True)
+class EdgeScores:
+    """Every edge's score in the whole model, and its magnitude, each summed over the prompts of a fold."""
+
+    sums: Float[Tensor, "folds targets sources"]
+    magnitudes: Float[Tensor, "folds targets sources"]
+
+
+@dataclass(frozen=True)
 class _Sublayer:
     block: int
     is_mlp: bool

@@ -61,7 +61,7 @@ def patch_effects(
     def steps() -> Iterator[None]:
         for group in groups:
             task = PromptBatch(hooked, [prompts[index] for index in group], metric)
-            patcher = _ByBlocks(decoder, task) if decoder else _WholeModel(task)
+            patcher = _patcher(decoder, task)
             patched.clean_values[group] = patcher.clean_values.cpu()
             patched.corrupt_values[group] = patcher.corrupt_values.cpu()
             for receivers, by_node in zip(routes, losses, strict=True):
@@ -77,6 +77,13 @@ def patch_effects(
         pass
     require_finite(losses, "patch effects")
     return patched
+
+
+def _patcher(decoder: Decoder | None, task: PromptBatch) -> "_ByBlocks | _WholeModel":
+    if decoder:
+        with suppress(ManyheadsError):  # prompts that reach a rounded far past cannot be recorded
+            return _ByBlocks(decoder, task)
+    return _WholeModel(task)
 
 
 def _patched_positions(task: PromptBatch, positions: Tensor, place: Place) -> Bool[Tensor, "rows position"]:
