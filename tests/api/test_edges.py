@@ -112,6 +112,7 @@ def test_the_command_gives_the_edges_strongest_first_and_a_page(cli, tmp_path):
     assert all((edge["input"] in ("q", "k", "v")) == ("H" in edge["to"]) for edge in found["edges"])
     assert set(found["circuit"]["heads"]) == {edge["to"] for edge in found["edges"] if edge["input"]}
     assert (tmp_path / "circuit.html").read_text().startswith("<!doctype html>")
+    assert not any(name in (tmp_path / "circuit.html").read_text() for name in (str(tmp_path), "p.jsonl"))
     assert "its faithfulness is 0.00" in cli(*command, "--keep-edges", 0).out.replace("-0.00", "0.00")
     assert "add --edges" in cli(*command, "-o", "circuit.html").error
     assert "p.jsonl" in cli(*command, "--edges", "-o", "p.jsonl").error

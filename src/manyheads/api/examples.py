@@ -84,7 +84,7 @@ class Examples(Result):
 
         shown = self.examples[:_MOST_BARS]
         figure, [axes] = new_figure(
-            f"Where {self.head} matters in {self.model}", 1, 6.0, 0.28 * len(shown) + 1.4
+            f"Where {self.head} matters in {self.model}", height=0.24 * len(shown) + 0.6
         )
         names = [short_label(asdict(example)) for example in shown]
         effects = [example.effect or 0 for example in shown]

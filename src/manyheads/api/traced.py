@@ -20,6 +20,7 @@ from manyheads.files.writing.outputs import check_outputs
 from manyheads.report.circuit_page.render import circuit_page
 from manyheads.report.summaries.blocks import summary_html
 from manyheads.report.summaries.trace import trace_summary
+from manyheads.runtimes.transformers.record_names import public_name
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -89,7 +90,8 @@ class Trace(Result):
         self.rest = [_traced(name, effects) for name in (EMBED, BIAS) if name in effects.by_prompt["direct"]]
         self.edges: list[Edge] | None = found.edges if found else None
         self.circuit = _circuit(found) if found else None
-        self.notes = notes + effects.notes + (found.notes if found else [])
+        self._measuring_notes = effects.notes + (found.notes if found else [])
+        self.notes = notes + self._measuring_notes
         self._head_ids = effects.heads
         self._kinds = ["direct", "patch", *(["path"] if self.to else [])]
         self._shown = shown
@@ -114,12 +116,13 @@ class Trace(Result):
             raise ManyheadsError(f"this trace has no table {table!r}; it has {', '.join(tables)}")
         return super().to_frame() if table == "heads" else DataFrame(tables[table]())
 
-    def plot(self, what: str | None = None) -> "Figure":
-        """A figure of `patch_effect` or `direct_effect` by head, of `mlps`, `positions` or `faithfulness`."""
+    def plot(self, what: str | None = None, *, edges: int | None = None) -> "Figure":
+        """A figure of an effect by head, such as `patch_effect`; or of `mlps`, `positions` or `faithfulness`; or of the
+        `circuit`, with its strongest `edges`, 20 by default."""
         from manyheads.report.plots.trace import available_plots  # slow to import
 
-        plots = available_plots(self._fields())
-        what = what or next(iter(plots))
+        plots = available_plots(self._shared_fields(), self._parts, edges)
+        what = what or (next(iter(plots)) if edges is None else "circuit")
         require_plottable(what, plots)
         return plots[what]()
 
@@ -130,7 +133,7 @@ class Trace(Result):
                 "the page shows a circuit, and this trace has none; call trace with edges=True"
             )
         check_outputs([Path(path)], self._input_paths)
-        write_file(Path(path), circuit_page(self._fields(), self._shown))
+        write_file(Path(path), circuit_page(self._shared_fields(), self._parts, self._shown))
 
     def _repr_html_(self) -> str:
         return summary_html(trace_summary(self._fields()))
@@ -160,6 +163,10 @@ class Trace(Result):
             "circuit": circuit,
             "notes": self.notes,
         }
+
+    def _shared_fields(self) -> dict[str, Any]:
+        """Pages and figures get shared, so they name none of the user's folders, files or columns."""
+        return self._fields() | {"model": public_name(self.model), "notes": self._measuring_notes}
 
     def _tables(self) -> dict[str, Any]:
         tables = {

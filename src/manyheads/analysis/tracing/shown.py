@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from manyheads.data.prompts import TokenizedPrompt
 from manyheads.models.batch import Example
@@ -23,16 +25,16 @@ _MOST_WEIGHTS = 2_000_000  # beyond the first prompt, so that the page stays sma
 class ShownText:
     tokens: list[str]
     corrupted: bool
-    patterns: dict[str, bytes]  # by head: [the last queries, key], in 255ths
+    patterns: NDArray[np.uint8]  # [heads, the last queries, key], in 255ths
 
 
 def show_prompts(
-    hooked: HookedModel, prompts: Sequence[TokenizedPrompt], heads: Collection[str]
+    hooked: HookedModel, prompts: Sequence[TokenizedPrompt], heads: Sequence[str]
 ) -> list[ShownText]:
     """The first few prompts, each followed by its corrupted form."""
     shown: list[ShownText] = []
-    for prompt in prompts[:_MOST_PROMPTS]:
-        if sum(len(pattern) for text in shown for pattern in text.patterns.values()) > _MOST_WEIGHTS:
+    for prompt in prompts[: _MOST_PROMPTS if heads else 0]:
+        if sum(text.patterns.size for text in shown) > _MOST_WEIGHTS:
             break
         for form in (prompt, prompt.corrupt or prompt):
             patterns = _patterns(hooked, form.example, heads)
@@ -61,10 +63,10 @@ def _labels(hooked: HookedModel, tokens: Iterable[int]) -> list[str]:
     return [hooked.tokenizer.decode([token]).replace("\ufffd", "·") for token in tokens]
 
 
-def _patterns(hooked: HookedModel, example: Example, heads: Collection[str]) -> dict[str, bytes]:
+def _patterns(hooked: HookedModel, example: Example, heads: Sequence[str]) -> NDArray[np.uint8]:
     """Only the shown rows are formed, since a long prompt's whole patterns would fill the memory."""
     shown = torch.arange(len(example), device=hooked.device)[-_MOST_QUERIES:]
-    patterns = {}
+    patterns = np.zeros((len(heads), len(shown), len(example)), np.uint8)
 
     def keep(layer: Layer, inputs: AttentionInputs) -> None:
         pattern = inputs.scoring.of_queries(shown, len(example)).pattern(
@@ -73,7 +75,7 @@ def _patterns(hooked: HookedModel, example: Example, heads: Collection[str]) -> 
         levels = (pattern[0] * 255).round().to("cpu", torch.uint8)
         for head, own in zip(map(str, layer.heads), levels, strict=True):
             if head in heads:
-                patterns[head] = own.numpy().tobytes()
+                patterns[heads.index(head)] = own.numpy()
 
     with add_attention_hook(hooked.layers, keep):
         hooked.run(hooked.batches([example])[0])

@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from manyheads.report.plots.figures import draw_lines, new_figure
+from manyheads.report.plots.figures import add_legend, draw_lines, new_figure
 
 
 def cache_curve_plot(points: Sequence[Mapping[str, Any]], context: int) -> Figure:
@@ -20,9 +20,10 @@ def cache_curve_plot(points: Sequence[Mapping[str, Any]], context: int) -> Figur
     figure, [axes] = new_figure(f"On held-out text of {context:,} tokens")
     for point in points:
         if point.get("chosen"):
-            ring = {"s": 120, "facecolors": "none", "edgecolors": "black"}
+            ring = {"s": 70, "facecolors": "none", "edgecolors": "black"}
             axes.scatter(point["cache"], point["divergence"], label="This model", **ring)
     draw_lines(axes, lines, "Share of the 16-bit cache", "Divergence (nats)")
     axes.set(yscale="log", xlim=(0, None))
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    add_legend(figure, axes.get_legend_handles_labels()[0], columns=2)
     return figure

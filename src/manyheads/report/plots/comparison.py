@@ -13,7 +13,7 @@ from manyheads.report.profiles import Profiles
 def comparison_plot(profiles: Profiles, titles: Mapping[str, str]) -> Figure:
     """A panel for each key of `titles`. An ability's bars show its sampling error."""
     names = [PurePath(profile["model"]).name for profile in profiles]
-    figure, panels = new_figure("Models side by side", len(titles), width=3.2, height=1.3 + 0.4 * len(names))
+    figure, panels = new_figure("Models side by side", len(titles), height=0.3 + 0.26 * len(names))
     for axes, (key, title) in zip(panels, titles.items(), strict=True):
         values = [math.nan if profile[key] is None else profile[key] for profile in profiles]
         errors = [(profile["errors"] or {}).get(key) or 0 for profile in profiles]
@@ -23,5 +23,4 @@ def comparison_plot(profiles: Profiles, titles: Mapping[str, str]) -> Figure:
         )
         axes.set_xlim(left=0)
         axes.set_xticks([])  # Each bar has its value beside it.
-        axes.tick_params(labelleft=axes is panels[0])
     return figure

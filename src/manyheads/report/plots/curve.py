@@ -6,13 +6,13 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
-from manyheads.report.plots.figures import draw_lines, new_figure
+from manyheads.report.plots.figures import add_legend, draw_lines, new_figure
 
 _LABELS = {
     "perplexity": "Perplexity",
     "copying": "Copying accuracy",
     "accuracy": "Accuracy",
-    "agreement": "Agreement with the intact model",
+    "agreement": "Agreement with intact",
     "divergence": "Divergence (nats)",
 }
 
@@ -25,7 +25,7 @@ def curve_plot(model: str, method: str, points: Sequence[Mapping[str, Any]]) -> 
     }
     shares = [point["share"] for point in points]
     measures = [name for name in _LABELS if points[0]["masked"][name] is not None][:2]
-    figure, panels = new_figure(f"{model} on held-out text", len(measures))
+    figure, panels = new_figure(f"{model} on held-out text", len(measures), height=1.8)
     for measure, axes in zip(measures, panels, strict=True):
         lines = {
             name: (shares, [point[key][measure] for point in points])
@@ -33,7 +33,6 @@ def curve_plot(model: str, method: str, points: Sequence[Mapping[str, Any]]) -> 
             if points[0][key] is not None
         }
         draw_lines(axes, lines, "Heads removed", _LABELS[measure])
-        axes.legend(frameon=False, fontsize=9)
         axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         if measure == "perplexity" and axes.dataLim.ymax > 10 * axes.dataLim.ymin:
             axes.set_yscale("log")
@@ -42,4 +41,5 @@ def curve_plot(model: str, method: str, points: Sequence[Mapping[str, Any]]) -> 
             axes.yaxis.set_minor_formatter(NullFormatter())
         elif measure not in ("perplexity", "divergence"):
             axes.yaxis.set_major_formatter(PercentFormatter(1))
+    add_legend(figure, panels[0].lines)
     return figure

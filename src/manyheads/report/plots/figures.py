@@ -1,8 +1,10 @@
 """The figures that results are drawn as: maps, lines and bars, all in one style.
 
+Each is as wide as one column of a paper, with its panels one below the other, and its lettering is sized for that.
 None of them uses pyplot, so drawing changes no global state and needs no display.
 """
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from io import BytesIO
 from textwrap import fill
@@ -10,13 +12,18 @@ from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm, LogNorm, Normalize
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike, NDArray
 
 from manyheads.heads import parse_head
+
+WIDTH = 3.3  # inches
+LARGE, MEDIUM, SMALL = 9, 8, 7  # points, for titles, labels and ticks
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. The markers serve in greyscale.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -31,8 +38,9 @@ _STACKS = {
     "text": "Text",
 }
 _LOG_RANGE = 1e4  # of a logarithmic colour scale, so that one dead head does not flatten the rest
-_MOST_TICKS = 16
-_LETTERS_PER_INCH = 11  # of a title. matplotlib's own wrapping would read it as LaTeX
+_MOST_TICKS = 12
+# To a line, in each size. matplotlib's own wrapping would read a text as LaTeX.
+_TITLE_LETTERS, _LABEL_LETTERS, _NAME_LETTERS = 44, 34, 24
 
 
 class _NotebookFigure(Figure):
@@ -41,16 +49,27 @@ class _NotebookFigure(Figure):
         return png_of(self)
 
 
-def new_figure(
-    title: str, panels: int = 1, width: float = 4.8, height: float = 3.6
-) -> tuple[Figure, list[Axes]]:
-    """A row of panels, each `width` inches wide. Like every label here, the title is never read as LaTeX."""
-    figure = _NotebookFigure(figsize=(width * panels, height), dpi=120, layout="constrained")
-    figure.suptitle(fill(title, int(_LETTERS_PER_INCH * width * panels)), fontsize=11, parse_math=False)
-    row = list(figure.subplots(1, panels, squeeze=False)[0])
-    for axes in row:
+def new_figure(title: str, panels: int = 1, *, height: float = 2.2) -> tuple[Figure, list[Axes]]:
+    """A column of panels, each `height` inches high. Like every label here, the title is never read as LaTeX."""
+    title = fill(title, _TITLE_LETTERS, break_on_hyphens=False)
+    size = WIDTH, height * panels + 0.17 * len(title.splitlines()) + 0.1
+    figure = _NotebookFigure(figsize=size, dpi=200, layout="constrained")
+    figure.suptitle(title, fontsize=LARGE, parse_math=False)
+    column = list(figure.subplots(panels, squeeze=False)[:, 0])
+    for axes in column:
         axes.spines[["top", "right"]].set_visible(False)
-    return figure, row
+        _size_lettering(axes)
+    return figure, column
+
+
+def add_legend(figure: Figure, handles: Sequence[Artist], columns: int = 1) -> None:
+    """Below the panels, where it hides nothing."""
+    figure.set_figheight(figure.get_figheight() + 0.15 * math.ceil(len(handles) / columns))
+    legend = figure.legend(
+        handles=handles, loc="outside lower center", ncols=columns, frameon=False, fontsize=SMALL
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)
 
 
 def png_of(figure: Figure) -> bytes:
@@ -78,13 +97,12 @@ def head_map(
     for name, head in heads.items():
         grids[stacks.index(head.stack), head.layer, head.head] = values[name]
 
-    panel_width = np.clip(0.26 * width, 2.0, 6.0) + 0.6 + 1.1 / len(stacks)
-    figure, panels = new_figure(title, len(stacks), panel_width, np.clip(0.26 * layers, 1.8, 6.0) + 1.2)
+    figure, panels = new_figure(title, len(stacks), height=min(max(0.12 * layers, 1.0), 3.2) + 0.7)
     colours = _colour_scale(grids, log)
     for stack, grid, axes in zip(stacks, grids, panels, strict=True):
         image = axes.imshow(grid, aspect="auto", **colours)
         axes.set(xlabel="Head", ylabel="Layer")
-        axes.set_title(_STACKS[stack], fontsize=10)
+        axes.set_title(_STACKS[stack], fontsize=MEDIUM)
         axes.spines[:].set_visible(False)
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(
@@ -92,10 +110,12 @@ def head_map(
             )
         chosen = [heads[name] for name in marked if heads[name].stack == stack]
         columns = [head.head for head in chosen]
-        dots = axes.scatter(columns, [head.layer for head in chosen], s=22, c="white", edgecolors="black")
-    figure.colorbar(image, ax=panels, label=label)
+        rows = [head.layer for head in chosen]
+        dot = {"s": min(14, 400 / max(width, layers)), "c": "white", "edgecolors": "black", "linewidths": 0.5}
+        dots = axes.scatter(columns, rows, label=marked_label, **dot)
+    _add_colour_bar(figure, image, label)
     if marked:
-        figure.legend([dots], [marked_label], loc="outside lower center", frameon=False)
+        add_legend(figure, [dots])
     return figure
 
 
@@ -104,29 +124,25 @@ def grid_map(
 ) -> Figure:
     """A matrix whose rows and columns have names, such as heads and tokens."""
     grid = np.asarray(values, dtype=float)
-    figure, [axes] = new_figure(
-        title, 1, max(4.8, 0.25 * len(columns) + 2.2), max(3.0, 0.22 * len(rows) + 1.8)
-    )
+    turned = len(columns) * max(map(len, columns)) > 30
+    figure, [axes] = new_figure(title, height=max(1.0, 0.125 * len(rows)) + (1.1 if turned else 0.5))
     image = axes.imshow(grid, aspect="auto", **_colour_scale(grid, log=False))
-    axes.set_xticks(range(len(columns)), columns, rotation=90, parse_math=False)
+    axes.set_xticks(range(len(columns)), columns, rotation=90 if turned else 0, parse_math=False)
     axes.set_yticks(range(len(rows)), rows, parse_math=False)
     axes.spines[:].set_visible(False)
-    figure.colorbar(image, ax=axes, label=label)
+    _add_colour_bar(figure, image, label)
     return figure
 
 
 def draw_lines(
     axes: Axes, lines: Mapping[str, tuple[Sequence[float], Sequence[float]]], x_label: str, y_label: str
 ) -> None:
-    """Each line is its x and y values, under its name. Several lines get a legend."""
+    """Each line is its x and y values, under its name, which labels it for a legend."""
     for index, (name, (x, y)) in enumerate(lines.items()):
         style = index % len(COLOURS)
-        axes.plot(x, y, label=name, color=COLOURS[style], marker=_MARKERS[style], markersize=4)
+        axes.plot(x, y, label=name, color=COLOURS[style], marker=_MARKERS[style], markersize=3, linewidth=1.2)
     axes.set(xlabel=x_label, ylabel=y_label)
     axes.grid(alpha=0.25)
-    if len(lines) > 1:
-        for text in axes.legend(frameon=False, fontsize=9).get_texts():
-            text.set_parse_math(False)
 
 
 def draw_bars(
@@ -140,12 +156,30 @@ def draw_bars(
 ) -> None:
     """Horizontal bars from the top down, each with its value written beside it."""
     colours = [COLOURS[1] if value < 0 else COLOURS[0] for value in values]
-    bars = axes.barh(range(len(names)), values, xerr=errors, color=colours, height=0.7)
-    axes.bar_label(bars, fmt=number_format, padding=3, fontsize=8)
-    axes.set_yticks(range(len(names)), names, parse_math=False)
+    bars = axes.barh(
+        range(len(names)), values, xerr=errors, color=colours, height=0.7, error_kw={"linewidth": 0.8}
+    )
+    axes.bar_label(bars, fmt=number_format, padding=2, fontsize=SMALL)
+    wrapped = [fill(name, _NAME_LETTERS, max_lines=2, placeholder="…") for name in names]
+    axes.set_yticks(range(len(names)), wrapped, parse_math=False)
     axes.invert_yaxis()
-    axes.set_xlabel(label)
-    axes.margins(x=0.2)
+    axes.set_xlabel(fill(label, _LABEL_LETTERS), parse_math=False)
+    axes.xaxis.set_major_locator(MaxNLocator(4))
+    axes.margins(x=0.3, y=0.02)
+
+
+def _size_lettering(axes: Axes) -> None:
+    axes.tick_params(which="both", labelsize=SMALL, length=2, pad=2)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.label.set_fontsize(MEDIUM)
+        axis.get_offset_text().set_fontsize(SMALL)
+
+
+def _add_colour_bar(figure: Figure, image: AxesImage, label: str) -> None:
+    bar = figure.colorbar(image, ax=figure.axes, aspect=9 * figure.get_figheight(), pad=0.03)
+    # The label runs along the bar, so a low figure takes fewer letters to a line.
+    bar.set_label(fill(label, int(14 * (figure.get_figheight() - 0.6))), parse_math=False)
+    _size_lettering(bar.ax)
 
 
 def _colour_scale(values: NDArray[np.float64], log: bool) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def _effects(traced: Mapping[str, Any]) -> Table:
     header = ["Node", *(f"{kind.capitalize()} effect" for kind in kinds)]
     rows = []
     for node in nodes[:_SHOWN_NODES]:
-        row = [node["id"], *(_with_error(node[f"{kind}_effect"], node[f"{kind}_error"]) for kind in kinds)]
+        row = [node["id"], *(with_error(node[f"{kind}_effect"], node[f"{kind}_error"]) for kind in kinds)]
         if traced["positions"]:
             row.append(_largest_at(traced, node[f"{kinds[-1]}_by_position"] or [0]))
         rows.append(row)
@@ -99,7 +99,7 @@ def _circuit(circuit: Mapping[str, Any], edges: Sequence[Mapping[str, Any]]) -> 
         f"The circuit has {circuit['edges']:,} of {circuit['total_edges']:,} edges, chosen on "
         f"{len(circuit['chosen_on']):,} prompts. On {len(circuit['measured_on']):,} "
         f"{'prompts' if circuit['chosen_on'] == circuit['measured_on'] else 'others'} its faithfulness is "
-        f"{_with_error(*measured, '{:.2f}')}, where the whole model has 1 and no edges have 0. "
+        f"{with_error(*measured, '{:.2f}')}, where the whole model has 1 and no edges have 0. "
         f"So it {verdict(*measured)}."
     ]
     if circuit["heads"]:
@@ -111,7 +111,7 @@ def _circuit(circuit: Mapping[str, Any], edges: Sequence[Mapping[str, Any]]) -> 
         for edge in edges[:_SHOWN_EDGES]
     ]
     curve = [
-        [f"{point['edges']:,}", _with_error(point["faithfulness"], point["error"], "{:.2f}")]
+        [f"{point['edges']:,}", with_error(point["faithfulness"], point["error"], "{:.2f}")]
         for point in circuit["curve"]
     ]
     if strongest:
@@ -120,7 +120,7 @@ def _circuit(circuit: Mapping[str, Any], edges: Sequence[Mapping[str, Any]]) -> 
     return [*summary, Table(["Edges", "Faithfulness"], curve, left=0), cmd]
 
 
-def _with_error(mean: float | None, error: float | None, form: str = "{:+.3f}") -> str:
+def with_error(mean: float | None, error: float | None, form: str = "{:+.3f}") -> str:
     if mean is None:
         return ""
     return form.format(mean) if error is None else f"{form.format(mean)} ± {form.format(error).lstrip('+')}"

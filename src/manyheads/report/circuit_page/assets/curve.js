@@ -20,15 +20,11 @@ function drawCurve() {
     .map((index) => 10 ** (firstPower + index))
     .map((edges) => svg("text", { x: x(edges), y: box.bottom + 18, "text-anchor": "middle" }, whole(edges)));
   const marks = points.map((point) => {
-    const kept = point.edges === data.circuit.edges;
     const [cx, error] = [x(point.edges), point.error ?? 0];
     return [
       svg("line.line", { x1: cx, x2: cx, y1: y(point.faithfulness - error), y2: y(point.faithfulness + error) }),
-      svg(
-        kept ? "circle.hinders" : "circle.helps",
-        { cx, cy: y(point.faithfulness), r: kept ? 5 : 3 },
-        svg("title", describe(point)),
-      ),
+      svg("circle", { cx, cy: y(point.faithfulness), r: 3, ...hinted(() => describe(point)) }),
+      point.edges === state.edges && svg("circle.ring", { cx, cy: y(point.faithfulness), r: 7 }),
     ];
   });
   chart.setAttribute("height", box.bottom + 42);
@@ -37,7 +33,7 @@ function drawCurve() {
     chart,
     levels,
     ticks,
-    svg("text", { x: (box.left + box.right) / 2, y: box.bottom + 36, "text-anchor": "middle" }, "Edges (the large dot is this circuit)"),
+    svg("text", { x: (box.left + box.right) / 2, y: box.bottom + 36, "text-anchor": "middle" }, "Edges"),
     svg("polyline.line", { points: points.map((point) => `${x(point.edges)},${y(point.faithfulness)}`).join(" ") }),
     marks,
   );

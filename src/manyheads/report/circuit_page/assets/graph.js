@@ -1,76 +1,129 @@
-// The graph: one row for each sublayer that has a drawn edge, from the embedding at the bottom to the logits at the top.
+// The graph. Its nodes and routes were laid out beforehand, in a narrow form and a wide one.
 
-const NODE = { width: 54, height: 22, gap: 6, row: 44 };
-const PORTS = { q: -0.3, k: 0, v: 0.3 };
+const graph = byId("graph");
+const [NODE_WIDTH, NODE_HEIGHT] = data.node_size;
+const KEY_HEIGHT = 26;
+const BEND = 9; // how far before a corner an edge starts to turn
 
-/** Each node's centre. A row that is too long for the page is folded. */
-function layOut(nodes, width) {
-  const perRow = Math.max(2, Math.floor(width / (NODE.width + NODE.gap)));
-  const ordered = nodes.toSorted((a, b) => depthOf(b) - depthOf(a) || a.localeCompare(b, "en", { numeric: true }));
-  const rows = [...groupBy(ordered, depthOf).values()].flatMap((group) =>
-    range(Math.ceil(group.length / perRow)).map((index) => group.slice(index * perRow, (index + 1) * perRow)),
-  );
-  const centres = new Map();
-  rows.forEach((row, level) => {
-    const slot = width / row.length;
-    // Rows are staggered, so that an edge seldom runs behind the nodes between its ends.
-    const isEnd = level === 0 || level === rows.length - 1;
-    const shift = isEnd ? 0 : (((level * 0.382) % 1) - 0.5) * 0.8 * (slot - NODE.width - NODE.gap);
-    row.forEach((node, index) => centres.set(node, { x: slot * (index + 0.5) + shift, y: NODE.row * (level + 0.5) }));
-  });
-  return { centres, height: NODE.row * rows.length };
+function currentLayout() {
+  const [narrow, wide] = currentDrawing().layouts;
+  return graph.parentElement.clientWidth < 0.8 * wide.width ? narrow : wide;
 }
 
-function edgeShape(edge, centres) {
-  const [from, to] = [centres.get(edge.from), centres.get(edge.to)];
-  const start = from.y - NODE.height / 2;
-  const end = to.y + NODE.height / 2;
-  const x = to.x + NODE.width * (PORTS[edge.input] ?? 0);
-  const bend = Math.min((start - end) / 2, NODE.row);
+function roundedPath(points) {
+  const towards = ([x, y], [otherX, otherY]) => {
+    const share = Math.min(0.5, BEND / Math.hypot(otherX - x, otherY - y));
+    return [x + share * (otherX - x), y + share * (otherY - y)];
+  };
+  const turn = (corner, index) => `L${towards(corner, points[index])}Q${corner} ${towards(corner, points[index + 2])}`;
+  return `M${points[0]}${points.slice(1, -1).map(turn).join("")}L${points.at(-1)}`;
+}
+
+function edgeShape(edge, route) {
   const share = Math.abs(edge.score / data.edges[0].score) || 0;
-  return svg(
-    `path.edge.${signClass(edge.score)}`,
-    {
-      class: edge.from === state.node || edge.to === state.node ? "near" : null,
-      d: `M${from.x} ${start}C${from.x} ${start - bend} ${x} ${end + bend} ${x} ${end}`,
-      "stroke-width": 0.4 + 6 * Math.sqrt(share),
-    },
-    svg("title", `${edge.from} → ${edge.to}${edge.input ? ` (${edge.input})` : ""}: ${signed(edge.score, 3)}`),
-  );
+  const input = edge.input ? `'s ${INPUT_NAMES[edge.input]}` : "";
+  return svg("path.edge", {
+    class: [signClass(edge.score), edge.input, [edge.from, edge.to].includes(state.node) && "near"],
+    d: roundedPath(route),
+    "stroke-width": 0.6 + 5 * Math.sqrt(share),
+    ...hinted(() => `${edge.from} → ${edge.to}${input}: ${signed(edge.score, 3)}`),
+  });
 }
 
-function nodeShape(node, { x, y }) {
-  const box = { x: x - NODE.width / 2, y: y - NODE.height / 2, width: NODE.width, height: NODE.height };
+function nodeShape(node, [x, y], isTabStop) {
+  const box = { x: x - NODE_WIDTH / 2, y: y - NODE_HEIGHT / 2, width: NODE_WIDTH, height: NODE_HEIGHT };
+  const choose = () => {
+    navigate({ node });
+    revealPanel();
+  };
   return svg(
     "a.node",
     {
       class: isHead(node) ? null : "plain",
-      href: address({ node }),
+      ...linkAttributes({ node }, choose),
+      // The graph is one stop for Tab, and the arrow keys move within it.
+      tabindex: isTabStop ? 0 : -1,
       "data-node": node,
       "aria-current": String(node === state.node),
     },
-    svg("rect", { ...box, rx: isHead(node) ? NODE.height / 2 : 3 }),
+    svg("rect", { ...box, rx: isHead(node) ? NODE_HEIGHT / 2 : 3 }),
     svg("text", { x, y }, node),
   );
 }
 
+/** It is a part of the drawing, so that a saved figure explains itself. */
+function graphKey(width) {
+  const entries = { helps: "helps", hinders: "hinders", q: "to query", k: "to key", v: "to other" };
+  const step = Math.min(width / 5, 96);
+  return Object.entries(entries).map(([look, label], index) => {
+    const [x, y] = [index * step, -KEY_HEIGHT / 2];
+    return svg("g.key", svg("line", { class: look, x1: x, x2: x + 20, y1: y, y2: y }), svg("text", { x: x + 24, y }, label));
+  });
+}
+
+const focusGraph = () => graph.querySelector('[tabindex="0"]').focus();
+
 function drawGraph() {
-  const graph = byId("graph");
-  const focused = graph.contains(document.activeElement) ? document.activeElement.dataset.node : null;
-  const strongest = data.edges.slice(0, state.drawn);
-  const nodes = [...new Set([...nodesOf(strongest), state.node, "embed", "logits"])];
-  const { centres, height } = layOut(nodes, graph.clientWidth);
-  // The selected node shows its weaker edges too, as far as their other ends are drawn.
-  const weaker = data.edges
-    .slice(state.drawn)
-    .filter((edge) => [edge.from, edge.to].includes(state.node) && centres.has(edge.from) && centres.has(edge.to));
-  graph.setAttribute("height", height);
+  const hadFocus = graph.contains(document.activeElement);
+  const { width, height, nodes, routes } = currentLayout();
+  const tabStop = state.node in nodes ? state.node : "logits";
+  const edges = currentDrawing().indices.map((index, place) => edgeShape(data.edges[index], routes[place]));
+  const isNear = (shape) => shape.classList.contains("near");
+  graph.setAttribute("viewBox", `0 ${-KEY_HEIGHT} ${width} ${height + KEY_HEIGHT}`);
+  graph.style.maxWidth = `${1.2 * width}px`;
   fill(
     graph,
-    [...strongest, ...weaker].reverse().map((edge) => edgeShape(edge, centres)),
-    [...centres].map(([node, centre]) => nodeShape(node, centre)),
+    graphKey(width),
+    edges.reverse().sort((one, other) => isNear(one) - isNear(other)),
+    Object.entries(nodes).map(([node, centre]) => nodeShape(node, centre, node === tabStop)),
   );
-  if (focused) graph.querySelector(`[data-node="${focused}"]`)?.focus();
-  byId("drawn").value = state.drawn;
-  byId("drawn-count").textContent = `${whole(state.drawn)} of ${whole(data.edges.length)}`;
+  if (hadFocus) focusGraph();
+}
+
+/** Select the nearest node in the same row, or in the next row up or down. */
+function moveInGraph(across, down) {
+  const { nodes } = currentLayout();
+  const [x, y] = nodes[state.node] ?? nodes.logits;
+  const lies = ([otherX, otherY]) => (down ? (otherY - y) * down > 0 : otherY === y && (otherX - x) * across > 0);
+  const distance = ([otherX, otherY]) => 1000 * Math.abs(otherY - y) + Math.abs(otherX - x);
+  const ahead = Object.keys(nodes).filter((node) => lies(nodes[node]));
+  const [node] = ahead.sort((one, other) => distance(nodes[one]) - distance(nodes[other]));
+  if (node) update({ node });
+}
+
+const SAVED_STYLES = [
+  "fill", "stroke", "stroke-width", "stroke-dasharray", "opacity", "font-family", "font-size", "text-anchor",
+  "dominant-baseline",
+];
+
+/** The graph as a file of its own, which has no style sheet and so carries each style as an attribute. */
+function graphAsSvg() {
+  const copy = (original) => {
+    const shape = svg(original.tagName === "a" ? "g" : original.tagName);
+    for (const { name, value } of original.attributes) {
+      if (/^(d|r?x|y|[xy][12]|width|height)$/.test(name)) shape.setAttribute(name, value);
+    }
+    const style = getComputedStyle(original);
+    for (const name of SAVED_STYLES) shape.setAttribute(name, style.getPropertyValue(name));
+    return fill(shape, original.children.length ? [...original.children].map(copy) : original.textContent);
+  };
+  const { width, height } = currentLayout();
+  const { edges, faithfulness, error } = currentDrawing();
+  const caption = `${counted(edges, "edge")}, with a faithfulness of ${withError(faithfulness, error)}`;
+  const box = { x: -8, y: -KEY_HEIGHT, width: width + 16, height: height + 2 * KEY_HEIGHT };
+  const lettering = { "text-anchor": "middle", "font-family": "sans-serif", "font-size": 12 };
+  const figure = svg(
+    "svg",
+    { viewBox: Object.values(box).join(" "), width: box.width, height: box.height },
+    svg("title", document.title),
+    svg("rect", { ...box, fill: themeColour("paper") }),
+    [...graph.children].map(copy),
+    svg("text", { x: width / 2, y: height + 12, fill: themeColour("ink"), ...lettering }, caption),
+  );
+  return new XMLSerializer().serializeToString(figure);
+}
+
+function saveGraph() {
+  const href = `data:image/svg+xml,${encodeURIComponent(graphAsSvg())}`;
+  el("a", { href, download: `circuit-${state.edges}.svg` }).click();
 }
