@@ -1,5 +1,6 @@
 """The `window` verb, from Python and from the command line."""
 
+import copy
 import json
 from functools import partial
 
@@ -10,67 +11,64 @@ from transformers import AutoModelForCausalLM
 
 import manyheads
 from manyheads.api.window import window as window_verb
-from manyheads.edit.windowing import search
+from manyheads.edit.windowing import measuring
 from manyheads.errors import ManyheadsError
 
 from support.hand_built import hand_built
 from support.tiny import prose, tiny_folder, tiny_model, tiny_tokenizer
+from support.windowed import held_bytes
 
 CONTEXT = 160
 window = partial(window_verb, data=prose(), tokens=2 * CONTEXT)
 
 
-def cached_values(model, tokens=CONTEXT):
-    """The numbers that the model's cache really holds after reading this many tokens."""
+def cache_bytes(model, tokens=CONTEXT):
+    """What the model's cache really holds after reading this many tokens, with floats counted as 16 bits."""
     with torch.no_grad():
-        cache = model(torch.arange(4, 4 + tokens)[None], use_cache=True).past_key_values
-    storages, waiting = {}, [cache]
-    while waiting:
-        item = waiting.pop()
-        if isinstance(item, torch.Tensor):
-            if item.is_floating_point():
-                storages[item.untyped_storage().data_ptr()] = item.untyped_storage().nbytes() // 4
-        elif isinstance(item, dict | list | tuple):
-            waiting += item.values() if isinstance(item, dict) else item
-        elif hasattr(item, "__dict__") and not isinstance(item, type):
-            waiting.append(vars(item))
-    return sum(storages.values())
+        return held_bytes(
+            copy.deepcopy(model).half()(torch.arange(4, 4 + tokens)[None], use_cache=True).cache
+        )
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_the_cache_really_shrinks_and_no_weight_changes(family):
+@pytest.mark.parametrize(("family", "bits"), [("gpt2", 0), ("llama", None), ("qwen3", "2, 4")])
+def test_the_cache_really_shrinks_and_no_weight_changes(family, bits):
     model = tiny_model(family)
-    edited = window(model, tokenizer=tiny_tokenizer(family), cache="40%")
-    assert 0 < cached_values(edited.model) <= 0.4 * cached_values(model)
-    assert cached_values(edited.model, 120) <= 0.43 * cached_values(model, 120)
-    assert edited.after.cache_bytes_per_token <= 0.4 * edited.before.cache_bytes_per_token
+    edited = window(model, tokenizer=tiny_tokenizer(family), cache="40%", bits=bits)
+    assert 0 < cache_bytes(edited.model) <= 0.4 * cache_bytes(model)
+    assert cache_bytes(edited.model, 120) <= 0.43 * cache_bytes(model, 120)
     for name, weight in model.state_dict().items():
         assert torch.equal(weight, edited.model.state_dict()[name]), name
     for layer in edited.groups:
         for group in layer:
-            assert len({edited.windows[head] for head in group}) == 1
+            assert len({(edited.windows[head], str(edited.bits[head])) for head in group}) == 1
+    used = {width for head, pair in edited.bits.items() if edited.windows[head] for width in pair or [0]}
+    assert used == {0} if bits == 0 else used <= {2, 4} if bits else max(used) > 0
+
+    [chosen] = [point for point in edited.curve if point["chosen"]]
+    assert chosen["cache"] == cache_bytes(edited.model) / cache_bytes(model)
+    assert chosen["divergence"] == pytest.approx(edited.after.divergence)
+    eight, four = (
+        next(point for point in edited.curve if name in point["name"]) for name in ("q8_0", "q4_0")
+    )
+    assert 0 < 50 * eight["divergence"] < four["divergence"]
 
 
 def test_a_native_sliding_window_counts_in_the_budget():
     model = tiny_model("gemma3_text", sliding_window=30)
     edited = window(model, tokenizer=tiny_tokenizer("gemma3_text"), cache="50%")
-    held = {"L0": 0, "L1": 0}
-    for head, length in edited.windows.items():
-        layer = head[:2]
-        held[layer] += min(30 if layer == "L0" else CONTEXT, 4 + (length or CONTEXT))
-        assert layer == "L1" or length is None or length < 26
-    assert sum(held.values()) <= 0.5 * 4 * (30 + CONTEXT)
+    assert edited.before.cache_bytes == (30 + CONTEXT) * 2 * 2 * 8 * 4
+    assert edited.after.cache_bytes <= 0.5 * edited.before.cache_bytes
 
 
 def test_the_head_that_retrieves_keeps_its_context():
-    edited = window(hand_built(), tokenizer=tiny_tokenizer(), cache="20%")
+    edited = window(hand_built(), tokenizer=tiny_tokenizer(), cache="24%", bits=0)
     assert [head for head, length in edited.windows.items() if length is None] == ["L1H0"]
     assert edited.after.quoting == edited.before.quoting > 0.3
 
 
 def test_max_drop_takes_all_that_costs_nothing_and_no_more():
     edited = window(hand_built(), tokenizer=tiny_tokenizer(), max_drop="99%")
-    assert edited.windows["L1H0"] is None
+    assert edited.windows["L1H0"] is None or edited.bits["L1H0"]
     assert edited.after.cache_bytes_per_token < 0.3 * edited.before.cache_bytes_per_token
     assert edited.after.perplexity < 1.99 * edited.before.perplexity
 
@@ -83,22 +81,28 @@ def test_a_pruned_model_is_windowed_and_then_windowed_again():
     first = window(pruned.model, tokenizer=tokenizer, cache="60%")
     second = window(first.model, tokenizer=tokenizer, cache="40%")
     assert list(second.windows) == ["L1H1", "L1H2", "L1H3", "L2H0", "L2H1", "L2H2", "L2H3"]
-    assert all(
-        (second.windows[head] or CONTEXT) <= (first.windows[head] or CONTEXT) for head in first.windows
-    )
-    assert second.after.cache_bytes_per_token <= 0.4 * first.after.cache_bytes_per_token + 1
+    assert cache_bytes(second.model) <= 0.4 * cache_bytes(first.model)
 
 
 def test_the_command_saves_a_checkpoint_and_needs_no_data(cli, tmp_path):
     tiny_folder(tmp_path / "model", "llama")
     result = cli(
-        "window", "model", "--cache=50%", "--context=64", "--tokens=128", "-o", "small", "--json"
+        "window",
+        "model",
+        "--cache=50%",
+        "--context=64",
+        "--bits=0,3",
+        "--tokens=128",
+        "-o",
+        "small",
+        "--json",
     ).json
     assert (result["context"], result["format"]) == (64, "bundled")
     assert len(result["windows"]) == 8
-    assert set(result["windows"].values()) <= {None, 1, 4, 16}
+    assert set(result["windows"].values()) <= {None, 1, 2, 4, 8, 16}
+    assert {str(pair) for pair in result["bits"].values()} <= {"None", "[3, 3]"}
     saved = AutoModelForCausalLM.from_pretrained(tmp_path / "small", trust_remote_code=True)
-    assert cached_values(saved, 64) <= 0.5 * cached_values(tiny_model("llama"), 64)
+    assert cache_bytes(saved, 64) <= 0.5 * cache_bytes(tiny_model("llama"), 64)
     before, after = (load_file(tmp_path / name / "model.safetensors") for name in ("model", "small"))
     assert all(torch.equal(before[name], after[name]) for name in before)
     [edit] = json.loads((tmp_path / "small/config.json").read_text())["manyheads"]["edits"]
@@ -108,8 +112,8 @@ def test_the_command_saves_a_checkpoint_and_needs_no_data(cli, tmp_path):
 
 def test_an_interrupted_run_goes_on_where_it_stopped(tmp_path, monkeypatch):
     run = partial(window, tiny_model("gpt2"), tokenizer=tiny_tokenizer(), cache="30%", context=64, tokens=128)
-    expected = run().windows
-    measure, calls = search.measure_effects, []
+    expected = run().to_dict()
+    measure, calls = measuring.measure_effects, []
 
     def stop_at_the_third(*arguments, **keywords):
         calls.append(arguments)
@@ -117,10 +121,10 @@ def test_an_interrupted_run_goes_on_where_it_stopped(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return measure(*arguments, **keywords)
 
-    monkeypatch.setattr(search, "measure_effects", stop_at_the_third)
+    monkeypatch.setattr(measuring, "measure_effects", stop_at_the_third)
     with pytest.raises(KeyboardInterrupt):
         run(resume=tmp_path / "work")
-    assert run(resume=tmp_path / "work").windows == expected
+    assert run(resume=tmp_path / "work").curve == expected["curve"]
     assert len(calls) == 5  # four documents, of which one was begun twice
 
 
@@ -129,9 +133,11 @@ def test_an_interrupted_run_goes_on_where_it_stopped(tmp_path, monkeypatch):
     [
         ("gpt2", None, {}, "exactly one of --cache and --max-drop"),
         ("gpt2", None, {"cache": "100%"}, "below 1"),
-        ("gpt2", None, {"cache": "1%"}, "the least is --cache 4%"),
+        ("gpt2", None, {"cache": "1%"}, "the least is --cache 9%"),
         ("gpt2", None, {"cache": "50%", "context": 161}, "limit of 160 tokens"),
         ("gpt2", None, {"cache": "50%", "context": 16}, "at least 64 tokens"),
+        ("gpt2", None, {"cache": "50%", "bits": "2,7"}, "--bits lists widths out of 0, 1, 2, 3, 4, 5, 6, 8"),
+        ("gpt2", None, {"cache": "20%", "bits": [8]}, "--bits has no 0"),
         ("gpt2", "ForSequenceClassification", {"cache": "50%"}, "a model that writes text"),
         ("mistral", None, {"cache": "50%"}, "no window would make the cache smaller"),
         ("bert", None, {"cache": "50%"}, "an encoder, which keeps no cache"),
@@ -144,5 +150,5 @@ def test_a_request_that_cannot_be_met_is_refused(family, auto, asked, message):
 
 
 def test_the_least_share_that_a_refusal_names_can_be_had():
-    edited = window(tiny_model("gpt2"), tokenizer=tiny_tokenizer(), cache="4%")
+    edited = window(tiny_model("gpt2"), tokenizer=tiny_tokenizer(), cache="9%")
     assert set(edited.windows.values()) == {2}

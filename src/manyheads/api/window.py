@@ -1,5 +1,6 @@
 """`manyheads.window`."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from os import PathLike
 from typing import Any
@@ -10,7 +11,7 @@ from manyheads.edit import pipeline
 from manyheads.edit.lock import claimed
 from manyheads.edit.request import DEFAULT_TOKENS, Request, read_text
 from manyheads.edit.windowing.options import Options
-from manyheads.edit.windowing.request import require_decoder, window_context
+from manyheads.edit.windowing.request import parse_widths, require_decoder, window_context
 from manyheads.edit.windowing.settings import WindowSettings
 from manyheads.edit.windowing.windowing import Windowing
 from manyheads.edit.working_copy import working_copy
@@ -20,6 +21,7 @@ from manyheads.evaluation.estimate import announce_estimate
 from manyheads.files.text.records import Columns
 from manyheads.loading.checkpoint import LoadOptions
 from manyheads.loading.opening import ModelSource
+from manyheads.models.layers import plan_of
 from manyheads.units import parse_count, parse_share
 
 
@@ -30,6 +32,7 @@ def window(
     cache: float | str | None = None,
     max_drop: float | str | None = None,
     context: int | str | None = None,
+    bits: int | str | Iterable[int] | None = None,
     prompts: Any = None,
     data: Any = None,
     column: str | None = None,
@@ -46,15 +49,17 @@ def window(
     trust_remote_code: bool = False,
     revision: str | None = None,
 ) -> Edited:
-    """Give each KV head only the cache that it needs: the whole context, or the first tokens and a recent window.
+    """Give each KV head only the cache that it needs: its first and recent tokens exactly, and the rest in few bits.
 
     It keeps the share `cache` of the cache that the model holds after `context` tokens, or else as little as it can
-    while perplexity rises by at most `max_drop` and no ability collapses. No weight changes.
+    while perplexity rises by at most `max_drop` and no ability collapses. `bits` lists the widths that may be used,
+    where 0 drops the rest. No weight changes.
     """
     if (cache is None) == (max_drop is None):
         raise ManyheadsError("give exactly one of --cache and --max-drop")
     share = None if cache is None else parse_share(cache, "--cache")
     limit = None if max_drop is None else parse_share(max_drop, "--max-drop")
+    widths = parse_widths(bits)
     columns = Columns(column, pair_column, target_column, label_column)
     data_options = DataOptions(data, columns, tokens, context, encoding)
     load_options = LoadOptions(device, dtype, trust_remote_code, revision)
@@ -67,16 +72,16 @@ def window(
         hooked = working.hooked
         require_decoder(hooked)
         length = window_context(hooked, context)
-        options = Options.of(hooked.live_layers, length, settings.ladder)
-        options.require_reachable(share, length)
+        options = Options.of(plan_of(hooked.layers), length, widths, settings)
+        options.require_reachable(share)
         text_tokens = parse_count(tokens or max(DEFAULT_TOKENS, settings.documents * length), "--tokens")
 
         asked: dict[str, Any] = {"cache": share} if share else {"max_drop": limit}
-        asked |= {"context": length, "seed": seed, "tokens": text_tokens}
-        data_options = replace(data_options, context=min(length, settings.longest_passage))
+        asked |= {"bits": widths, "context": length, "seed": seed, "tokens": text_tokens}
+        data_options = replace(data_options, context=length)
         request = Request("window", asked, data_options, seed, resume, limit, prompts)
         text = read_text(request, hooked, tokens=text_tokens, long_context=length)
-        workload = window_workload(hooked, text_tokens)
+        workload = window_workload(hooked, text_tokens, length)
         announce_estimate(hooked, workload, length, "lower --tokens or --context", editing=True)
-        edit = Windowing(settings, options, share, length, text_tokens)
+        edit = Windowing(settings, options, share, text_tokens)
         return Edited._of(pipeline.run(edit, request, working, text))

@@ -15,6 +15,7 @@ _LAYERWISE_PASSES = 3  # the teacher, the student, and each layer's attention ag
 _WRITING_PASSES = 3  # a token that the model writes, one at a time
 _ABILITY_TOKENS = 8000
 _WINDOW_PASSES = 4
+_CURVE_PASSES = 12  # over one document: the points of the curve, and the report at that length
 _SEARCH_FITS = 7  # the quick ones of `--max-drop`
 
 
@@ -69,8 +70,8 @@ def heal_workload(hooked: HookedModel, tokens: int, steps: int) -> float:
     return report_workload(hooked) + _WRITING_PASSES * written + (1 + _TRAINING_PASSES) * steps * BATCH_TOKENS
 
 
-def window_workload(hooked: HookedModel, tokens: int) -> float:
-    return 2 * report_workload(hooked) + _WINDOW_PASSES * tokens
+def window_workload(hooked: HookedModel, tokens: int, context: int) -> float:
+    return report_workload(hooked) + _WINDOW_PASSES * tokens + _CURVE_PASSES * context
 
 
 def report_workload(hooked: HookedModel) -> int:

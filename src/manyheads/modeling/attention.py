@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from .cache import HeadGroup, WindowedCacheLayer, ranks_at
 from .keeps import FIRST_TOKENS
 from .packing import pack, unpack
-from .rounding import Places, Rounding, RoundingTables, noise_gain, take
+from .rounding import Places, Rounding, noise_gain, take
 
 # A long prompt's queries attend in blocks, so that a window skips most keys and few scores are held at once.
 _BLOCK_QUERIES = 256
@@ -94,7 +94,7 @@ class WindowedPass:
 
     cached: WindowedCacheLayer
     kv_of_head: Sequence[int]
-    tables: RoundingTables | None
+    rounding: Rounding | None
     allowed: Tensor | None  # [batch, query, column]: the model's own mask, or None if that is just causal
     start: int  # the column of the first new token
 
@@ -103,7 +103,7 @@ class WindowedPass:
         cls,
         cached: WindowedCacheLayer,
         kv_of_head: Sequence[int],
-        tables: RoundingTables | None,
+        rounding: Rounding | None,
         key: Tensor,
         mask: Tensor | None,
         positions: Tensor | None,
@@ -120,11 +120,11 @@ class WindowedPass:
             if missing := start + key.shape[2] - allowed.shape[2]:
                 allowed = pad(allowed, (missing, 0))
             allowed = allowed.expand(len(key), -1, -1)
-        turns = tables is not None and tables.get_buffer("frequencies").numel() > 0
+        turns = rounding is not None and len(rounding.frequencies) > 0
         cached.advance(
             key, allowed, positions if turns and positions is not None and positions.ndim == 2 else None
         )
-        return cls(cached, kv_of_head, tables, allowed, start)
+        return cls(cached, kv_of_head, rounding, allowed, start)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
         """The heads' outputs, as [batch, heads, query, d_head]. No whole pattern is formed."""
@@ -236,8 +236,8 @@ class WindowedPass:
         """Round and pack the new tokens, and unpack all that they may read."""
         if group.keep.bits is None:
             return None
-        assert self.tables is not None
-        rounding, places = self.tables.of(group.kv_heads), self.cached.places
+        assert self.rounding is not None
+        rounding, places = self.rounding.of(group.kv_heads), self.cached.places
         key_bits, value_bits = group.keep.bits
         key_forms = rounding.key_forms(key, places.between(self.start, places.end))
         keys, variance = self._through_bits(group, "packed_keys", key_forms, key_bits)

@@ -206,8 +206,10 @@ class ReshapedAttention:
                 "load with attn_implementation='sdpa'"
             )
         cached = self.windowed_cache(past)
-        tables = getattr(self, "rounding", None)
-        current = WindowedPass.begin(cached, self.kv_of_head, tables, key, mask, options.get("position_ids"))
+        rounding = self.rounding.read() if hasattr(self, "rounding") else None
+        current = WindowedPass.begin(
+            cached, self.kv_of_head, rounding, key, mask, options.get("position_ids")
+        )
         wants_pattern = options.get("output_attentions", self.config.output_attentions)
         if backend == "sdpa" or (backend == "eager" and not wants_pattern):
             return current.attend(query, key, value, self._softmax()).transpose(1, 2), None

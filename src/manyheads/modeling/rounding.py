@@ -48,6 +48,12 @@ class Rounding:
     value_size: Tensor  # [kv_heads]: the usual size of a value's numbers
     frequencies: Tensor  # RoPE's, one for each pair of dimensions that turns
 
+    def of(self, kv_heads: Sequence[int]) -> "Rounding":
+        by_head = {
+            name: take(table, kv_heads, 0) for name, table in vars(self).items() if name != "frequencies"
+        }
+        return Rounding(**by_head, frequencies=self.frequencies)
+
     def key_forms(self, key: Tensor, places: Places) -> Tensor:
         key = self.from_origin(key.float(), places)
         return self.key_matrix.mT @ (key.mT - self._means(places))
@@ -131,11 +137,8 @@ class RoundingTables(nn.Module):
             setattr(tables, name, table.float().contiguous().clone().view(torch.int32))
         return tables
 
-    def of(self, kv_heads: Sequence[int]) -> Rounding:
-        *by_head, frequencies = (
-            table.view(torch.float32) for table in self._buffers.values() if table is not None
-        )
-        return Rounding(*(take(table, kv_heads, 0) for table in by_head), frequencies)  # type: ignore[call-arg]
+    def read(self) -> Rounding:
+        return Rounding(*(getattr(self, field.name).view(torch.float32) for field in fields(Rounding)))
 
 
 def take(tensor: Tensor, heads: Sequence[int], axis: int = 1) -> Tensor:

@@ -31,8 +31,8 @@ def set_keeps(layer: Layer, keeps: Sequence[Keep], rounding: Rounding | None = N
 
 def rounding_of(layer: Layer) -> Rounding | None:
     """The tables of all its KV heads, if any of them keeps bits."""
-    tables = dict(layer.attention.named_children()).get("rounding")
-    return None if tables is None else RoundingTables.of(tables, range(layer.kv_heads))  # type: ignore[arg-type]
+    tables = getattr(layer.attention, "rounding", None)
+    return None if tables is None else Rounding(**vars(tables.read()))
 
 
 def layer_windows(layer: Layer) -> tuple[int | None, ...]:

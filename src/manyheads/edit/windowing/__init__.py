@@ -1,1 +1,1 @@
-"""Give each KV head only as much of the context as it needs."""
+"""Give each KV head only as much of the context as it needs, in only as many bits."""

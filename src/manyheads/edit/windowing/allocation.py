@@ -1,19 +1,13 @@
-"""Spend a budget of cache on the KV heads, going by a model of the loss that is built from measured effects.
-
-Text costs the divergence from the unchanged model, which is half the square of the change in log-probability. An
-answer costs its negative log-probability, with the effects of all heads added up in its log-odds. So heads that
-can stand in for each other are cheap only until the last ones are reached.
-"""
+"""Spend a budget of cache on the KV heads, at the least estimated loss."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import softplus
 
-from manyheads.edit.windowing.effects import Effects
+from manyheads.edit.windowing.loss import LossModel
 from manyheads.edit.windowing.options import Choice, Options
 from manyheads.edit.windowing.settings import WindowSettings
 
@@ -21,62 +15,38 @@ from manyheads.edit.windowing.settings import WindowSettings
 _MOVED_AT_ONCE = 1 / 64
 
 
-def allocate(effects: Effects, options: Options, share: float, settings: WindowSettings) -> Choice:
-    """The windows that keep at most `share` of the cache at the least estimated loss, by greedy exchanges."""
-    loss = LossModel.of(effects, settings)
+def allocate(loss: LossModel, options: Options, share: float, settings: WindowSettings) -> Choice:
+    """Options that keep at most `share` of the cache, by greedy exchanges."""
     choice = _shrunk(options.unchanged(), loss, options, share)
     for extra in settings.exchanges:
-        choice = _grown(choice, loss, options, share + extra)
+        choice = _grown(choice, loss, options, share * (1 + extra))
         choice = _shrunk(choice, loss, options, share)
     return _grown(choice, loss, options, share)
 
 
-@dataclass(frozen=True)
-class LossModel:
-    effects: Effects
-    own_cost: Float[Tensor, "kv_heads options"]  # the part that does not depend on other heads
-    interaction_weight: float
-    answer_weights: Float[Tensor, " answers"]
-
-    @classmethod
-    def of(cls, effects: Effects, settings: WindowSettings) -> "LossModel":
-        needles = int(effects.is_needle.sum())
-        quotes = len(effects.is_needle) - needles
-        answer_weights = torch.where(
-            effects.is_needle,
-            settings.needle_weight / max(1, needles),
-            settings.quote_weight / max(1, quotes),
-        )
-        tokens = max(1, len(effects.on_text) * settings.run_length)
-        divergence = effects.on_text.square().sum(0) / (2 * tokens)
-        unrest = torch.tensordot(answer_weights, effects.on_answers.square(), 1)
-        return cls(
-            effects, divergence + settings.caution * unrest, settings.interaction / tokens, answer_weights
-        )
-
-    def move_costs(self, choice: Choice) -> Float[Tensor, "kv_heads options"]:
-        """The change in the loss if one KV head took another option."""
-        on_text, on_answers = self.effects.on_text, self.effects.on_answers
-        interaction = (on_text * _of_other_heads(on_text, choice)).sum(0)
-        log_odds = self.effects.log_odds[:, None, None] + _of_other_heads(on_answers, choice) + on_answers
-        answers = torch.tensordot(self.answer_weights, softplus(-log_odds), 1)
-        costs = self.own_cost + self.interaction_weight * interaction + answers
-        return costs - costs.gather(1, choice[:, None])
-
-
-def _of_other_heads(
-    effects: Float[Tensor, "rows kv_heads options"], choice: Choice
-) -> Float[Tensor, "rows kv_heads 1"]:
-    own = effects[:, torch.arange(len(choice)), choice]
-    return (own.sum(1, keepdim=True) - own)[..., None]
+def smallest_acceptable(
+    acceptable: Callable[[Choice], bool], loss: LossModel, options: Options, settings: WindowSettings
+) -> Choice:
+    """Bisect over the share of the cache. Where no try is acceptable, every head stays as it is."""
+    best = options.unchanged()
+    least = options.least_share()
+    failing, passing = least / settings.closest_ratio, 1.0
+    while passing / failing > settings.closest_ratio:
+        share = math.sqrt(failing * passing)
+        choice = allocate(loss, options, max(least, share), settings)
+        if acceptable(choice):
+            best, passing = choice, share
+        else:
+            failing = share
+    return best
 
 
 def _shrunk(choice: Choice, loss: LossModel, options: Options, share: float) -> Choice:
     """Take the moves that cost least for the cache that they free, until the budget is met."""
     choice = choice.clone()
     while not options.fits(choice, share):
-        freed = options.shares.gather(1, choice[:, None]) - options.shares
-        prices = torch.where(freed > 0, loss.move_costs(choice) / freed, torch.inf)
+        freed = -options.growth(choice)[0]
+        prices = torch.where(options.allowed & (freed > 0), loss.move_costs(choice) / freed, torch.inf)
         moves = _best_moves(prices, below=torch.inf)
         assert moves, "call require_reachable first"
         for kv_head, option in moves:
@@ -89,13 +59,14 @@ def _grown(choice: Choice, loss: LossModel, options: Options, share: float) -> C
     """Take the moves that gain most for the cache that they need, while any fits the budget."""
     choice = choice.clone()
     while True:
-        needed = options.shares - options.shares.gather(1, choice[:, None])
-        allowed = (needed > 0) & options.fitting_moves(choice, share)
-        moves = _best_moves(torch.where(allowed, loss.move_costs(choice) / needed, torch.inf), below=0)
+        growth = options.growth(choice)
+        fitting = (growth <= options.room(choice, share)[:, None, None]).all(0)
+        allowed = options.allowed & fitting & (growth[0] > 0)
+        moves = _best_moves(torch.where(allowed, loss.move_costs(choice) / growth[0], torch.inf), below=0)
         if not moves:
             return choice
         for kv_head, option in moves:
-            if options.fitting_moves(choice, share)[kv_head, option]:
+            if (growth[:, kv_head, option] <= options.room(choice, share)).all():
                 choice[kv_head] = option
 
 

@@ -1,12 +1,12 @@
-"""Check a request for windows before any work, and say in words what came of it."""
+"""Check a request of `window` before any work, and say in words what came of it."""
 
-from collections import Counter
+import re
+from collections.abc import Iterable
 
-from manyheads.edit.windowing.options import Choice, Options
 from manyheads.errors import ManyheadsError
 from manyheads.models.kinds import Kind
 from manyheads.models.model import HookedModel
-from manyheads.models.windows import SINK_TOKENS
+from manyheads.plan import WIDTHS, Plan
 from manyheads.units import parse_count
 
 DEFAULT_CONTEXT = 2048
@@ -39,25 +39,40 @@ def window_context(hooked: HookedModel, context: int | str | None) -> int:
     return length
 
 
-def windows_by_head(options: Options, choice: Choice) -> dict[str, int | None]:
-    return {
-        str(head): windows[kv_head]
-        for layer, windows in options.chosen(choice).items()
-        for head, kv_head in zip(layer.heads, layer.kv_of_head, strict=True)
-    }
-
-
-def describe_windows(options: Options, choice: Choice, context: int) -> str:
-    if options.share(choice) == options.share(options.unchanged()):
-        return "No window fits within this budget, so the model is unchanged; try a larger --max-drop."
-    counts = Counter(window for windows in options.chosen(choice).values() for window in windows)
-    whole = counts.pop(None, 0)
-    lengths = ", ".join(
-        f"{window:,} {'token' if window == 1 else 'tokens'} in {count}"
-        for window, count in sorted(counts.items(), reverse=True)
+def parse_widths(bits: int | str | Iterable[int] | None) -> list[int]:
+    """The bits that the far past may have, where 0 drops it."""
+    known = [0, *WIDTHS]
+    if bits is None:
+        return known
+    given = (
+        re.findall(r"[^\s,]+", bits)
+        if isinstance(bits, str)
+        else bits
+        if isinstance(bits, Iterable)
+        else [bits]
     )
+    words = {str(word) for word in given}
+    if not words or not words <= set(map(str, known)):
+        raise ManyheadsError(
+            f"--bits lists widths out of {', '.join(map(str, known))}, such as 0,2,4, and not {bits!r}"
+        )
+    return sorted(map(int, words))
+
+
+def describe_plan(plan: Plan, present: Plan, context: int) -> str:
+    if plan == present:
+        return "No window fits within this budget, so the model is unchanged; try a larger --max-drop."
+    keeps = [keep for layer in plan.layers for keep in layer.keeps]
+    rounded = [keep.bits for keep in keeps if keep.bits]
+    whole = sum(keep.window is None for keep in keeps)
+    counts = [f"{whole} keep every token exactly", f"{len(keeps) - whole - len(rounded)} drop their far past"]
+    if rounded:
+        key_bits, value_bits = (sum(widths) / len(rounded) for widths in zip(*rounded, strict=True))
+        counts.append(
+            f"{len(rounded)} keep it in {key_bits:.1f} bits for keys and {value_bits:.1f} for values, on average"
+        )
+    share = plan.cache_bytes(context) / present.cache_bytes(context)
     return (
-        f"After {context:,} tokens the cache is {options.share(choice):.1%} of what it was. Of {len(choice)} KV "
-        f"heads, {whole} have no window. The others keep the first {SINK_TOKENS} tokens and the most recent ones: "
-        f"{lengths}."
+        f"After {context:,} tokens the cache is {share:.1%} of what it was. Of {len(keeps)} KV heads, "
+        f"{', '.join(counts[:-1])} and {counts[-1]}."
     )
