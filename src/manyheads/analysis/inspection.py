@@ -10,6 +10,7 @@ from manyheads.analysis.circuits.wiring import Wiring
 from manyheads.analysis.roles.registry import ROLES
 from manyheads.analysis.shown import ShownText
 from manyheads.heads import HeadId
+from manyheads.plan import LayerPlan, Plan
 
 
 @dataclass(frozen=True)
@@ -92,9 +93,8 @@ class LayerOutline:
     name: str
     stack: str
     heads: list[HeadId]
-    kv_of_head: tuple[int, ...]
     causal: bool
-    window: int | None = None  # the sliding window of a local layer
+    plan: LayerPlan
 
 
 @dataclass(frozen=True)
@@ -113,3 +113,7 @@ class Inspection:
     @property
     def heads(self) -> list[HeadId]:
         return [head for layer in self.layers for head in layer.heads]
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(tuple(layer.plan for layer in self.layers))

@@ -159,7 +159,7 @@ class Census(Result):
             "model": inspection.model,
             "tokens": inspection.tokens,
             "heads": [vars(head) for head in self.heads],
-            "layer_windows": {layer.name: layer.window for layer in inspection.layers},
+            "layer_windows": {layer.name: layer.plan.sliding_window for layer in inspection.layers},
             "syntax": {relation: vars(best) for relation, best in self.syntax.items()},
             "coreference": vars(self.coreference) if self.coreference else None,
             "induction_circuits": [vars(circuit) for circuit in self.induction_circuits],
@@ -263,9 +263,7 @@ def inspect(
             measured = take_media_census(hooked, corpus.examples, seed, methods)
             shown = shown_media(hooked, shown_inputs)
         outlines = [
-            LayerOutline(
-                layer.name, layer.stack, layer.heads, layer.kv_of_head, layer.causal, layer.sliding_window
-            )
+            LayerOutline(layer.name, layer.stack, layer.heads, layer.causal, layer.plan)
             for layer in hooked.layers
         ]
         measured.notes[:0] = [*hooked.notes, *_local_layer_notes(outlines)]
@@ -312,12 +310,13 @@ def _refuse_text(hooked: HookedModel, **given: object) -> None:
 
 
 def _local_layer_notes(layers: Sequence[LayerOutline]) -> list[str]:
-    local = [layer for layer in layers if layer.window]
-    whole = [layer.name for layer in layers if not layer.window]
+    local = [layer for layer in layers if layer.plan.sliding_window]
+    whole = [layer.name for layer in layers if not layer.plan.sliding_window]
     if not local or not whole:
         return []
+    window = local[0].plan.sliding_window
     return [
-        f"{len(local)} of {len(layers)} layers are local: a token sees only those less than {local[0].window} away. "
+        f"{len(local)} of {len(layers)} layers are local: a token sees only those less than {window} away. "
         f"The global layers are {', '.join(whole)}."
     ]
 

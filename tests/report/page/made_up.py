@@ -25,6 +25,7 @@ from manyheads.analysis.roles.registry import ROLES
 from manyheads.analysis.shown import ShownText
 from manyheads.heads import HeadId
 from manyheads.models.batch import Example
+from manyheads.plan import Keep, LayerPlan
 
 # Each layer's heads by their original numbers, with the KV head that each reads.
 PRUNED = [{0: 0, 2: 0, 3: 0, 5: 1, 7: 2}, {}, {1: 0}, {0: 0, 1: 0, 4: 1, 6: 1, 7: 2}]
@@ -34,12 +35,16 @@ def even(layers, heads, kv_heads=None):
     return [{head: head * (kv_heads or heads) // heads for head in range(heads)}] * layers
 
 
+def outline(index, kv_by_head, keeps=None):
+    kv_of_head = tuple(kv_by_head.values())
+    keeps = tuple(keeps or [Keep()] * len(set(kv_of_head)))
+    plan = LayerPlan(f"L{index}", 8, max(kv_by_head, default=0) + 1, tuple(kv_by_head), kv_of_head, keeps)
+    return LayerOutline(plan.name, "", [HeadId("", index, n) for n in kv_by_head], True, plan)
+
+
 def made_up(shape, tokens=12):
     random = np.random.default_rng(0)
-    layers = [
-        LayerOutline(f"L{index}", "", [HeadId("", index, n) for n in kv], tuple(kv.values()), True)
-        for index, kv in enumerate(shape)
-    ]
+    layers = [outline(index, kv_by_head) for index, kv_by_head in enumerate(shape)]
     heads = [head for layer in layers for head in layer.heads]
 
     def each_head(draw):

@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 import pytest
-from report.page.made_up import PRUNED, even, made_up
+from report.page.made_up import PRUNED, even, made_up, outline
 from report.page.reading import tab_button
 
 from manyheads.api.calc import calc
+from manyheads.plan import Keep
 from manyheads.units import format_bytes
 
 from support.tiny import tiny_model
@@ -47,27 +48,43 @@ def test_every_control_agrees_with_calc(visit, family):
         assert shown_bytes(tab) == calculated(context=context, batch=batch, dtype=dtype, kv_heads=kv_heads)
 
 
-def test_a_windowed_checkpoint_shows_each_heads_window_and_counts_its_cache(visit):
-    windows = {"L0": [16, None], "L1": [64, 16]}
-    layers = {
-        name: {"heads": [0, 1, 2, 3], "kv_of_head": [0, 0, 1, 1], "windows": sizes}
-        for name, sizes in windows.items()
-    }
-    record = {"format_version": 2, "d_head": 8, "sink_tokens": 4, "layers": layers}
-    config = tiny_model("llama", num_hidden_layers=2).config.to_dict() | {"manyheads": record}
-    inspection = replace(made_up(even(2, 4, 2)), config=config)
-    tab = visit(inspection, "#L0H2&sort=window")
-    assert "Window: the whole context" in tab.text(".panel-header")
-    tab.press("h")
-    assert "Window: 16 tokens" in tab.text(".panel-header")
-    tab.click(tab_button("table"))
-    assert tab.texts("#head-table td[style]") == ["all", "all", "64", "64", "16", "16", "16", "16"]
+@pytest.fixture(scope="module")
+def windowed():
+    keeps = [Keep(16), Keep()], [Keep(64, (4, 2)), Keep(16, (3, 1))]
+    layers = [
+        outline(index, kv, kept) for index, (kv, kept) in enumerate(zip(even(2, 4, 2), keeps, strict=True))
+    ]
+    inspection = replace(made_up(even(2, 4, 2)), layers=layers)
+    config = tiny_model("llama", num_hidden_layers=2).config.to_dict()
+    return replace(inspection, config=config | {"manyheads": inspection.plan.to_record()})
 
-    tab.click(tab_button("cache"))
-    for context, tokens_held in [(10, 4 * 10), (50, 20 + 50 + 50 + 20), (1000, 20 + 1000 + 68 + 20)]:
+
+def test_a_windowed_checkpoint_shows_what_each_head_keeps(visit, windowed):
+    tab = visit(windowed, "#L1H0&sort=value_bits")
+    assert "3 of 4 KV heads have a window" in tab.text(".findings")
+    assert tab.texts(".cell")[::2] == ["16", "all", "644/2", "163/1"]
+    # Of 160 tokens, 4 + 64 + 16 spare ones are exact, in 32 bytes each. All have 4 + 2 bytes of bits, and two scales.
+    assert tab.text("#keeps") == (
+        "KV head 0 keeps the first 4 tokens and the last 64 exactly, and those between as 4-bit keys and 2-bit "
+        f"values. After 160 tokens that is {format_bytes(84 * 32 + 160 * 8)}, or 78% of a whole 16-bit cache. "
+        "It also serves L1H1."
+    )
+    tab.press("k")
+    assert "the last 16 exactly, and drops those between" in tab.text("#keeps")
+    tab.press("ll")
+    assert "keeps every token exactly" in tab.text("#keeps")
+    tab.click(tab_button("table"))
+    assert tab.texts("#head-table td[style]")[::2] == ["16", "2", "1", "0"]
+
+
+def test_a_windowed_checkpoints_cache_is_that_of_calc_and_of_its_plan(visit, windowed):
+    tab = visit(windowed, "#view=cache")
+    for context in (1, 36, 37, 85, 1000):
         tab.set("#context", str(context))
-        assert shown_bytes(tab) == calc(config, context=context).cache_bytes == tokens_held * 2 * 8 * 2
-    assert "Windows hold the cache to 28% of" in tab.text(".answer")
+        answer = calc(windowed.config, context=context)
+        assert shown_bytes(tab) == answer.cache_bytes == windowed.plan.cache_bytes(context)
+    assert tab.text("output[name=per-token]") == format_bytes(answer.cache_bytes_per_token)
+    assert f"That is {answer.cache_bytes / 128_000:.0%} of the 125 KiB" in tab.text(".answer")
     assert tab.texts('[aria-label="KV heads"] button') == ["windowed", "4", "2", "1"]
 
 

@@ -12,7 +12,7 @@ from manyheads.calculator.summary import find_notes
 from manyheads.errors import ManyheadsError
 
 _DTYPES = ("fp32", "bf16", "fp8", "int4")
-_CONTEXT = 4096
+USUAL_CONTEXT = 4096  # for a model that names no limit
 ENCODER_ONLY = "This model reads its whole input at once, and keeps no KV cache."
 
 
@@ -22,7 +22,7 @@ def cache_data(config: Mapping[str, Any]) -> dict[str, Any]:
         shape = describe_attention(config)
     except ManyheadsError as error:
         return {"absent": f"The cache could not be worked out: {error}."}
-    costs = Costs(count_alike(shape.layers), Workload(shape.max_context or _CONTEXT), shape.state_bytes)
+    costs = Costs(count_alike(shape.layers), Workload(shape.max_context or USUAL_CONTEXT), shape.state_bytes)
     if not costs.whole_token_bytes:
         return {"absent": ENCODER_ONLY}
     most = max(layer.heads for layer in shape.layers)

@@ -8,7 +8,8 @@ from manyheads.analysis.inspection import Evidence, Inspection
 from manyheads.analysis.roles.registry import ROLES
 from manyheads.analysis.statistics import all_statistics
 from manyheads.heads import HeadId
-from manyheads.report.page.cache import ENCODER_ONLY, cache_data
+from manyheads.plan import FIRST_TOKENS, Keep, LayerPlan
+from manyheads.report.page.cache import ENCODER_ONLY, USUAL_CONTEXT, cache_data
 from manyheads.report.page.findings import findings, opening_head, opening_text
 from manyheads.report.web.render import framed, render_page
 from manyheads.runtimes.transformers.record_names import public_name
@@ -35,8 +36,11 @@ def notebook_html(inspection: Inspection) -> str:
 def _page_data(inspection: Inspection) -> dict[str, Any]:
     measured = inspection.measured
     first = opening_head(inspection)
-    record = inspection.config.get("manyheads") or {}
-    windowed = any(any(layer.get("windows", ())) for layer in record.get("layers", {}).values())
+    cache: dict[str, Any] = (
+        {"absent": ENCODER_ONLY} if inspection.medium == "images" else cache_data(inspection.config)
+    )
+    plan, context = inspection.plan, cache.get("context", USUAL_CONTEXT)
+    keeps = {"first_tokens": FIRST_TOKENS, "context": context, "has_bits": plan.has_bits}
     return {
         "format_version": FORMAT_VERSION,
         "kind": str(inspection.kind),
@@ -70,9 +74,15 @@ def _page_data(inspection: Inspection) -> dict[str, Any]:
                 "name": layer.name,
                 "stack": layer.stack,
                 "causal": layer.causal,
+                "sliding_window": layer.plan.sliding_window,
                 "heads": [
-                    _head_data(inspection, head, kv, _window_of(record, layer.name, kv))
-                    for head, kv in zip(layer.heads, layer.kv_of_head, strict=True)
+                    _head_data(
+                        inspection,
+                        head,
+                        kv,
+                        _keep_data(layer.plan, kv, context) if plan.is_windowed else None,
+                    )
+                    for head, kv in zip(layer.heads, layer.plan.kv_of_head, strict=True)
                 ],
             }
             for layer in inspection.layers
@@ -92,24 +102,23 @@ def _page_data(inspection: Inspection) -> dict[str, Any]:
         "wiring": measured.wiring and wiring_data(measured.wiring),
         "syntax": measured.syntax,
         "coreference": measured.coreference,
-        "windows": {"first_tokens": record["sink_tokens"]} if windowed else None,
-        "cache": {"absent": ENCODER_ONLY} if inspection.medium == "images" else cache_data(inspection.config),
+        "keeps": keeps if plan.is_windowed else None,
+        "cache": cache,
     }
 
 
-def _window_of(record: dict[str, Any], layer: str, kv: int) -> int | None:
-    """None is the whole context."""
-    windows = record.get("layers", {}).get(layer, {}).get("windows")
-    return windows[kv] if windows else None
+def _keep_data(layer: LayerPlan, kv: int, context: int) -> dict[str, Any]:
+    held = layer.head_bytes(layer.keeps[kv], context)
+    return vars(layer.keeps[kv]) | {"bytes": held, "share": held / layer.head_bytes(Keep(), context)}
 
 
-def _head_data(inspection: Inspection, head: HeadId, kv: int, window: int | None) -> dict[str, Any]:
+def _head_data(inspection: Inspection, head: HeadId, kv: int, keep: dict[str, Any] | None) -> dict[str, Any]:
     measured = inspection.measured
     return {
         "id": head,
         "number": head.head,
         "kv": kv,
-        "window": window,
+        "keep": keep,
         "roles": measured.roles_of(head),
         "importance": measured.importance.get(head),
         "evidence": {

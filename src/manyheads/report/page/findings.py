@@ -21,7 +21,8 @@ def findings(inspection: Inspection) -> list[Finding]:
     highlights = [*_induction(inspection), *_syntax(inspection)]
     # Induction is the better-known story of a causal model, and syntax of an encoder.
     highlight = highlights[:1] if inspection.layers[0].causal else highlights[-1:]
-    return [*_specialists(inspection), *highlight, *_importance(inspection), *_resting(inspection)]
+    last = _keeps(inspection) if inspection.plan.is_windowed else _resting(inspection)
+    return [*_specialists(inspection), *highlight, *_importance(inspection), *last]
 
 
 def opening_head(inspection: Inspection) -> HeadId:
@@ -125,6 +126,18 @@ def _resting(inspection: Inspection) -> Iterator[Finding]:
     if found:
         counts, meanings = zip(*found, strict=True)
         yield Finding(_listing(counts), " ".join(meanings))
+
+
+def _keeps(inspection: Inspection) -> Iterator[Finding]:
+    keeps = [keep for layer in inspection.plan.layers for keep in layer.keeps]
+    whole = sum(keep.window is None for keep in keeps)
+    rounded = sum(keep.bits is not None for keep in keeps)
+    counts = {"rounded to few bits": rounded, "dropped": len(keeps) - whole - rounded}
+    fates = _listing([f"{fate} in {count}" for fate, count in counts.items() if count])
+    yield Finding(
+        f"{len(keeps) - whole:,} of {len(keeps):,} KV heads {'has' if len(keeps) - whole == 1 else 'have'} a window",
+        f"What lies beyond the window is {fates} of them.",
+    )
 
 
 def _counted(count: int, noun: str) -> str:

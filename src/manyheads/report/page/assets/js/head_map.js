@@ -22,9 +22,9 @@ const panelIsBesideMap = () => byId("panel").offsetLeft > byId("map").offsetWidt
 
 function mapCell(head) {
   const hint = () => {
-    const { title, valueOf, show } = measures.get(colourName());
+    const { title, valueOf, show, describe } = measures.get(colourName());
     const value = valueOf(head);
-    return headHint(head, `${title}: ${isValue(value) ? show(value) : "does not apply"}`);
+    return headHint(head, `${title}: ${isValue(value) ? show(value) : "does not apply"}`, describe?.(head));
   };
   const onclick = () => {
     // Beside the map the panel keeps its place, so that one part of it can be compared from head to head.
@@ -70,6 +70,7 @@ function headMap() {
     map.style.setProperty("--cell-width", `${width}px`);
     map.style.setProperty("--cell-height", `${Math.floor(height)}px`);
     map.dataset.room = width < 19 ? "tight" : width < 30 ? "one" : "two";
+    map.classList.toggle("wide", width >= 46);
   });
 
   watch(["colour", "theme"], () => {
@@ -82,14 +83,15 @@ function headMap() {
     }
   });
 
-  watch(["role", "query"], () => {
+  watch(["role", "query", "colour"], () => {
+    const { label } = measures.get(colourName());
     const matching = new Set(filteredHeads());
     map.classList.toggle("filtering", matching.size < heads.length);
     for (const [head, cell] of cells) {
       const filtered = head.roles.includes(state.role);
       const specialities = specialitiesOf(head);
       const shown = filtered ? [state.role] : specialities.length ? specialities : head.roles.slice(-1);
-      fill(cell, shown.slice(0, 2).map(roleMark));
+      fill(cell, label?.(head) ?? shown.slice(0, 2).map(roleMark));
       cell.classList.toggle("dimmed", !matching.has(head));
     }
   });

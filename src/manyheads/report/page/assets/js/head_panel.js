@@ -4,7 +4,6 @@ function panelHeader(head) {
   const facts = [
     head.rank && `Importance: ${IMPORTANCE.show(head.weight)}, rank ${head.rank} of ${whole(ranked.length)}`,
     head.layer.shared && `KV head ${head.kv}`,
-    report.windows && `Window: ${measures.get("window").show(head.window ?? Infinity)}`,
     measures.has("reach") &&
       isValue(head.statistics.reach) &&
       `Reach: ${measures.get("reach").show(head.statistics.reach)}`,
@@ -38,7 +37,7 @@ function headPanel() {
     if (request !== latest || panel.clientWidth < NARROWEST) return;
     const hadFocus = panel.contains(document.activeElement);
     const isFirst = !panel.dataset.head;
-    fill(summary, panelHeader(head), earnedRoles(head), strongestPartners(head));
+    fill(summary, panelHeader(head), earnedRoles(head), strongestPartners(head), report.keeps && headKeep(head));
     if (hasPatterns) {
       pattern.draw(patterns[head.slot]);
       layer.draw(patterns);

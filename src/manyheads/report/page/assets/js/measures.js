@@ -1,5 +1,6 @@
 // The numbers that colour the map and sort the table, each with a scale that fits this model's values.
-// A measure's `level` is its colour, from -1 to 1, and a stronger colour always means more of what it names.
+// A measure may `label` each cell of the map in place of its roles, and `describe` a head in the tooltip.
+// Its `level` is its colour, from -1 to 1, and a stronger colour always means more of what it names.
 
 const isValue = (value) => typeof value === "number";
 
@@ -70,15 +71,9 @@ const IMPORTANCE = {
   ...logScale(0.1, 10, ["≤0.1×", "mean", "≥10×"]),
 };
 
-function windowMeasure() {
-  const first = counted(report.windows.first_tokens, "token");
-  const meaning = `How many recent tokens its KV head keeps in the cache, besides the first ${first}.`;
-  return lengthMeasure("Model", { title: "Window", meaning }, (head) => head.window ?? Infinity);
-}
-
-const measures = new Map();
+// The first one colours the map when the page opens.
+const measures = new Map(report.keeps ? keepMeasures() : []);
 if (ranked.length) measures.set("importance", IMPORTANCE);
-if (report.windows) measures.set("window", windowMeasure());
 for (const name of Object.keys(report.statistics)) measures.set(name, statisticMeasure(name));
 for (const role of Object.keys(report.roles)) measures.set(role, roleMeasure(role));
 
