@@ -17,7 +17,8 @@ from manyheads.loading.opening import open_model
 from manyheads.models.batch import Example
 from manyheads.models.discovery import find_layers
 from manyheads.models.model import HookedModel
-from manyheads.models.windows import set_windows
+from manyheads.models.windows import set_keeps
+from manyheads.plan import Keep
 
 from support.hand_built import hand_built
 from support.tiny import SETTINGS, VOCABULARY, prose, tiny_model, tiny_tokenizer
@@ -60,7 +61,7 @@ def test_the_hand_built_induction_head_retrieves_and_reach_is_each_heads_own(cen
 
 def test_a_windowed_head_is_measured_within_its_own_window():
     model = hand_built()
-    set_windows(find_layers(model)[1], (8, None, 8, None))
+    set_keeps(find_layers(model)[1], [Keep(8), Keep(), Keep(8), Keep()])
     census = manyheads.inspect(model, tokenizer=tiny_tokenizer(), tokens=64)
     # Of the 50 tokens that it seeks, its window leaves it the two that are among the first four.
     assert census["L1H0"].scores["induction"] == pytest.approx(2 / 50, abs=1e-3)

@@ -61,6 +61,7 @@ class Passage:
     promotes: list[str]
     answer: str | None = None  # the right prediction at the query
     output_start: int | None = None  # in cross-attention: the source and an arrow come before this token
+    suppresses: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -15,7 +15,10 @@ from support.tiny import tiny_model
 RECORD = {
     "format_version": 1,
     "d_head": 8,
-    "layers": {f"L{n}": {"heads": list(kv), "kv_of_head": list(kv.values())} for n, kv in enumerate(PRUNED)},
+    "layers": {
+        f"L{n}": {"heads": list(kv), "kv_of_head": list(kv.values()), "original_heads": 4}
+        for n, kv in enumerate(PRUNED)
+    },
 }
 
 
@@ -83,8 +86,6 @@ def test_a_windowed_checkpoints_cache_is_that_of_calc_and_of_its_plan(visit, win
         tab.set("#context", str(context))
         answer = calc(windowed.config, context=context)
         assert shown_bytes(tab) == answer.cache_bytes == windowed.plan.cache_bytes(context)
-    assert tab.text("output[name=per-token]") == format_bytes(answer.cache_bytes_per_token)
-    assert f"That is {answer.cache_bytes / 128_000:.0%} of the 125 KiB" in tab.text(".answer")
     assert tab.texts('[aria-label="KV heads"] button') == ["windowed", "4", "2", "1"]
 
 

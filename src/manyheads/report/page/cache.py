@@ -49,7 +49,6 @@ def _design_data(design: Design) -> dict[str, Any]:
     return {
         "name": design.name,
         "current": design.current,
-        "parameters": design.costs.parameters,
         "weight_bytes": {dtype: load.bytes_of(design.costs.parameters) for dtype, load in loads.items()},
         "layers": [{"heads": layer.heads, "kv_heads": layer.kv_heads} for layer in cached],
         # What a token would take if no head had a window.
