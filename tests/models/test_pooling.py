@@ -146,6 +146,14 @@ def test_modules_that_are_not_understood_are_named(tmp_path):
         assert "2_Normalize" in hooked.notes[0]
 
 
+def test_a_language_model_that_scores_pairs_is_not_silently_taken_for_one_that_writes(tmp_path):
+    folder = tiny_folder(tmp_path, "llama")
+    (folder / "modules.json").write_text('[{"type": "Transformer"}, {"type": "LogitScore"}]')
+    (folder / "sentence_bert_config.json").write_text('{"transformer_task": "text-generation"}')
+    with open_model(folder, None, LoadOptions()) as hooked:
+        assert "LogitScore" in hooked.notes[0]
+
+
 def test_truncate_dim_cuts_the_embedding(tmp_path):
     model = embedder(tmp_path, after=[modules.LayerNorm(32), modules.Normalize()], truncate_dim=5)
     close(our_embeddings(model), their_embeddings(model))

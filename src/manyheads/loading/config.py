@@ -56,7 +56,7 @@ def _names_an_unused_head(source: Source, config: Any) -> bool:
     ):
         return False
     modules = source.settings("modules.json")
-    if not modules or not modules[0].get("type", "").endswith(".Transformer"):
+    if not modules or modules[0].get("type", "").rpartition(".")[2] != "Transformer":
         return False
     return source.settings("sentence_bert_config.json").get("transformer_task") in (
         None,

@@ -85,7 +85,9 @@ def reserved_model(
                 f"{name} attends in both directions, so it sees each token that it is asked to predict. Its loss and "
                 "perplexity, and any score made from them, say little."
             )
-        yield with_sentence_modules(hooked)
+        # A model that the user has loaded with a task head costs no request to the Hub.
+        nearby = isinstance(source, str | PathLike) or (hooked.source and hooked.source.is_folder)
+        yield with_sentence_modules(hooked) if nearby or hooked.kind == Kind.FEATURES else hooked
 
 
 def hooked_model(

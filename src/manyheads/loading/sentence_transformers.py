@@ -32,13 +32,16 @@ def with_sentence_modules(hooked: HookedModel) -> HookedModel:
     """The model as the library runs it, if its checkpoint is the library's. What cannot be followed gets a note."""
     source = hooked.source
     # The name of a model that was loaded earlier may lead nowhere now.
-    if hooked.kind not in (Kind.FEATURES, *_CLASSIFIERS) or source is None or not source.is_reachable():
+    if source is None or not source.is_reachable():
         return hooked
     try:
         with source.reading("sentence-transformers files"):
             modules = source.settings("modules.json")
-            if not modules or (hooked.kind in _CLASSIFIERS and len(modules) > 1):
+            if not modules:
                 return hooked
+            if hooked.kind != Kind.FEATURES and (hooked.kind not in _CLASSIFIERS or len(modules) > 1):
+                names = ", ".join(module["type"].rpartition(".")[2] for module in modules)
+                raise ManyheadsError(f"the library runs {names}, and the model was opened with its task head")
             general = source.settings("config_sentence_transformers.json")
             text_format = _text_format(hooked, source.settings("sentence_bert_config.json"), general)
             if hooked.kind in _CLASSIFIERS:

@@ -77,8 +77,8 @@ def _watch(model: Any) -> list[_Call]:
     name = model.config.model_type
     if model.main_input_name != "input_ids":
         raise ManyheadsError(
-            f"{name} models read {model.main_input_name}, and are not in the family table as this release of "
-            "transformers builds them; docs/families.md lists the vision and speech families that work"
+            f"{name} models read {model.main_input_name}, and are not in the family table; docs/families.md lists "
+            "the vision and speech families that work"
         )
     calls: list[_Call] = []
 
