@@ -23,7 +23,8 @@ def hub_error(error: BaseException, name: str) -> ManyheadsError | None:
     """An error in the words of the Hub's client, if the Hub or the network caused this one."""
     from huggingface_hub import errors
 
-    kinds = errors.HTTPError, errors.HFValidationError, errors.EntryNotFoundError, errors.OfflineModeIsEnabled
+    http_error = errors.HfHubHTTPError.__bases__[0]  # the base of all the errors of its HTTP library
+    kinds = http_error, errors.HFValidationError, errors.EntryNotFoundError, errors.OfflineModeIsEnabled
     reasons = []
     cause: BaseException | None = error
     while cause is not None:  # transformers and datasets wrap the client's errors in their own

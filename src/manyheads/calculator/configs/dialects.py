@@ -321,10 +321,11 @@ def indexed(fields: Fields, layers: Sequence[AttentionLayer]) -> list[AttentionL
     owners = (
         fields.words("indexer_types", len(layers)) if "indexer_types" in fields else ["full"] * len(layers)
     )
-    top_k = {"top_k": fields.count("index_topk")}
-    indexer = {"index_heads": fields.count("index_n_heads"), "d_index": fields.count("index_head_dim")}
+    top_k, heads, width = map(fields.count, ("index_topk", "index_n_heads", "index_head_dim"))
     return [
-        replace(layer, latent=replace(layer.latent, **top_k, **({} if owner == "shared" else indexer)))
-        for layer, owner in zip(layers, owners, strict=True)
+        replace(
+            layer, latent=replace(layer.latent, top_k=top_k, index_heads=own * heads, d_index=own * width)
+        )
+        for layer, own in zip(layers, (owner != "shared" for owner in owners), strict=True)
         if layer.latent
     ]

@@ -156,7 +156,8 @@ _HARMLESS = {
     "longt5": "local_radius global_block_size encoder_attention_type",
     "cohere2": "layer_switch use_parallel_block",
     "deberta deberta-v2": "share_att_key attention_head_size",
-    "falcon": "num_kv_heads",
+    "falcon": "num_kv_heads num_ln_in_parallel_attn",
+    "gemma4_text gemma4_unified_text": "num_global_key_value_heads",
     "gpt_neo": "attention_types attention_layers window_size",  # its cache keeps every token
     "hunyuan_v1_dense hunyuan_v1_moe": "attention_head_dim",
     "kimi_linear longcat_flash": "mla_use_nope attention_method",

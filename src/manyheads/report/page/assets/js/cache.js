@@ -82,8 +82,7 @@ function sharingDiagram(design) {
 
 function cacheRemarks(design, load) {
   const { max_context, source_context, notes } = report.cache;
-  const perToken = cacheBytes(design, { ...load, context: 1 }, isSelfAttention);
-  const uncapped = perToken * BigInt(load.context);
+  const uncapped = BigInt(design.whole_token_bytes[load.dtype]) * BigInt(load.context) * BigInt(load.batch);
   const held = cacheBytes(design, load, isSelfAttention);
   const share = percent(Number(held) / Number(uncapped));
   const source = counted(source_context ?? load.context, "token");
@@ -109,8 +108,12 @@ function cacheAnswer(design, load) {
   const { state_bytes } = report.cache;
   const total = cacheBytes(design, load);
   const own = cacheBytes(design, load, isSelfAttention);
-  const perToken = cacheBytes(design, { ...load, context: 1, batch: 1 }, isSelfAttention);
+  // Heads with windows of their own have no one size for a token, so theirs is the mean, as in the model's card.
+  const averaged = design.name === "windowed";
+  const tokens = BigInt(load.context) * BigInt(load.batch);
+  const perToken = averaged ? (own + tokens / 2n) / tokens : BigInt(design.whole_token_bytes[load.dtype]);
   const capped = design.parts.some((part) => part.most_tokens);
+  const when = averaged ? ", on average" : capped ? ", until windows fill" : "";
   const largest = Math.max(...report.cache.designs.map((other) => Number(cacheBytes(other, load))));
   const row = (other) => [
     [el(other === design ? "strong" : "span", other.name), other.current && el("span.tag", "this model")],
@@ -121,7 +124,7 @@ function cacheAnswer(design, load) {
   return [
     el(
       "dl.figures",
-      figureOf(size("per-token", perToken), capped ? "For each token, until windows fill" : "For each token"),
+      figureOf(size("per-token", perToken), `For each token${when}`),
       own < total && figureOf(size("cross", total - own), "Of it, cross-attention"),
       state_bytes > 0 &&
         figureOf(size("state", BigInt(state_bytes) * BigInt(load.batch)), "Fixed state, besides"),
