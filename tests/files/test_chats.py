@@ -7,6 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from manyheads.errors import ManyheadsError
+from manyheads.files.text.prompts import read_prompts
 from manyheads.files.text.records import Columns, Record, read_records
 
 FAULTS = Path(__file__).parents[1] / "faults"
@@ -129,3 +130,8 @@ def test_a_written_chat_is_one_even_after_a_text_or_an_empty_list():
 @pytest.mark.parametrize("role", ["User:", "user.", "\uff55\uff53\uff45\uff52"])
 def test_a_role_may_be_typed_loosely(role):
     assert list(read_records([[{"role": role, "content": "Hi"}]])) == [Record(messages=(user("Hi"),))]
+
+
+def test_no_break_spaces_in_a_chat_prompt_get_a_note():
+    [prompt] = read_prompts([{"messages": [user("one\xa0two\xa0three\xa0four")], "answer": "five"}])
+    assert "no-break" in prompt.notes[0]

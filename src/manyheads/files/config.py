@@ -1,5 +1,6 @@
 """A model's `config.json`, from a file, a folder or the Hub. No weights are fetched."""
 
+import io
 import json
 import os
 from collections.abc import Mapping
@@ -58,14 +59,15 @@ def is_adapter(config: Mapping[str, Any]) -> bool:
 def _read_json(path: Path, encoding: str | None) -> dict[str, Any]:
     name = file_name(path)
     too_deep = f"{name} is nested more than {DEPTH_LIMIT} deep, the limit; check that it is the right file"
-    text = ""
+    content = io.StringIO()
     with open_bytes(path) as stream:
         for piece in decode(stream, name, encoding):
-            text += piece
-            if len(text) > SIZE_LIMIT:
+            content.write(piece)
+            if content.tell() > SIZE_LIMIT:
                 raise ManyheadsError(
                     f"{name} is over the limit of {SIZE_LIMIT >> 20} MiB; is it the right file?"
                 )
+    text = content.getvalue()
     try:
         # Like transformers, this takes the bare Infinity and NaN that strict JSON forbids.
         config = json.loads(text)

@@ -47,7 +47,7 @@ def _decode(item: MediaItem, start: float, seconds: float) -> tuple[Any, int]:
         start += float((stream.start_time or 0) * stream.time_base)
         if start > 1:  # A second early, since a frame may depend on those before it.
             stream.container.seek(int((start - 1) / stream.time_base), stream=stream)
-        parts = []
+        parts: list[Any] = []
         skipped = 0
         for frame in _frames(stream):
             if not parts:

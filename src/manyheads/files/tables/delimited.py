@@ -36,7 +36,7 @@ def read_delimited(
     spaced = {cell[0] for cell in header[1:] if cell} == {" "}
     if spaced:
         lines = (re.sub(rf'(?<={re.escape(separator)} ) (?! *")', _KEPT_SPACE, line) for line in lines)
-    quoting = csv.QUOTE_NONE if _quotes_are_text(sample[start:], separator) else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if _quotes_are_text(sample[start:], separator) else csv.QUOTE_MINIMAL
     # The csv module, since pandas pads a short row in silence and does not say on which line a quote is open.
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, quoting=quoting, strict=True)
     return name_cells(_numbered(reader, name), known, notes)

@@ -1,5 +1,6 @@
 """JSON and JSON Lines, streamed one record at a time."""
 
+import io
 import json
 import re
 from collections.abc import Collection, Iterator
@@ -38,14 +39,15 @@ def read_json(
 
 def _scan(pieces: Iterator[str], name: str) -> Iterator[tuple[int, Row]]:
     """Each outermost value, or each item of an outermost list. Items of one list share a number, and others have 0."""
-    text = ""
+    unread = io.StringIO()
     line = 1
     brackets = 0  # of outermost lists, so odd inside one
     next_try = 0
     for piece in chain(pieces, [""]):  # The empty piece marks the end.
-        text += piece
-        if piece and len(text) < next_try:
+        unread.write(piece)
+        if piece and unread.tell() < next_try:
             continue
+        text = unread.getvalue()
         done = 0
         while found := _NEXT_VALUE.search(text, done):
             line += text.count("\n", done, found.start())
@@ -68,15 +70,17 @@ def _scan(pieces: Iterator[str], name: str) -> Iterator[tuple[int, Row]]:
                 raise ManyheadsError(
                     f"{name} line {line} is nested too deeply, or has a huge number"
                 ) from None
-            if piece and end + len("e+") >= len(text):
+            if piece and isinstance(value, int | float) and end + len("e+") >= len(text):
                 break  # A number may go on.
             check_record_size(end - done, f"{name} line {line}")
             yield brackets % 2 * brackets, Row(f"{name} line {line}", value)
             line += text.count("\n", done, end)
             done = end
-        text = text[done:]
-        check_record_size(len(text), f"{name} line {line}")
-        next_try = min(2 * len(text) + 2**16, RECORD_LIMIT)  # so that parsing a long value anew stays linear
+        unread = io.StringIO()
+        check_record_size(unread.write(text[done:]), f"{name} line {line}")
+        next_try = min(
+            2 * unread.tell() + 2**16, RECORD_LIMIT
+        )  # so that parsing a long value anew stays linear
     if brackets % 2:
         raise ManyheadsError(f"{name} line {line} is not valid JSON, as the file ends inside its list")
 

@@ -107,7 +107,7 @@ def named_cells(
         elif wanted in required or not (is_blank(cells[column]) or cells[column] is MISSING):
             found[wanted] = cells[column]
     source = re.sub(r"( (line|row|record) \d+)+$|\[\d+\]$", "", row.where)
-    note_odd_characters(notes, [cell for cell in found.values() if isinstance(cell, str)], source)
+    note_odd_characters(notes, [json.dumps(found, ensure_ascii=False, skipkeys=True, default=str)], source)
     if unused:
         add_note(notes, f"Columns of {source} that were not used: {list_names(unused)}.")
     return found

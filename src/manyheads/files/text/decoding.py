@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from manyheads.errors import ManyheadsError
 from manyheads.files.notes import add_note
@@ -22,7 +22,7 @@ _LIKELY_ENCODING = re.compile(r"utf-.*|windows-125[012]|iso-8859-1|cp932|shift_j
 _UNDECODED = re.compile("[\udc80-\udcff]")  # A byte that does not fit the encoding becomes such a surrogate.
 
 
-class _Peekable(io.BufferedReader):  # type: ignore[type-arg]
+class _Peekable(io.BufferedReader):
     def close(self) -> None:
         """What it reads is closed by whoever opened it, and standard input stays open."""
 
@@ -39,7 +39,7 @@ def open_bytes(path: Path) -> Iterator[Any]:
         reporting_read_errors(file_name(path)),
         nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else path.open("rb") as file,
     ):
-        stream = _Peekable(file, _START_BYTES)
+        stream = _Peekable(cast(io.BufferedReader, file), _START_BYTES)
         zipped = stream.peek().startswith(b"\x1f\x8b")
         yield _Peekable(gzip.GzipFile(fileobj=stream), _START_BYTES) if zipped else stream
 
@@ -86,11 +86,14 @@ def _detect_encoding(start: bytes, name: str, notes: list[str] | None) -> str:
 
 
 def whole_lines(pieces: Iterator[str], name: str) -> Iterator[str]:
-    for number, line in enumerate(pieces, start=1):
-        while not line.endswith("\n") and (rest := next(pieces, "")):
-            line += rest
-            check_record_size(len(line) - line.endswith("\n"), f"{name} line {number}")
-        yield line
+    for number, piece in enumerate(pieces, start=1):
+        parts = [piece]
+        size = len(piece)
+        while not piece.endswith("\n") and (piece := next(pieces, "")):
+            parts.append(piece)
+            size += len(piece.removesuffix("\n"))
+            check_record_size(size, f"{name} line {number}")
+        yield "".join(parts)
 
 
 def check_record_size(size: int, where: str) -> None:

@@ -17,7 +17,7 @@ _OWN_FILES = {
     "page": rb"<!doctype html>\n.{0,1000}<title>[^<]* \xc2\xb7 manyheads</title>",
     "plot": rb"\x89PNG.{37}Software\0manyheads",
     # All of it is matched, so that a table with the user's remarks added is the user's.
-    "table": rb"id,roles,importance[\w,]*\r\n([\w.]+,[\w ]*(,[-+.\deinfa]*)+\r\n)+\Z",
+    "table": rb"id,roles,importance[^\r]*\r\n([\w.]+,[\w ]*(,[-+.\deinfa]*)+\r\n)+\Z",
     # llama.cpp's own tools write these keys in another order, also when they quantise an export.
     "export": rb"GGUF.{28}general\.architecture.{20,60}general\.name.{20,300}general\.file_type.{16}general\.quant",
     "Modelfile": rb"# Written by manyheads, for Ollama\.",
