@@ -14,8 +14,9 @@ from manyheads.compute.distributed import process_group
 from manyheads.compute.onednn import fast_float32
 from manyheads.compute.precision import fuse_activations
 from manyheads.heads import HeadId
+from manyheads.loading.borrowing import parameter_dtypes
 from manyheads.loading.checkpoint import LoadOptions
-from manyheads.loading.opening import ModelSource, parameter_dtypes, pass_files_on, reserved_model
+from manyheads.loading.opening import ModelSource, pass_files_on, reserved_model
 from manyheads.models.hooks.attached import require_unhooked
 from manyheads.models.layers import plan_of
 from manyheads.models.model import HookedModel

@@ -12,12 +12,10 @@ from weakref import WeakKeyDictionary
 import torch
 from transformers import PreTrainedModel
 
-from manyheads.compute.devices import is_quantised as is_quantised
 from manyheads.compute.isolation import exclusive, isolated
 from manyheads.errors import ManyheadsError
 from manyheads.files.source import Source
-from manyheads.loading.borrowing import borrowed as borrowed
-from manyheads.loading.borrowing import parameter_dtypes as parameter_dtypes
+from manyheads.loading.borrowing import borrowed
 from manyheads.loading.checkpoint import Loaded, LoadOptions, load_model
 from manyheads.loading.sentence_transformers import with_sentence_modules
 from manyheads.loading.tokenizer import load_tokenizer, require_processor

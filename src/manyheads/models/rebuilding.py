@@ -30,18 +30,6 @@ def stock_class_of(model: Any) -> Any:
     return stock
 
 
-def config_fields(config: Any) -> dict[str, Any]:
-    """The fields from which the same config is built again."""
-    fields = config.to_dict()
-    text = fields.get("text_config", fields)
-    # A bidirectional Gemma 3 halves its window as it is built, and transformers 5.15 saves the halved one.
-    if text.get("use_bidirectional_attention") and text.get("sliding_window"):
-        window = config.get_text_config().sliding_window
-        if type(config).from_dict(copy.deepcopy(fields)).get_text_config().sliding_window != window:
-            text["sliding_window"] = 2 * (window - 1)
-    return fields
-
-
 def resting_buffers(model: Any) -> dict[str, Tensor]:
     """The buffers as they were built. Dynamic and long RoPE change their frequencies after a long input."""
     buffers = dict(model.named_buffers(remove_duplicate=False))

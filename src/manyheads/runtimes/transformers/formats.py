@@ -16,7 +16,7 @@ from manyheads.modeling.layer import PREFIX
 from manyheads.models.families import Family
 from manyheads.models.kinds import AUTO_CLASSES, twin_class
 from manyheads.models.layers import Layer, blocks_path, even_groups, family_of, plan_of
-from manyheads.models.rebuilding import config_fields, stock_class_of
+from manyheads.models.rebuilding import stock_class_of
 from manyheads.models.weights.views import bias_columns, spec_of
 from manyheads.models.windows import rounding_of
 from manyheads.plan import read_record
@@ -108,7 +108,7 @@ def _family(model: Any) -> Family:
 
 def _fields(model: Any) -> dict[str, Any]:
     dropped = ("model_type", "auto_map", "architectures", _STOCK_GUARD)
-    return {name: value for name, value in config_fields(model.config).items() if name not in dropped}
+    return {name: value for name, value in model.config.to_dict().items() if name not in dropped}
 
 
 def _build(
