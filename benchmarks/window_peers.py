@@ -1,132 +1,135 @@
-"""Other methods at an equal cache: `python -m benchmarks.window_peers MODEL FOLDER METHOD...`.
+"""Divergence against bytes, for `window` and its peers: `python -m benchmarks.window_peers MODEL FOLDER...`.
 
-The judge, the text and the questions are those of `benchmarks.windows`. The presses need kvpress 0.5, in an
-environment of its own with transformers below 5.3; manyheads need not be installed there.
+The folders are windowed checkpoints of MODEL, with bits or from `--bits 0`. Every cache is scored on the tokens that
+`llama-perplexity -c 2048 --chunks 2` scores. llama.cpp must be on the PATH, and transformers' QuantizedCache needs
+optimum-quanto. Points are kept in `--points`, so that an interrupted run goes on.
 """
 
 import argparse
+import copy
 import json
-import os
-import random
+import re
 import runpy
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
-from statistics import fmean
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM, AutoTokenizer, QuantizedCache
 
-TEST_DATA = Path(os.environ.get("MANYHEADS_TEST_DATA", "."))
-WINDOW_METHODS = ("window", "random-heads", "one-window")
-PRESSES = ("duo-attention", "streaming-llm", "kvzip")
-DUO_KEPT = 128 + 256  # the first and the recent tokens that kvpress gives a streaming head
+import manyheads
+from benchmarks.judging import CORPORA
+from manyheads.models.discovery import find_layers
+from manyheads.models.layers import plan_of
+from manyheads.models.windows import rounding_of, set_keeps
+from manyheads.plan import Keep
+from manyheads.report.plots.cache_curve import cache_curve_plot
 
-
-def cached_tokens(record: dict[str, Any], tokens: int) -> float:
-    """What the checkpoint's mean KV head holds after reading `tokens`."""
-    sizes = [tokens if window is None else record["sink_tokens"] + window for window in all_windows(record)]
-    return fmean(min(size, tokens) for size in sizes)
-
-
-def all_windows(record: dict[str, Any]) -> list[int | None]:
-    layers = record["layers"].values()
-    return [window for layer in layers for window in layer.get("windows", [None] * kv_heads(layer))]
+NOVEL = CORPORA / "books/pride_and_prejudice.txt"
+CONTEXT, TEXTS, SCORED, STEP = 2048, 2, 1024, 16
+LLAMA_CPP_SHARES = {"q8_0": 8.5 / 16, "q4_0": 4.5 / 16}
+UNIFORM_WINDOW = 32
 
 
-def kv_heads(layer: dict[str, Any]) -> int:
-    return len(set(layer["kv_of_head"]))
+def predictions(model: Any, texts: torch.Tensor, new_cache: Callable[[], Any]) -> tuple[torch.Tensor, Any]:
+    """The end of each text is read a few tokens at a time, so all that comes before is read from the cache."""
+    rows = []
+    for text in texts:
+        held = model(text[None, :-SCORED], cache=new_cache(), use_cache=True, logits_to_keep=1).cache
+        rows += [model(chunk[None], cache=held).logits[0].log_softmax(-1) for chunk in text[-SCORED:].split(STEP)]
+    return torch.cat(rows), held
 
 
-def with_windows(folder: Path, method: str, context: int) -> Any:
-    """The checkpoint as it is, with its windows dealt out at random, or with one window for all heads."""
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
-    record = config.manyheads
-    windows = all_windows(record)
-    if method == "random-heads":
-        random.Random(0).shuffle(windows)
-    elif method == "one-window":
-        windows = [round(cached_tokens(record, context)) - record["sink_tokens"]] * len(windows)
-    for layer in record["layers"].values():
-        layer["windows"] = [windows.pop(0) for _ in range(kv_heads(layer))]
-    return AutoModelForCausalLM.from_pretrained(
-        folder, config=config, dtype=torch.float32, trust_remote_code=True
-    )
+def held_bytes(held: Any) -> float:
+    """Floats count as 16 bits. A quantised tensor is a wrapper around its packed bytes and its scales."""
+    waiting, sizes = tensors_in()(held), {}
+    while waiting:
+        tensor = waiting.pop()
+        if hasattr(tensor, "__tensor_flatten__"):
+            waiting += [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+            continue
+        storage = tensor.untyped_storage()
+        sizes[storage.data_ptr()] = storage.nbytes() * (2 / tensor.element_size() if tensor.is_floating_point() else 1)
+    return sum(sizes.values())
 
 
-class Pressed:
-    """Stands in for the judge's model. The text is read under a press, and the questions go to the pressed cache."""
-
-    def __init__(self, model: Any, method: str, record: dict[str, Any]) -> None:
-        self.model = model
-        self.method = method
-        self.record = record
-        self.tokens_read = 0
-
-    def __call__(self, ids: torch.Tensor, past_key_values: Any = None, **options: Any) -> Any:
-        if past_key_values is not None:
-            # A press that shortens the cache leaves the kept keys at their old positions.
-            positions = self.tokens_read + torch.arange(ids.shape[1])[None]
-            return self.model(ids, past_key_values=past_key_values, position_ids=positions)
-        self.tokens_read = ids.shape[1]
-        with self._press()(self.model):
-            return self.model(input_ids=ids, past_key_values=DynamicCache(), **options)
-
-    def _press(self) -> Any:
-        import kvpress
-
-        dropped = 1 - cached_tokens(self.record, self.tokens_read) / self.tokens_read
-        if self.method == "streaming-llm":
-            return kvpress.StreamingLLMPress(compression_ratio=dropped)
-        if self.method == "kvzip":
-            return kvpress.KVzipPress(compression_ratio=dropped)
-        # Trained patterns exist for a few large models only. For others kvpress scores heads on BookSum chapters,
-        # and here it gets the calibration text instead.
-        kvpress.presses.duo_attention_press.load_dataset = _calibration_chapters
-        streaming = dropped / (1 - DUO_KEPT / self.tokens_read)
-        return kvpress.DuoAttentionPress(head_compression_ratio=streaming, on_the_fly_scoring=True)
+@cache
+def tensors_in() -> Callable[[Any], list[torch.Tensor]]:
+    judge = runpy.run_path(str(CORPORA.parent / "tools/abilities.py"))
+    sys.modules["manyheads"] = manyheads  # which the judge hides from checkpoints
+    return judge["tensors_in"]
 
 
-def _calibration_chapters(*_: Any, **__: Any) -> Any:
-    import pandas as pd
+def with_the_same_bits(model: Any, width: int) -> Any:
+    """With the checkpoint's own tables, so that only the choice for each head is gone."""
+    model = copy.deepcopy(model)
+    for layer in find_layers(model):
+        set_keeps(layer, [Keep(UNIFORM_WINDOW, (width, width))] * layer.kv_heads, rounding_of(layer))
+    return model
 
-    text = (TEST_DATA / "data/wikitext2/valid.txt").read_text(encoding="utf-8")
-    length = 1300  # characters. Fifty such chapters are about as many tokens as `window` calibrates on.
-    chapters = [text[start : start + length] for start in range(0, len(text) - length, length)]
-    return SimpleNamespace(to_pandas=lambda: pd.DataFrame({"chapter": chapters}))
+
+def in_llama_cpp(name: str) -> dict[str, float]:
+    """Each quantised cache's divergence from llama.cpp's own 16-bit one."""
+    with tempfile.TemporaryDirectory() as scratch:
+        manyheads.export(name, f"{scratch}/model.gguf", to="gguf")
+        command = ["llama-perplexity", "-m", f"{scratch}/model.gguf", "-f", NOVEL, "-fa", "on"]
+        command += ["-c", str(CONTEXT), "--chunks", str(TEXTS), "-t", str(torch.get_num_threads())]
+        command += ["--kl-divergence-base", f"{scratch}/base"]
+        run = partial(subprocess.run, check=True, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        run(command)
+        printed = {kind: run([*command, "--kl-divergence", "-ctk", kind, "-ctv", kind]).stdout for kind in LLAMA_CPP_SHARES}
+    return {kind: float(re.search(r"Mean\s+KLD:\s+([\d.]+)", text)[1]) for kind, text in printed.items()}
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="the intact model")
-    parser.add_argument("folder", type=Path, help="its windowed checkpoint")
-    parser.add_argument("methods", nargs="+", choices=WINDOW_METHODS + PRESSES)
-    parser.add_argument("--context", type=int, default=2048)
-    parser.add_argument("--windows", type=int, default=8, help="the number of texts")
+    parser.add_argument("folders", type=Path, nargs="+")
+    parser.add_argument("--points", type=Path, default=Path("window_peers.json"))
+    parser.add_argument("--figure", type=Path, default=Path("window_peers.png"))
     arguments = parser.parse_args()
-    tool = runpy.run_path(str(TEST_DATA / "tools/abilities.py"))
-    record = json.loads((arguments.folder / "config.json").read_text(encoding="utf-8"))["manyheads"]
-    settings = {
-        "text": tool["NOVEL"],
-        "needle": "The secret code for {} is",
-        "seed": 0,
-        "trust_remote_code": False,
-    }
+    points = json.loads(arguments.points.read_text()) if arguments.points.exists() else {}
 
-    for method in arguments.methods:
-        judge = tool["Judge"](argparse.Namespace(**vars(arguments), **settings))
-        if method in PRESSES:
-            judge.model = Pressed(judge.model, method, record)
-        else:
-            judge.model = with_windows(arguments.folder, method, arguments.context)
-        # The judge first draws its texts for perplexity. Drawing them too leaves the same questions.
-        for _ in range(arguments.windows):
-            judge.passage(arguments.context)
-        needles, quoting, _ = zip(*(judge.recall() for _ in range(arguments.windows)), strict=True)
-        print(
-            json.dumps({"method": method, "needles": fmean(needles), "quoting": fmean(quoting)}), flush=True
-        )
+    def note(key: str, name: str, share: float, divergence: float) -> None:
+        points[key] = {"name": name, "cache": share, "divergence": divergence}
+        arguments.points.write_text(json.dumps(points, indent=1))
+
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    ids = tokenizer(NOVEL.read_text(encoding="utf-8")[: 8 * TEXTS * CONTEXT], add_special_tokens=False).input_ids
+    texts = torch.tensor(ids[: TEXTS * CONTEXT]).view(TEXTS, CONTEXT)
+    load = partial(AutoModelForCausalLM.from_pretrained, dtype=torch.float32, trust_remote_code=True)
+    intact = load(arguments.model)
+    truth = cache(partial(predictions, intact, texts, lambda: None))
+
+    def score(key: str, name: str, model: Any, new_cache: Callable[[], Any] = lambda: None) -> None:
+        if key not in points:
+            (expected, whole), (found, held) = truth(), predictions(model, texts, new_cache)
+            divergence = torch.nn.functional.kl_div(found, expected, log_target=True, reduction="batchmean")
+            note(key, name, held_bytes(held) / held_bytes(whole), divergence.item())
+
+    for folder in arguments.folders:
+        model = load(folder)
+        layers = find_layers(model)
+        score(folder.name, "window" if plan_of(layers).has_bits else "window --bits 0", model)
+        if all(map(rounding_of, layers)):
+            for width in (1, 2, 3, 4):
+                score(f"{width} bits in every head", "The same bits in every head", with_the_same_bits(model, width))
+    if "q4_0" not in points:
+        for kind, divergence in in_llama_cpp(arguments.model).items():
+            note(kind, "llama.cpp q4_0 and q8_0", LLAMA_CPP_SHARES[kind], divergence)
+    for width in (4, 2):
+        new_cache = partial(QuantizedCache, "quanto", intact.config, nbits=width)
+        score(f"QuantizedCache, {width} bits", "transformers' QuantizedCache", intact, new_cache)
+
+    print("| Cache | Bytes | Divergence |\n| --- | --- | --- |")
+    for key, point in points.items():
+        print(f"| {key} | {point['cache']:.1%} | {point['divergence']:.2g} |")
+    cache_curve_plot(list(points.values()), CONTEXT).savefig(arguments.figure, dpi=200)
 
 
 if __name__ == "__main__":

@@ -21,18 +21,21 @@ from benchmarks.apart import run_edit
 from benchmarks.judging import CORPORA, print_rows
 
 CASES = {
-    "smollm2-50": ("HuggingFaceTB/SmolLM2-135M-Instruct", "50%", 2048),
-    "smollm2-33": ("HuggingFaceTB/SmolLM2-135M-Instruct", "33%", 2048),
-    "smollm2-1.7b-25": ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "25%", 2048),
-    "gpt2-33": ("openai-community/gpt2", "33%", 1024),
+    "135m-25": ("HuggingFaceTB/SmolLM2-135M-Instruct", "25%", 2048),
+    "135m-17": ("HuggingFaceTB/SmolLM2-135M-Instruct", "17%", 2048),
+    "135m-12.5": ("HuggingFaceTB/SmolLM2-135M-Instruct", "12.5%", 2048),
+    "135m-8k": ("HuggingFaceTB/SmolLM2-135M-Instruct", "12.5%", 8192),
+    "1.7b": ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "12.5%", 2048),
+    "3b-8k": ("HuggingFaceTB/SmolLM3-3B", "15%", 8192),
+    "gpt2": ("openai-community/gpt2", "25%", 1024),
 }
 DECODED = 32
 
 
-def judged(model: str | Path, context: int) -> dict[str, float]:
+def judged(tool: str, context: int, *arguments: object) -> dict[str, float]:
     """Scores from stock transformers alone, on a novel and on needles that the edit never saw."""
-    judge = CORPORA.parent / "tools/abilities.py"
-    command = [sys.executable, judge, model, "--windows=8", f"--context={context}", "--trust-remote-code"]
+    command = [sys.executable, CORPORA.parent / f"tools/{tool}.py", *map(str, arguments)]
+    command += [f"--context={context}", "--trust-remote-code"]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
@@ -42,13 +45,13 @@ def print_speed(models: dict[str, Any], context: int, batch: int) -> None:
     prompt = torch.randint(1000, (1, context - DECODED), generator=torch.Generator().manual_seed(0))
     caches = {}
     for title, model in models.items():
-        caches[title] = model(prompt, use_cache=True, logits_to_keep=1).past_key_values
+        caches[title] = model(prompt, use_cache=True, logits_to_keep=1).cache
         caches[title].batch_repeat_interleave(batch)
     seconds: dict[str, list[float]] = {title: [] for title in models}
     for _ in range(DECODED):
         for title, model in models.items():
             start = time.perf_counter()
-            model(prompt[:, :1].expand(batch, 1), past_key_values=caches[title])
+            model(prompt[:, :1].expand(batch, 1), cache=caches[title])
             seconds[title].append(time.perf_counter() - start)
     rows = {title: {"tokens a second": batch / median(times)} for title, times in seconds.items()}
     print_rows(f"Batch of {batch}, up to {context:,} tokens", rows)
@@ -58,6 +61,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=CASES)
     parser.add_argument("--folder", type=Path)
+    parser.add_argument("--texts", type=int, default=8, help="each has six needles and one passage to quote")
     parser.add_argument("--speed", action="store_true", help="measure decoding, and not quality")
     parser.add_argument("--speed-context", type=int, help="decode at this length, and not at the case's")
     arguments, flags = parser.parse_known_args()
@@ -65,10 +69,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.folder or Path(scratch) / "windowed"
         data = f"--data={CORPORA / 'wikitext2/valid.txt'}"
-        run_edit(folder, "window", name, f"--cache={share}", data, "--tokens=16384", *flags)
+        run_edit(folder, "window", name, f"--cache={share}", f"--context={context}", data, "--tokens=16384", *flags)
         sources = {"Intact": name, "window": folder}
         if not arguments.speed:
-            print_rows(name, {title: judged(source, context) for title, source in sources.items()})
+            texts = f"--windows={arguments.texts}"
+            print_rows(name, {title: judged("abilities", context, source, texts) for title, source in sources.items()})
+            print(judged("divergence", context, name, folder, f"--scored={min(1024, context // 2)}"))
             return
         models = {
             title: AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, trust_remote_code=True)
