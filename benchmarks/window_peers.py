@@ -40,7 +40,9 @@ def predictions(model: Any, texts: torch.Tensor, new_cache: Callable[[], Any]) -
     rows = []
     for text in texts:
         held = model(text[None, :-SCORED], cache=new_cache(), use_cache=True, logits_to_keep=1).cache
-        rows += [model(chunk[None], cache=held).logits[0].log_softmax(-1) for chunk in text[-SCORED:].split(STEP)]
+        rows += [
+            model(chunk[None], cache=held).logits[0].log_softmax(-1) for chunk in text[-SCORED:].split(STEP)
+        ]
     return torch.cat(rows), held
 
 
@@ -53,7 +55,9 @@ def held_bytes(held: Any) -> float:
             waiting += [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
             continue
         storage = tensor.untyped_storage()
-        sizes[storage.data_ptr()] = storage.nbytes() * (2 / tensor.element_size() if tensor.is_floating_point() else 1)
+        sizes[storage.data_ptr()] = storage.nbytes() * (
+            2 / tensor.element_size() if tensor.is_floating_point() else 1
+        )
     return sum(sizes.values())
 
 
@@ -81,7 +85,10 @@ def in_llama_cpp(name: str) -> dict[str, float]:
         command += ["--kl-divergence-base", f"{scratch}/base"]
         run = partial(subprocess.run, check=True, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         run(command)
-        printed = {kind: run([*command, "--kl-divergence", "-ctk", kind, "-ctv", kind]).stdout for kind in LLAMA_CPP_SHARES}
+        printed = {
+            kind: run([*command, "--kl-divergence", "-ctk", kind, "-ctv", kind]).stdout
+            for kind in LLAMA_CPP_SHARES
+        }
     return {kind: float(re.search(r"Mean\s+KLD:\s+([\d.]+)", text)[1]) for kind, text in printed.items()}
 
 
@@ -100,7 +107,9 @@ def main() -> None:
         arguments.points.write_text(json.dumps(points, indent=1))
 
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    ids = tokenizer(NOVEL.read_text(encoding="utf-8")[: 8 * TEXTS * CONTEXT], add_special_tokens=False).input_ids
+    ids = tokenizer(
+        NOVEL.read_text(encoding="utf-8")[: 8 * TEXTS * CONTEXT], add_special_tokens=False
+    ).input_ids
     texts = torch.tensor(ids[: TEXTS * CONTEXT]).view(TEXTS, CONTEXT)
     load = partial(AutoModelForCausalLM.from_pretrained, dtype=torch.float32, trust_remote_code=True)
     intact = load(arguments.model)
@@ -118,7 +127,11 @@ def main() -> None:
         score(folder.name, "window" if plan_of(layers).has_bits else "window --bits 0", model)
         if all(map(rounding_of, layers)):
             for width in (1, 2, 3, 4):
-                score(f"{width} bits in every head", "The same bits in every head", with_the_same_bits(model, width))
+                score(
+                    f"{width} bits in every head",
+                    "The same bits in every head",
+                    with_the_same_bits(model, width),
+                )
     if "q4_0" not in points:
         for kind, divergence in in_llama_cpp(arguments.model).items():
             note(kind, "llama.cpp q4_0 and q8_0", LLAMA_CPP_SHARES[kind], divergence)

@@ -69,11 +69,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.folder or Path(scratch) / "windowed"
         data = f"--data={CORPORA / 'wikitext2/valid.txt'}"
-        run_edit(folder, "window", name, f"--cache={share}", f"--context={context}", data, "--tokens=16384", *flags)
+        run_edit(
+            folder, "window", name, f"--cache={share}", f"--context={context}", data, "--tokens=16384", *flags
+        )
         sources = {"Intact": name, "window": folder}
         if not arguments.speed:
             texts = f"--windows={arguments.texts}"
-            print_rows(name, {title: judged("abilities", context, source, texts) for title, source in sources.items()})
+            print_rows(
+                name,
+                {title: judged("abilities", context, source, texts) for title, source in sources.items()},
+            )
             print(judged("divergence", context, name, folder, f"--scored={min(1024, context // 2)}"))
             return
         models = {

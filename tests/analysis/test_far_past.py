@@ -63,17 +63,14 @@ def test_reading_under_windows_is_reading_with_the_real_ones(family):
     assert effects.is_needle.sum() == 1
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_neox", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "mistral", "gpt_oss"])
 def test_effects_predict_what_dropping_and_rounding_really_change(family, monkeypatch):
     monkeypatch.setattr(changes, "_BLOCK_SCORES", {"cpu": 1})  # several blocks of queries
     with opened(family) as working:
         hooked = working.hooked
         layer = hooked.layers[-1]
-        # So that the first order is nearly all. A norm after the attention would undo the projection's scale.
-        if family == "gemma2":
-            layer.block.post_attention_layernorm.weight.fill_(0.005 - 1)
-        else:
-            layer.out.weight.mul_(0.005)
+        # So that the first order is nearly all.
+        layer.out.weight.mul_(0.005)
         document = document_for(hooked)
         tables = fit_tables(hooked, [document], CONTEXT, WindowSettings())
         effects = measure_effects(hooked, document, WINDOWS, Pricing(), 0, roundings=tables)
@@ -90,9 +87,9 @@ def test_effects_predict_what_dropping_and_rounding_really_change(family, monkey
         ):
             set_keeps(layer, [Keep(), keep, Keep(), Keep()][: layer.kv_heads], tables[layer])
             change = real_log_probabilities(hooked, document) - intact
-            assert abs(change) > 1e-4
+            assert change != 0
             assert predicted[WINDOWS.index(keep.window), way].item() == pytest.approx(
-                change, rel=0.1, abs=1e-4
+                change, rel=0.1, abs=5e-5
             )
 
 

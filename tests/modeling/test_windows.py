@@ -123,6 +123,17 @@ def test_patterns_under_eager_attention_and_hooks_are_those_of_the_same_function
         close(in_chunks(model, ids[None], [30, 1, 9])[0][0], expected)
 
 
+def test_heads_with_unequal_windows_show_hooks_only_their_own_keys():
+    model, draw = with_reference(choose=lambda _: [Keep(1, (8, 8)), Keep(12, (8, 8))])
+    ids, expected = draw(40)
+    with manyheads.capture(model, ["L0H0"]) as whole:
+        model(ids[None])
+    _, cache = in_chunks(model, ids[None], [39])
+    with manyheads.capture(model, ["L0H0"]) as stepping:
+        close(model(ids[None, 39:], cache=cache).logits[0], expected[39:])
+    assert_close(stepping["L0H0"].k, whole["L0H0"].k, atol=0.1, rtol=0)
+
+
 def test_a_patched_value_is_read_as_given_in_the_far_past_too():
     model, ids = windowed(tiny_model("llama")), random_ids(1, 20)
     with manyheads.patch(model, {"L0H0": 0}, site="v"):
@@ -179,7 +190,9 @@ def test_assisted_decoding_takes_its_wrong_guesses_back(family):
 
 @pytest.mark.parametrize("padding", [0, 9])
 def test_a_cache_is_copied_and_cropped_so_that_a_prefix_serves_again(padding):
-    model, draw = with_reference(choose=lambda layer: [Keep(4, (2, 3)), Keep(9 * layer.index or None)])
+    model, draw = with_reference(
+        choose=lambda layer: [Keep(4, (2, 3)), Keep(9, (4, 4)) if layer.index else Keep()]
+    )
     (first, expected), (second, _) = draw(50), draw(50 - padding, seed=1)
     ids = left_padded([first, second])
     detour = torch.cat([ids[:, :44], random_ids(2, 16)], 1)

@@ -14,14 +14,15 @@ from torch.nn.functional import dropout, pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from .cache import HeadGroup, WindowedCacheLayer, ranks_at
-from .keeps import FIRST_TOKENS
-from .packing import pack, unpack
+from .keeps import FIRST_TOKENS, Keep
+from .packing import packing
 from .rounding import Places, Rounding, noise_gain, take
 
 # A long prompt's queries attend in blocks, so that a window skips most keys and few scores are held at once.
 _BLOCK_QUERIES = 256
 _FEWEST_QUERIES = 16
-_BLOCK_SCORES = 2**22
+_BLOCK_SCORES = 2**21
+_NEVER = 2**30  # a rank that no token has
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Softmax:
         return self.softcap is None and self.sinks is None
 
     def pattern(self, scores: Tensor, visible: Tensor) -> Tensor:
-        """From scaled scores of [batch, heads, query, key], which it may overwrite."""
+        """From scaled scores of [batch, *heads, query, key], which it may overwrite."""
         if self.softcap is not None:
             scores = torch.tanh(scores / self.softcap) * self.softcap
         # Not minus infinity, since a row of left padding sees no key at all.
@@ -46,7 +47,7 @@ class Softmax:
         if self.sinks is None:
             pattern = scores.softmax(-1)
         else:
-            sinks = self.sinks.to(scores)[:, None, None].expand(*scores.shape[:-1], 1)
+            sinks = self.sinks.to(scores).view(*scores.shape[1:-2], 1, 1).expand(*scores.shape[:-1], 1)
             pattern = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
         return dropout(pattern, self.dropout) if self.dropout else pattern
 
@@ -162,7 +163,7 @@ class WindowedPass:
         looks_ahead = (
             count > _FEWEST_QUERIES and self.allowed is not None and _looks_ahead(self.allowed, self.start)
         )
-        if not looks_ahead and not (is_fused and group.keep.window is None):
+        if not looks_ahead and (group.first or not is_fused):
             fitting = _BLOCK_SCORES // (query.shape[0] * query.shape[1] * places.end)
             size = _BLOCK_QUERIES if is_fused else min(max(fitting, _FEWEST_QUERIES), _BLOCK_QUERIES)
 
@@ -173,8 +174,10 @@ class WindowedPass:
             queries, keys, values = new
             keys, values, columns = group.add_exact(keys, values, places.between(0, end), self.cached.extra)
             if is_fused:
-                is_causal = self.allowed is None and group.keep.window is None and (start == 0 or count == 1)
-                visible = None if is_causal else self._reads(group, start, end, columns)[0]
+                visible = None
+                if self.allowed is not None or group.first or (start and count > 1):
+                    visible, beyond = self._reads(group, start, end, columns)
+                    visible = visible & ~beyond
                 blocks.append(_fused(queries, keys, values, visible, softmax))
                 continue
             arguments = group, queries, keys, values, columns, far and far.until(end), start, softmax
@@ -200,59 +203,58 @@ class WindowedPass:
         by_kv_head = batch, keys.shape[1], heads // keys.shape[1] * count, -1
         scaled = query.float() * softmax.scaling
         scores = scaled.reshape(by_kv_head) @ keys.float().mT
-        visible, _ = self._reads(group, start, start + count, columns)
+        visible, beyond = self._reads(group, start, start + count, columns)
+        visible = visible & ~beyond
         if far is not None:
             scaled = far.rounding.from_origin(scaled, self.cached.places.between(start, start + count))
             far_scores = far.rounding.scores(scaled.reshape(by_kv_head), far.keys, far.variance, far.places)
             scores = torch.cat([scores, far_scores], -1)
             far_columns = torch.arange(far.places.start, far.places.end, device=query.device)[None]
-            far_visible = self._reads(group, start, start + count, far_columns)[1]
-            visible = torch.cat([visible, far_visible.expand(len(visible), -1, -1, -1)], -1)
-        pattern = softmax.pattern(scores.view(batch, heads, count, -1), visible).reshape(by_kv_head)
+            far_visible, beyond = self._reads(group, start, start + count, far_columns)
+            visible = torch.cat([visible, far_visible & beyond], -1)
+        by_head = scores.view(batch, keys.shape[1], -1, count, scores.shape[-1])
+        pattern = softmax.pattern(by_head, visible[:, :, None]).reshape(by_kv_head)
         z = pattern[..., : keys.shape[2]] @ values.float()
         if far is not None:
             z = z + far.rounding.values(pattern[..., keys.shape[2] :] @ far.values.mT)
         return z.view(batch, heads, count, d_head).to(query.dtype)
 
     def _reads(self, group: HeadGroup, start: int, end: int, columns: Tensor) -> tuple[Tensor, Tensor]:
-        """Which of `columns` the queries from `start` to `end` read exactly, and which lie beyond their window.
+        """Which of `columns` the queries from `start` to `end` may see, and which lie beyond each head's window.
 
-        Both are [batch or 1, 1, query, key].
+        Both are [batch or 1, kv_heads or 1, query, key].
         """
         places = self.cached.places
-        query_ranks = places.between(start, end).all_ranks(columns.device)[:, :, None]
-        key_ranks = ranks_at(places, columns)[:, None]
+        query_ranks = places.between(start, end).all_ranks(columns.device)[:, None, :, None]
+        key_ranks = ranks_at(places, columns)[:, None, None]
         if self.allowed is None:
             visible = key_ranks <= query_ranks
         else:
-            rows = self.allowed[:, start - self.start : end - self.start]
-            visible = rows.gather(2, columns.clamp(min=0)[:, None].expand(*rows.shape[:2], -1))
+            rows = self.allowed[:, None, start - self.start : end - self.start]
+            visible = rows.gather(3, columns.clamp(min=0)[:, None, None].expand(*rows.shape[:3], -1))
         if places.ranks is not None:
             visible = visible & (key_ranks >= 0)
-        beyond = (key_ranks <= query_ranks - (group.keep.window or places.end)) & (key_ranks >= FIRST_TOKENS)
-        return (visible & ~beyond)[:, None], (visible & beyond)[:, None]
+        last_beyond = query_ranks - _windows(group.keeps, columns.device)
+        return visible, key_ranks.masked_fill(key_ranks < FIRST_TOKENS, _NEVER) <= last_beyond
 
     def _far_past(self, group: HeadGroup, key: Tensor, value: Tensor) -> FarPast | None:
         """Round and pack the new tokens, and unpack all that they may read."""
-        if group.keep.bits is None:
+        pairs = [keep.bits for keep in group.keeps if keep.bits]
+        if not pairs:
             return None
         assert self.rounding is not None
         rounding, places = self.rounding.of(group.kv_heads), self.cached.places
-        key_bits, value_bits = group.keep.bits
         key_forms = rounding.key_forms(key, places.between(self.start, places.end))
-        keys, variance = self._through_bits(group, "packed_keys", key_forms, key_bits)
-        values, _ = self._through_bits(group, "packed_values", rounding.value_forms(value), value_bits)
-        return FarPast(
-            rounding, places.between(places.end - keys.shape[-1], places.end), keys, variance, values
-        )
-
-    def _through_bits(self, group: HeadGroup, name: str, forms: Tensor, width: int) -> tuple[Tensor, Tensor]:
-        packed = group.add_packed(name, pack(forms.detach().float(), width), self.cached.extra)
-        rounded, variance = unpack(packed, width, forms.shape[-2])
+        forms = torch.cat([key_forms, rounding.value_forms(value)], 1).float()
+        key_widths, value_widths = zip(*pairs, strict=True)
+        bits = packing(key_widths + value_widths, key.shape[3], key.device)
+        rounded, variance = bits.unpack(group.add_packed(bits.pack(forms.detach()), self.cached.extra))
         if forms.requires_grad:
             # Gradients pass the rounding as if it were not there.
             rounded = rounded + pad(forms - forms.detach(), (rounded.shape[-1] - forms.shape[-1], 0))
-        return rounded, variance
+        keys, values = rounded.chunk(2, 1)
+        held = places.between(places.end - rounded.shape[-1], places.end)
+        return FarPast(rounding, held, keys, variance[:, : len(pairs)], values)
 
     def _spread_group(self, group: HeadGroup, key: Tensor, value: Tensor, places: Places) -> list[Tensor]:
         batch, kv_heads, count, d_head = key.shape
@@ -266,17 +268,24 @@ class WindowedPass:
             variance, key_inverse = pad(far.variance, (far.places.start, 0)), far.rounding.key_inverse
         key_inverse = key_inverse.expand(batch, -1, -1, -1)
 
+        stored = group.counts
         keys, values, columns = group.add_exact(key, value, places, self.cached.extra)
         # Empty slots go to one more column, which is then cut off.
         rows = columns.masked_fill(columns < 0, places.end)[:, None, :, None].expand_as(keys)
+        # So do the slots that a head does not store.
+        slot = torch.arange(keys.shape[2], device=key.device)
+        lacking = (slot >= group.first) & (
+            slot < group.first + max(stored) - slot.new_tensor(stored)[:, None]
+        )
+        rows = rows.masked_fill(lacking[..., None], places.end)
         key, value = (
             pad(rounded.to(exact.dtype), (0, 0, 0, 1)).scatter(2, rows, exact)[:, :, :-1]
             for rounded, exact in ((rounded_key, keys), (rounded_value, values))
         )
         every_column = torch.arange(places.end, device=key.device)[None]
-        near, beyond = self._reads(group, self.start, places.end, every_column)
-        beyond = beyond & (far is not None)
-        visible, beyond = (reads.expand(batch, kv_heads, count, -1) for reads in (near | beyond, beyond))
+        visible, beyond = self._reads(group, self.start, places.end, every_column)
+        visible = visible & ~beyond if far is None else visible
+        visible, beyond = (reads.expand(batch, kv_heads, count, -1) for reads in (visible, visible & beyond))
         return [key, value, visible, beyond, rounded_key, rounded_value, variance, key_inverse]
 
 
@@ -312,10 +321,20 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, softm
         posing = query.reshape(*key.shape[:2], -1, query.shape[3])
         z = scaled_dot_product_attention(posing, key, value, mask, softmax.dropout, scale=softmax.scaling)
         return z.reshape(query.shape)
-    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+    group = query.shape[1] // key.shape[1]
+    key, value = (tensor.repeat_interleave(group, 1) for tensor in (key, value))
+    if mask is not None and mask.shape[1] > 1:
+        mask = mask.repeat_interleave(group, 1)
     return scaled_dot_product_attention(
         query, key, value, mask, softmax.dropout, is_causal=mask is None, scale=softmax.scaling
     )
+
+
+@cache
+def _windows(keeps: tuple[Keep, ...], device: torch.device) -> Tensor:
+    """As [kv_heads, 1, 1], or as one number where all have the same."""
+    windows = [keep.window or _NEVER for keep in keeps]
+    return torch.tensor(windows if len(set(windows)) > 1 else windows[:1], device=device)[:, None, None]
 
 
 def _looks_ahead(allowed: Tensor, start: int) -> bool:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -16,101 +18,120 @@ _NO_LIMIT = 2**62
 
 
 class HeadGroup:
-    """The KV heads of a layer that keep the same, and their entries. Nothing is ever changed in place."""
+    """The KV heads of a layer that keep everything, or drop their far past, or round it, and their entries.
 
-    def __init__(self, keep: Keep, kv_heads: list[int], sliding_window: int | None) -> None:
-        self.keep = keep
+    Exact entries are read in slots that all these heads have in common: the first tokens, and then the recent ones
+    in order. A head stores only the slots that it keeps, and its window hides the others. Nothing is changed in place.
+    """
+
+    def __init__(self, keeps: Sequence[Keep], kv_heads: list[int], sliding_window: int | None) -> None:
+        self.keeps = tuple(keeps[kv_head] for kv_head in kv_heads)
         self.kv_heads = kv_heads
-        self.sliding_window = sliding_window
-        self.capacity = keep.exact_tokens(_NO_LIMIT, sliding_window)
-        # Where all that the layer can see fits, the slots simply hold the latest columns.
-        self.first = FIRST_TOKENS if self.capacity < (sliding_window or _NO_LIMIT) else 0
+        self.reach = sliding_window or _NO_LIMIT
+        self.first = FIRST_TOKENS if self.keeps[0].window else 0
+        self.capacities = [keep.exact_tokens(_NO_LIMIT, sliding_window) for keep in self.keeps]
+        self.counts = (0,) * len(kv_heads)  # of the slots that each head stores
         self.held: dict[str, Tensor] = {}
-        # "keys", "values": the exact ones in order, as [batch, kv_heads, slots, d_head]
-        # "columns": those of the slots, as [batch, slots], where rows differ. An empty slot has -1
-        # "packed_keys", "packed_values": the latest columns, as [batch, kv_heads, bytes, tokens]
+        # "exact": each head's slots after the last one's, a key beside its value, as [batch, slots, 2 * d_head]
+        # "columns": those of the common slots, as [batch, slots], where rows differ. An empty slot has -1
+        # "packed": the latest columns, as [batch, bytes, tokens]
 
     def add_exact(
         self, key: Tensor, value: Tensor, places: Places, extra: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Take in the last tokens of `places`. Gives the keys and values that they may read, and their columns."""
-        start = places.end - key.shape[2]
-        columns = torch.arange(start, places.end, device=key.device)[None]
-        if "keys" in self.held:
-            earlier = self._columns(start)
+        count = key.shape[2]
+        entries = torch.cat([key, value], -1)
+        columns = torch.arange(places.end - count, places.end, device=key.device)[None]
+        if "exact" in self.held:
+            earlier = self._columns(places.end - count)
             columns = torch.cat([earlier, columns.expand(len(earlier), -1)], 1)
-            key = torch.cat([self.held["keys"], key], 2)
-            value = torch.cat([self.held["values"], value], 2)
-        else:
-            # A view would keep the whole projection alive.
-            key, value = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (key, value))
-        self._hold(key, value, columns, places, self.capacity + extra)
+            entries = torch.cat([self._in_common_slots(), entries], 2)
+        limits = (capacity + extra for capacity in self.capacities)
+        self._hold(entries, columns, places, tuple(map(min, (held + count for held in self.counts), limits)))
+        key, value = entries.chunk(2, -1)
         return key, value, columns
 
-    def add_packed(self, name: str, packed: Tensor, extra: int) -> Tensor:
+    def add_packed(self, packed: Tensor, extra: int) -> Tensor:
         """Take in new tokens' bytes. Gives all that they may read, which ends with their own."""
-        if name in self.held:
-            packed = torch.cat([self.held[name], packed], -1)
-        self.held[name] = _latest(packed, (self.sliding_window or _NO_LIMIT) + extra)
+        if "packed" in self.held:
+            packed = torch.cat([self.held["packed"], packed], -1)
+        self.held["packed"] = _latest(packed, self.reach + extra)
         return packed
 
-    def can_crop(self, places: Places, count: int) -> bool:
-        """Whether it holds all that the token after `places` will read, once the last `count` are gone."""
-        columns = self._columns(places.end + count)
-        ranks = places.all_ranks(columns.device)
-        column = torch.arange(places.end, device=columns.device)
-        seen = (column > places.end - (self.sliding_window or _NO_LIMIT)) & _in_last_document(ranks, column)
-        recent = (ranks >= 0).flip(1).cumsum(1).flip(1) < (self.keep.window or _NO_LIMIT)
-        needed = seen & (recent | (ranks < FIRST_TOKENS))
-        staying = (columns >= 0) & (columns < places.end)
-        held = needed.expand(max(len(needed), len(columns)), -1)
-        index = columns.clamp(0, places.end - 1).expand(len(held), -1)
-        has_exact = ((held.gather(1, index) & staying).sum(1) == held.sum(1)).all()
-        far = min(places.end, (self.sliding_window or _NO_LIMIT) - 1)
-        return bool(has_exact) and (not self.keep.bits or self.held["packed_keys"].shape[-1] - count >= far)
+    def can_crop(self, length: int, count: int) -> bool:
+        """Whether it would still hold all that the next token reads, without the last `count` of `length`."""
+        if "packed" in self.held and self.held["packed"].shape[-1] < min(length, self.reach - 1 + count):
+            return False
+        needed = (self.first + min(keep.window or _NO_LIMIT, self.reach) - 1 for keep in self.keeps)
+        return all(held >= min(length, own + count) for held, own in zip(self.counts, needed, strict=True))
 
     def crop(self, places: Places, count: int) -> None:
         """`places` are the tokens that stay."""
-        keys, values, columns = self.held["keys"], self.held["values"], self._columns(places.end + count)
+        entries, columns = self._in_common_slots(), self._columns(places.end + count)
         if "columns" in self.held:
             columns = columns.masked_fill(columns >= places.end, -1)
         else:
-            staying = int((columns < places.end).sum())
-            keys, values, columns = keys[:, :, :staying], values[:, :, :staying], columns[:, :staying]
-        self._hold(keys, values, columns, places, self.capacity)
-        for name in self.held.keys() & {"packed_keys", "packed_values"}:
-            packed = self.held[name]
-            self.held[name] = _latest(
-                packed[..., : packed.shape[-1] - count], self.sliding_window or _NO_LIMIT
-            )
+            staying = entries.shape[2] - count
+            entries, columns = entries[:, :, :staying], columns[:, :staying]
+        self._hold(
+            entries, columns, places, tuple(map(min, (held - count for held in self.counts), self.capacities))
+        )
+        if "packed" in self.held:
+            packed = self.held["packed"]
+            self.held["packed"] = _latest(packed[..., : packed.shape[-1] - count], self.reach)
+
+    def _in_common_slots(self) -> Tensor:
+        exact = self.held["exact"]
+        if len(set(self.counts)) > 1:
+            exact = exact.index_select(1, _spreading(self.counts, self.first, exact.device))
+        return exact.unflatten(1, (len(self.counts), -1))
 
     def _columns(self, length: int) -> Tensor:
         if "columns" in self.held:
             return self.held["columns"]
-        keys = self.held["keys"]
-        columns = torch.arange(length - keys.shape[2], length, device=keys.device)
-        columns[: self.first] -= length - keys.shape[2]
+        slots = max(self.counts)
+        columns = torch.arange(length - slots, length, device=self.held["exact"].device)
+        columns[: self.first] -= length - slots
         return columns[None]
 
-    def _hold(self, keys: Tensor, values: Tensor, columns: Tensor, places: Places, capacity: int) -> None:
-        exact = {"keys": keys, "values": values}
-        slots = keys.shape[2]
+    def _hold(self, entries: Tensor, columns: Tensor, places: Places, counts: tuple[int, ...]) -> None:
+        slots = entries.shape[2]
         if places.ranks is not None and self.first:
-            # Padding and earlier documents go first, then the oldest token, and a first token never.
-            columns = columns.expand(len(keys), -1)
+            # Into the order of the slots, with padding and earlier documents between the first and the recent tokens.
             ranks = ranks_at(places, columns)
-            worth = torch.where(ranks < self.first, _NO_LIMIT, columns)
-            worth = worth.masked_fill(~_in_last_document(ranks, columns), -1)
-            chosen = worth.topk(min(slots, capacity)).indices.sort().values
-            exact = {name: held.take_along_dim(chosen[:, None, :, None], 2) for name, held in exact.items()}
-            exact["columns"] = columns.gather(1, chosen)
-        elif slots > capacity:
-            recent = slots - capacity + self.first
-            exact = {
-                name: torch.cat([held[:, :, : self.first], held[:, :, recent:]], 2)
-                for name, held in exact.items()
-            }
-        self.held = self.held | exact
+            beginning = torch.where(ranks == 0, columns, 0).amax(1, keepdim=True)
+            columns = torch.where((ranks >= 0) & (columns >= beginning), columns, -1)
+            order = torch.where(
+                (columns >= 0) & (ranks < self.first), columns - places.end - 1, columns
+            ).argsort(1)
+            entries = entries.take_along_dim(order[:, None, :, None], 2)
+            staying = _staying((max(counts),), slots, self.first, columns.device)
+            self.held["columns"] = columns.gather(1, order[:, staying])
+        exact = entries.flatten(1, 2)
+        if min(counts) < slots:
+            exact = exact.index_select(1, _staying(counts, slots, self.first, exact.device))
+        self.held["exact"], self.counts = exact, counts
+
+
+@lru_cache(maxsize=1024)  # once the windows are full, each layer asks for the same at every step
+def _staying(counts: tuple[int, ...], slots: int, first: int, device: torch.device) -> Tensor:
+    """Of `slots` common ones for each head, those that the heads store."""
+    with torch.inference_mode(False):
+        parts = []
+        for head, count in enumerate(counts):
+            own = torch.arange(count, device=device)
+            parts.append(head * slots + torch.where(own < first, own, own + slots - count))
+        return torch.cat(parts)
+
+
+@lru_cache(maxsize=1024)
+def _spreading(counts: tuple[int, ...], first: int, device: torch.device) -> Tensor:
+    """For each head's common slots, the stored one. Where a head stores none, any will do."""
+    with torch.inference_mode(False):
+        slot = torch.arange(max(counts), device=device)
+        own = [torch.where(slot < first, slot, slot - len(slot) + count).clamp(min=0) for count in counts]
+        return torch.cat([start + part for start, part in zip(accumulate([0, *counts]), own, strict=False)])
 
 
 class WindowedCacheLayer(DynamicLayer):
@@ -119,10 +140,12 @@ class WindowedCacheLayer(DynamicLayer):
         self.is_initialized = True
         self.record_past = False  # transformers sets this while it may take tokens back
         self.places = Places(0, 0)  # of all tokens so far
+        kinds = [(keep.window is None, keep.bits is None) for keep in keeps]
         self.groups = [
-            HeadGroup(keep, [kv_head for kv_head, own in enumerate(keeps) if own == keep], sliding_window)
-            for keep in dict.fromkeys(keeps)
+            HeadGroup(keeps, [kv_head for kv_head, own in enumerate(kinds) if own == kind], sliding_window)
+            for kind in dict.fromkeys(kinds)
         ]
+        self.keeps = [(keep.window, keep.bits) for keep in keeps]
 
     @classmethod
     def within(cls, cache: Any, index: int, keeps: Sequence[Keep], sliding_window: int | None) -> Any:
@@ -133,8 +156,7 @@ class WindowedCacheLayer(DynamicLayer):
             cache.layers.append(cache.layer_class_to_replicate())
         layer = cache.layers[index]
         if hasattr(layer, "groups"):  # not by its class, since each checkpoint brings its own copy of that
-            held = {kv_head: vars(group.keep) for group in layer.groups for kv_head in group.kv_heads}
-            if held != dict(enumerate(map(vars, keeps))):
+            if layer.keeps != [(keep.window, keep.bits) for keep in keeps]:
                 raise ValueError(
                     "this cache was filled by a model with other windows; start from an empty one"
                 )
@@ -207,7 +229,7 @@ class WindowedCacheLayer(DynamicLayer):
     def reset(self) -> None:
         self.places = Places(0, 0)
         for group in self.groups:
-            group.held = {}
+            group.held, group.counts = {}, (0,) * len(group.counts)
 
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove > 0:
@@ -217,7 +239,7 @@ class WindowedCacheLayer(DynamicLayer):
             self.reset()
             return
         staying = self.places.between(0, self.places.end - count)
-        if not all(group.can_crop(staying, count) for group in self.groups):
+        if not all(group.can_crop(self.places.end, count) for group in self.groups):
             raise ValueError(
                 f"cannot crop {count} tokens, since a windowed cache holds at most {SPARE_TOKENS} exact tokens beyond "
                 "its windows, and none beyond the model's own sliding window. Keep a copy.deepcopy of the prefix"
@@ -239,7 +261,7 @@ class WindowedCacheLayer(DynamicLayer):
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.places.end:
-            batch = len(self.groups[0].held["keys"])
+            batch = len(self.groups[0].held["exact"])
             self.batch_select_indices(torch.arange(batch).repeat_interleave(repeats))
 
 
@@ -249,11 +271,6 @@ def ranks_at(places: Places, columns: Tensor) -> Tensor:
         return columns
     columns = columns.expand(len(places.ranks), -1)
     return places.ranks.gather(1, columns.clamp(min=0)).masked_fill(columns < 0, -1)
-
-
-def _in_last_document(ranks: Tensor, columns: Tensor) -> Tensor:
-    beginning = torch.where(ranks == 0, columns, 0).amax(1, keepdim=True)
-    return (ranks >= 0) & (columns >= beginning)
 
 
 def _next_rank(ranks: Tensor) -> Tensor | int:

@@ -39,8 +39,10 @@ class Keep:
         return min(SPARE_TOKENS, 4 * (self.window or 0))
 
     def exact_tokens(self, context: int, sliding_window: int | None = None) -> int:
-        held = min(context, sliding_window or context)
-        return held if self.window is None else min(held, FIRST_TOKENS + self.window + self.spare)
+        visible = min(context, sliding_window or context)
+        if self.window is None:
+            return visible
+        return min(context, FIRST_TOKENS + min(self.window + self.spare, visible))
 
     def rounded_tokens(self, context: int, sliding_window: int | None = None) -> int:
         """A token is rounded as it arrives, so the recent ones are held in both forms."""
@@ -48,4 +50,4 @@ class Keep:
 
     def row_bytes(self, d_head: int) -> int:
         """One token's rounded key and value, each with a scale of one byte."""
-        return sum(ceil(d_head / 8) * width + 1 for width in self.bits or ())
+        return sum(ceil(d_head * width / 8) + 1 for width in self.bits or ())

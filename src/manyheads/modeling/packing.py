@@ -1,14 +1,13 @@
 """Round vectors of nearly normal numbers to a few bits each, and pack those into bytes.
 
-A vector becomes one of `2^width` evenly spaced levels for each number, and one byte for its size. Tokens run along
-the last axis, so that unpacking is a few long, contiguous operations.
-
-A width is a sum of parts of 8, 4, 2 or 1 bits, so no number straddles two bytes. The parts follow each other, the
-highest bits first, and the size comes last. Within a part of `n` bytes, number `i` is field `i // n` of byte `i % n`,
-counted from the lowest bits. Vectors are filled up to a multiple of 8 numbers.
+A vector of width `b` becomes one of `2^b` evenly spaced levels for each number, and one byte for its size. A token's
+vectors follow each other, each from the start of a byte, with number `i` in the bits from `b * i` on, lowest first.
+Their size bytes come last. Tokens run along the last axis, so that unpacking is a few long, contiguous operations.
 """
 
+from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate
 from math import ceil
 
 import torch
@@ -23,58 +22,88 @@ ERROR = {1: 0.3634, 2: 0.1188, 3: 0.03744, 4: 0.01154, 5: 0.003495, 6: 0.00104, 
 SIZES_PER_OCTAVE = 24
 UNIT_SIZE = 128
 
-
-def pack(vectors: Tensor, width: int) -> Tensor:
-    """From float32 [..., d_head, tokens] to uint8 [..., bytes, tokens]."""
-    codes, size = rounded_codes(vectors, width)
-    codes = pad(codes.to(torch.uint8), (0, 0, 0, -vectors.shape[-2] % 8))
-    packed = []
-    for part, lowest_bit in parts(width):
-        fields = codes if part == width else (codes >> lowest_bit) & (2**part - 1)
-        fields = fields.unflatten(-2, (8 // part, -1)) << _shifts(part, codes.device)
-        packed.append(fields.sum(-3, dtype=torch.uint8))
-    return torch.cat([*packed, size.to(torch.uint8)], -2)
+_EVERY_BYTE = 0x01010101
 
 
-def unpack(packed: Tensor, width: int, d_head: int) -> tuple[Tensor, Tensor]:
-    """The vectors, as float32 [..., d_head, tokens], and the variance of each one's errors, as [..., 1, tokens]."""
-    codes = None
-    start = 0
-    for part, _ in parts(width):
-        end = start + part * ceil(d_head / 8)
-        fields = packed[..., None, start:end, :] >> _shifts(part, packed.device)
-        fields = fields.bitwise_and_(2**part - 1).flatten(-3, -2)
-        codes = fields if codes is None else fields.add_(codes, alpha=2**part)
-        start = end
-    assert codes is not None
-    return restored(codes[..., :d_head, :].float(), packed[..., -1:, :].float(), width)
+@dataclass(frozen=True)
+class Packing:
+    """For some vectors of one length. Unpacked they are [batch, vectors, d_head, tokens], in float32."""
+
+    # For each vector, as [vectors, 1, 1].
+    step: Tensor
+    middle: Tensor  # of its levels, which count from 0
+    variance: Tensor  # of its errors, at a size of one
+    # For each number of all vectors: the byte and the bit at which it starts, and its bits in that byte and the next.
+    byte: Tensor
+    bit: Tensor
+    mask: Tensor
+    next_mask: Tensor | None  # None if no number reaches into a second byte
+    code_bytes: int
+
+    def round(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        """Each number's level, and each vector's size byte. Both are still floats."""
+        energy = vectors.square().sum(-2, keepdim=True)
+        step = self.step * _size(_size_byte((energy / vectors.shape[-2]).sqrt()))
+        levels = (vectors / step).add_(self.middle + 0.5).floor_().clamp_(min=0).minimum(2 * self.middle)
+        # With this size, the rounded vector reaches as far along the true one as that does. Least squares would fall
+        # short, and the shortfall adds up over all the tokens that a head reads.
+        overlap = ((levels - self.middle) * vectors).sum(-2, keepdim=True)
+        return levels, _size_byte(energy / (self.step * overlap).clamp(min=1e-30))
+
+    def restore(self, levels: Tensor, size_byte: Tensor) -> tuple[Tensor, Tensor]:
+        """The vectors, in the place of `levels`, and the variance of each one's errors."""
+        size = _size(size_byte)
+        step = self.step * size
+        return torch.addcmul(-self.middle * step, levels, step, out=levels), self.variance * size.square()
+
+    def pack(self, vectors: Tensor) -> Tensor:
+        """To uint8, as [batch, bytes, tokens]."""
+        levels, size_byte = self.round(vectors)
+        shifted = levels.flatten(1, 2).int() << self.bit
+        packed = pad(size_byte[:, :, 0].int(), (0, 0, self.code_bytes, 0)).index_add_(
+            1, self.byte, shifted & 255
+        )
+        if self.next_mask is not None:
+            packed.index_add_(1, self.byte + 1, shifted >> 8)
+        return packed.to(torch.uint8)
+
+    def unpack(self, packed: Tensor) -> tuple[Tensor, Tensor]:
+        tokens = packed.shape[-1]
+        # Four tokens at a time, since processors shift words much faster than bytes.
+        words = pad(packed, (0, 4 - tokens % 4)).contiguous().view(torch.int32)
+        levels = words.index_select(1, self.byte).bitwise_right_shift_(self.bit).bitwise_and_(self.mask)
+        if self.next_mask is not None:
+            rest = words.index_select(1, self.byte + 1).bitwise_and_(self.next_mask)
+            levels |= rest.bitwise_left_shift_(8 - self.bit)
+        levels = levels.view(torch.uint8)[..., :tokens].float().unflatten(1, (len(self.step), -1))
+        return self.restore(levels, packed[:, self.code_bytes :, None].float())
 
 
-def rounded_codes(vectors: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    """Each number's level, from 0 up, and each vector's size byte. Both are still floats."""
-    energy = vectors.square().sum(-2, keepdim=True)
-    step = STEP[width] * _size(_size_byte((energy / vectors.shape[-2]).sqrt()))
-    codes = (vectors / step).add_(2 ** (width - 1)).floor_().clamp_(0, 2**width - 1)
-    # With this size, the rounded vector reaches as far along the true one as that does. Least squares would fall
-    # short, and the shortfall adds up over all the tokens that a head reads.
-    overlap = ((codes - _middle(width)) * vectors).sum(-2, keepdim=True)
-    return codes, _size_byte(energy / (STEP[width] * overlap).clamp(min=1e-30))
-
-
-def restored(codes: Tensor, size_byte: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    """The inverse of `rounded_codes`, in the place of `codes`, with the variance of the errors."""
-    size = _size(size_byte)
-    variance = ERROR[width] * (1 - ERROR[width]) * size.square()
-    return codes.sub_(_middle(width)).mul_(STEP[width] * size), variance
-
-
-def parts(width: int) -> list[tuple[int, int]]:
-    """The bits in each part of a width, and how many lower bits follow it."""
-    return [(part, width % part) for part in (8, 4, 2, 1) if width & part]
-
-
-def _middle(width: int) -> float:
-    return (2**width - 1) / 2
+@cache
+def packing(widths: tuple[int, ...], d_head: int, device: torch.device) -> Packing:
+    """For one vector of each of these widths."""
+    starts = [0, *accumulate(ceil(d_head * width / 8) for width in widths)]
+    with torch.inference_mode(False), torch.device(device):
+        constants = [[STEP[b], (2**b - 1) / 2, ERROR[b] * (1 - ERROR[b])] for b in widths]
+        step, middle, variance = torch.tensor(constants, dtype=torch.float32).T[..., None, None]
+        width = torch.tensor(widths)[:, None]
+        first_bit = 8 * torch.tensor(starts[:-1])[:, None] + width * torch.arange(d_head)
+        byte, bit = first_bit // 8, first_bit % 8
+        in_two_bytes = (2**width - 1) << bit
+        mask, next_mask = (in_two_bytes & 255) >> bit, in_two_bytes >> 8
+        bit, mask, next_mask = (
+            part.view(-1, 1).int() for part in (bit, mask * _EVERY_BYTE, next_mask * _EVERY_BYTE)
+        )
+    return Packing(
+        step,
+        middle,
+        variance,
+        byte.flatten(),
+        bit,
+        mask,
+        next_mask if any(8 % b for b in widths) else None,
+        starts[-1],
+    )
 
 
 def _size_byte(size: Tensor) -> Tensor:
@@ -83,8 +112,3 @@ def _size_byte(size: Tensor) -> Tensor:
 
 def _size(byte: Tensor) -> Tensor:
     return (byte - UNIT_SIZE).div_(SIZES_PER_OCTAVE).exp2_()
-
-
-@cache
-def _shifts(part: int, device: torch.device) -> Tensor:
-    return torch.arange(0, 8, part, dtype=torch.uint8, device=device)[:, None, None]

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from manyheads.modeling.packing import restored, rounded_codes
+from manyheads.modeling.packing import packing
 from manyheads.modeling.rounding import Places, Rounding, noise_gain
 from manyheads.models.hooks.attention import AttentionInputs
 from manyheads.plan import FIRST_TOKENS
@@ -106,11 +106,11 @@ class _Head:
     def round(self, rounding: Rounding, places: Places) -> None:
         key_forms = rounding.key_forms(self.key[None, None], places)
         for width in KEY_WIDTHS:
-            forms, variance = restored(*rounded_codes(key_forms, width), width)
+            forms, variance = _rounded(key_forms, width)
             self.rounded_keys.append(torch.cat([rounding.keys(forms, places), variance.mT], -1)[0, 0])
         value_forms = rounding.value_forms(self.value[None, None])
         for width in VALUE_WIDTHS:
-            forms, _ = restored(*rounded_codes(value_forms, width), width)
+            forms, _ = _rounded(value_forms, width)
             self.value_errors.append(rounding.values(forms.mT)[0, 0] - self.value)
 
     def changes(self, query: Tensor, gradient: Tensor, visible: Tensor, far: _FarSums) -> Tensor:
@@ -138,6 +138,11 @@ class _Head:
 
     def _capped(self, scores: Tensor) -> Tensor:
         return scores if self.softcap is None else scores.div_(self.softcap).tanh_().mul_(self.softcap)
+
+
+def _rounded(forms: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    bits = packing((width,), forms.shape[-2], forms.device)
+    return bits.restore(*bits.round(forms))
 
 
 def _exp_(logarithms: Tensor) -> Tensor:
