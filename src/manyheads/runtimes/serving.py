@@ -54,20 +54,15 @@ class Serving:
 
     def options(self) -> list[Option]:
         """Each server's caches, and `window`. If what was asked for does not fit, then also less of it."""
-        windowed = any(layer.plan for layer in self.costs.layers)
+        widths = {width for layer in self.costs.layers for width in (layer.d_head, layer.d_value)}
         ways = [
             (server, cache)
             for server in self._servers()
-            for cache in server.runtime.cache_types[: 1 if windowed else None]
-            if all(
-                width % cache.block == 0
-                for layer in self.costs.layers
-                for width in (layer.d_head, layer.d_value)
-            )
+            for cache in server.runtime.cache_types[: 1 if self._is_windowed else None]
+            if all(width % cache.block == 0 for width in widths)
         ]
-        options = [self._served(self._costs_in(*way), way) for way in ways] or [
-            self._served(self.costs, None)
-        ]
+        options = [self._served(self._costs_in(*way), way) for way in ways]
+        options = options or [self._served(self.costs, None)]
         options += self._window()
         if not self.fits:
             asked = (way for way in ways if way[1].number_bytes == self.costs.workload.number_bytes)
@@ -84,6 +79,10 @@ class Serving:
     @property
     def _stem(self) -> str:
         return PurePath(self.model).name.removesuffix(".gguf") or "model"
+
+    @property
+    def _is_windowed(self) -> bool:
+        return any(layer.plan for layer in self.costs.layers)
 
     @property
     def _decodes(self) -> bool:
@@ -148,16 +147,14 @@ class Serving:
     def _window(self) -> Iterator[Option]:
         """At the largest share that fits. Its result runs in no GGUF file, and it cannot edit quantised weights."""
         config, load = self.config or {}, self.costs.workload
-        known = family_named(
-            str(config.get("model_type")), (config.get("text_config") or {}).get("model_type")
+        text_type = (config.get("text_config") or {}).get("model_type")
+        is_listed = family_named(str(config.get("model_type")), text_type) is not None
+        editable = (
+            is_listed and self._decodes and not self._is_windowed and "quantization_config" not in config
         )
-        editable = known and self._decodes and "quantization_config" not in config
-        runs = self.weights.type in RUNTIMES["vllm"].weight_types and not any(
-            layer.plan for layer in self.costs.layers
-        )
-        if not (
-            editable and runs and _SHORTEST_WINDOWED <= load.context <= (self.max_context or load.context)
-        ):
+        runs = self.weights.type not in RUNTIMES["llama.cpp"].made_weight_types
+        suits_context = _SHORTEST_WINDOWED <= load.context <= (self.max_context or load.context)
+        if not (editable and runs and suits_context):
             return
         whole = replace(self.costs, workload=replace(load, dtype="bf16"))
         state = whole.held_bytes - whole.cache_bytes
