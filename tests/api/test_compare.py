@@ -3,7 +3,7 @@ import manyheads
 from support.tiny import tiny_folder, tiny_model, tiny_tokenizer
 
 
-def test_compare_examines_causal_models_on_the_same_items(cli):
+def test_compare_scores_causal_models_on_the_same_items(cli):
     tiny_folder("one", "llama")
     tiny_folder("other", "llama", seed=1)
     result = cli("compare", "one", "one", "other", "--tokens", 256, "--json").json
@@ -19,7 +19,7 @@ def test_compare_examines_causal_models_on_the_same_items(cli):
     assert "Prompt" in printed
 
 
-def test_a_model_with_a_shorter_context_is_examined_at_its_own():
+def test_a_model_with_a_shorter_context_is_scored_at_its_own():
     longer, shorter = tiny_model("llama"), tiny_model("llama", max_position_embeddings=96)
     comparison = manyheads.compare(
         longer, shorter, tokenizer=tiny_tokenizer("llama"), tokens=2048, context=64

@@ -27,7 +27,7 @@ def test_a_quarter_of_the_sampled_text_goes_on_from_the_users():
 
 
 @pytest.mark.parametrize(("family", "last_position"), [("gpt2", 63), ("roberta", 57), ("llama", 159)])
-def test_a_fit_sees_positions_past_its_short_windows_and_jumps_only_under_rope(family, last_position):
+def test_a_fit_sees_positions_past_its_short_passages_and_jumps_only_under_rope(family, last_position):
     with tiny_hooked(family) as hooked:
         corpus = read_corpus(hooked, DataOptions(), tokens=4096, context=16)
         batches = calibrate(Task(hooked), corpus, 0, 0, SMALL_FIT, Journal(), nullcontext).fitting

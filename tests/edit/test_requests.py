@@ -117,7 +117,7 @@ def test_sharing_cannot_make_an_uneven_model_loadable():
         ("share", "llama", {"max_position_embeddings": 2048}, {"kv_heads": 1}, "window --cache 50%"),
     ],
 )
-def test_a_bundled_or_wrecked_result_is_announced_before_the_long_work(
+def test_a_bundled_or_badly_hurt_result_is_announced_before_the_long_work(
     monkeypatch, capsys, verb, family, overrides, keywords, said
 ):
     def interrupt(*_, **__):

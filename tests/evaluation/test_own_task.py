@@ -8,6 +8,13 @@ import torch
 
 import manyheads
 from manyheads import ManyheadsError
+from manyheads.data.probes.long_tasks import task_sample
+from manyheads.data.tokenizing import Tokenizing
+from manyheads.evaluation.own_task import task_figures, tokenize_task
+from manyheads.evaluation.reading import greedy_replies
+from manyheads.files.text.prompts import read_prompts
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import open_model
 
 from support.tiny import prose, tiny_folder, tiny_model, tiny_tokenizer
 
@@ -92,3 +99,16 @@ def test_prompts_are_never_cut_never_calibrated_on_and_need_a_model_that_writes(
     (tmp_path / "task.jsonl").write_text(json.dumps({"prompt": "Who was it?", "completion": " the cat"}))
     command = "prune", tiny_folder(tmp_path / "model", "llama"), "--remove=25%", "-o", "out"
     assert "would flatter" in cli(*command, "--prompts=task.jsonl", "--data=task.jsonl").error
+
+
+@pytest.mark.hub
+def test_a_real_chat_model_is_asked_through_its_template():
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    rows = [{"messages": chat, "answer": answer} for answer in ("Paris", "Lisbon")]
+    with open_model("HuggingFaceTB/SmolLM2-135M-Instruct", None, LoadOptions()) as hooked:
+        # Its reply is a whole sentence, which holds the answer without beginning with it.
+        assert task_figures(hooked, tokenize_task(hooked, read_prompts(rows)))["accuracy"] == 0.5
+        sample = task_sample(Tokenizing(hooked), "many_keys", [0], 320, "0")
+        question = sample.questions[0]
+        [reply] = greedy_replies(hooked, [[*sample.text, *question.ids]], [10])
+    assert question.scores(reply) == [1]

@@ -53,7 +53,7 @@ def test_a_disk_that_fills_keeps_the_old_output_and_the_work_done(home, verb):
     assert forked(home, *command)[0] == 0
     whole = contents(home / "out")
     for largest_file, culprit in (
-        (2000, "out.unfinished"),
+        (1000, "out.unfinished"),
         (len(whole["model.safetensors"]) - 1, "write out:"),
     ):
         status, printed = forked(home, *command, largest_file=largest_file)

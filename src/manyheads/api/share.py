@@ -7,7 +7,7 @@ from manyheads.api.edited import Edited
 from manyheads.data.corpus import DataOptions
 from manyheads.edit import pipeline
 from manyheads.edit.lock import claimed
-from manyheads.edit.notices import bundled_notice, require_unwindowed, wreck_notice
+from manyheads.edit.notices import bundled_notice, deep_cut_notice, require_unwindowed
 from manyheads.edit.request import Request, read_text
 from manyheads.edit.settings import Effort, FitSettings
 from manyheads.edit.sharing.request import (
@@ -106,7 +106,7 @@ def share(
         text = read_text(request, hooked, calibrates=calibrates, gradient_steps=settings.takes_steps)
         if calibrates:
             announce_fit(hooked, text, settings, merging=True)
-        notices = wreck_notice(hooked, layers, count * len(layers) if count else total)
+        notices = deep_cut_notice(hooked, layers, count * len(layers) if count else total)
         if count:
             notices += bundled_notice(hooked, {layer: (len(layer.head_ids), count) for layer in layers})
         names = [layer.plan.name for layer in layers]

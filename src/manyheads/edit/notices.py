@@ -37,7 +37,7 @@ def bundled_notice(hooked: HookedModel, shapes: Mapping[Layer, tuple[int, int]])
     return [BUNDLED_NOTICE] if will_be_bundled(hooked.model, hooked.layers, shapes) else []
 
 
-def wreck_notice(hooked: HookedModel, layers: Sequence[Layer], kept_kv_heads: int) -> list[str]:
+def deep_cut_notice(hooked: HookedModel, layers: Sequence[Layer], kept_kv_heads: int) -> list[str]:
     """For a cut so deep that `window`, which changes no weight, is the better way to the same cache."""
     if hooked.kind != Kind.CAUSAL or hooked.context < _SHORTEST_WINDOWED_CONTEXT or not layers:
         return []
@@ -46,6 +46,6 @@ def wreck_notice(hooked: HookedModel, layers: Sequence[Layer], kept_kv_heads: in
         return []
     return [
         f"Keeping {kept:.0%} of this model's KV heads is likely to cost it many facts and much of its recall in long "
-        f"texts. `manyheads window --cache {kept:.0%}` keeps as much of the cache and changes no weight, though its "
-        "result runs only in transformers."
+        f"texts. `manyheads window --cache {kept:.0%}` keeps as much of the cache and changes no weight, though "
+        "llama.cpp and ONNX Runtime cannot run its result."
     ]

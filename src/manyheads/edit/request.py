@@ -66,7 +66,7 @@ def read_text(
     # Whole passages are set aside, so a document needs one to spare.
     spare = passage_length(hooked, request.data_options, DEFAULT_CONTEXT, maps=False) if long_context else 0
     # Only a fit has whole passages in one pass. `window` reads its documents through the cache.
-    maps = gradient_steps or not long_context
+    maps = calibrates and (gradient_steps or not long_context)
     corpus = _corpus(reader, request.data_options, tokens, wanted + spare, maps=maps)
 
     held_out = corpus.held_out

@@ -32,15 +32,15 @@ def random_runs(
     return pool[torch.randint(len(pool), (count, length), generator=generator)].tolist()
 
 
-def repeating_windows(
+def repeating_passages(
     tokenizing: Tokenizing, texts: Sequence[Example], count: int, context: int, generator: torch.Generator
 ) -> list[Example]:
-    """Windows full of runs said twice: random tokens mostly, and now and then a stretch of `texts`.
+    """Passages full of runs said twice: random tokens mostly, and now and then a stretch of `texts`.
 
     The runs vary in length, or a head could copy by position alone.
     """
     longest = min(_LONGEST_PRACTICE_RUN, longest_run(tokenizing, context))
-    windows = []
+    passages = []
     for _ in range(count):
         ids: list[int] = []
         while len(ids) < context:
@@ -50,5 +50,5 @@ def repeating_windows(
             else:
                 [run] = random_runs(tokenizing, 1, length, generator)
             ids += run * 2
-        windows.append(Example(tokenizing.with_default_specials(ids)[:context]))
-    return windows
+        passages.append(Example(tokenizing.with_default_specials(ids)[:context]))
+    return passages

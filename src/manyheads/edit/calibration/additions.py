@@ -1,4 +1,4 @@
-"""Examples made from the text, to show a fit what ordinary windows leave out."""
+"""Examples made from the text, to show a fit what ordinary passages leave out."""
 
 import math
 import random
@@ -35,7 +35,7 @@ def lengthened(
     settings: FitSettings,
     rng: random.Random,
 ) -> list[Example]:
-    """The same text, with some windows joined. A fit that has seen only the first positions ruins the later ones."""
+    """The same text, with some passages joined. A fit that has seen only the first positions ruins the later ones."""
     hooked = tokenizing.hooked
     length = joined_length(hooked, context, settings)
     before, after = map(len, tokenizing.default_specials)
@@ -93,7 +93,7 @@ def _with_jumps(
 
 
 def _with_jump(example: Example, reach: int, rng: random.Random) -> Example:
-    """One jump in the positions shows longer distances than the window has (Zhu et al. 2023)."""
+    """One jump in the positions shows longer distances than the passage has (Zhu et al. 2023)."""
     room = reach - len(example)
     at = rng.randint(1, max(1, len(example) // 2))
     # Some jumps go all the way, or the very last positions would hardly ever be seen.
@@ -104,10 +104,10 @@ def _with_jump(example: Example, reach: int, rng: random.Random) -> Example:
 def varied_starts(
     tokenizing: Tokenizing, texts: Sequence[Example], share: float, rng: random.Random
 ) -> list[Example]:
-    """Very short windows that begin with many different tokens; none where a BOS always comes first.
+    """Very short passages that begin with many different tokens; none where a BOS always comes first.
 
     A causal model makes its attention sink out of whatever token comes first. If an edit spoils that for some token,
-    every text that starts with it turns to noise, and ordinary windows show a fit only a hundred first tokens.
+    every text that starts with it turns to noise, and ordinary passages show a fit only a hundred first tokens.
     """
     tokens = [token for example in texts for token in example.ids]
     if tokenizing.default_specials[0] or len(tokens) < _START_LENGTH:

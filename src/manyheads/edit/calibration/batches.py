@@ -13,7 +13,7 @@ import torch
 
 from manyheads.compute.distributed import shard, world_size
 from manyheads.data.corpus import Corpus, DataOptions, read_corpus
-from manyheads.data.probes.repeats import repeating_windows
+from manyheads.data.probes.repeats import repeating_passages
 from manyheads.data.sampling import spread_evenly
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.edit.calibration.additions import lengthened, recall_examples, varied_starts
@@ -60,7 +60,7 @@ class Calibration:
 
     fitting: list[Batch]
     checking: list[Batch]  # never fitted on; they decide whether a stage is kept
-    context: int  # only the joined windows are longer
+    context: int  # only the joined passages are longer
     starts: list[Batch]  # among `fitting`, and too unlike text to take statistics on
 
     def split(self, hooked: HookedModel) -> Split[Batch]:
@@ -74,7 +74,7 @@ class Calibration:
         return Split(own[: len(self.fitting)], [batch for batch in own[len(self.fitting) :] if batch])
 
     def sample(self, hooked: HookedModel, tokens: int, batch_tokens: int, *, long: bool) -> list[Batch]:
-        """About this many tokens, batched anew; without the joined windows unless `long`."""
+        """About this many tokens, batched anew; without the joined passages unless `long`."""
         kept = (
             [each for each in batch.examples if long or len(each) <= self.context]
             for batch in self.fitting
@@ -98,7 +98,7 @@ def calibrate(
     hooked = task.hooked
     generator = torch.Generator().manual_seed(seed)
     rng = random.Random(seed)
-    # Each kind of example gives its share to the checking batches. Only prose is joined into long windows.
+    # Each kind of example gives its share to the checking batches. Only prose is joined into long passages.
     prose = [list(texts)]
     others: list[list[Example]] = []
     if hooked.kind == Kind.CAUSAL:
@@ -132,7 +132,7 @@ def calibrate(
         fitting += rest
         checking += aside
 
-    step_tokens = max(BATCH_TOKENS, world_size() * context)  # a window for each process
+    step_tokens = max(BATCH_TOKENS, world_size() * context)  # a passage for each process
 
     def shuffled(items: list[Item]) -> list[Item]:
         return [items[index] for index in torch.randperm(len(items), generator=generator).tolist()]
@@ -189,7 +189,9 @@ def _causal_kinds(
     )
     repeat_share = settings.repeat_share if settings.takes_steps else settings.quick_repeat_share
     repeats = math.ceil(repeat_share * tokens / context)
-    others.append(repeating_windows(tokenizing, texts, repeats, context, torch.Generator().manual_seed(seed)))
+    others.append(
+        repeating_passages(tokenizing, texts, repeats, context, torch.Generator().manual_seed(seed))
+    )
     return prose, others
 
 

@@ -22,7 +22,7 @@ from manyheads.models.model import HookedModel
 
 _MOST_AT_ONCE = 16384  # tokens
 _MOST_CACHE_BYTES = 3 * 2**29
-_OPENING_SHARE = 1 / 8  # of one window
+_OPENING_SHARE = 1 / 8  # of one passage
 _LIST_TOKENS = 40
 _REMARK_TOKENS = 20
 _NAMES_A_REMARK = 2  # so the commonest names are drawn from
@@ -47,17 +47,17 @@ def own_text(
     seed: int,
     settings: FitSettings,
 ) -> list[list[int]]:
-    """Windows of `context` tokens: some go on from the user's text, and the rest from openings in many styles."""
+    """Passages of `context` tokens: some go on from the user's text, and the rest from openings in many styles."""
     rng = random.Random(seed)
     count = max(1, tokens // context)
     continued = rng.sample(texts, min(len(texts), round(settings.continued_share * count)))
     openings = [example.ids[: math.ceil(_OPENING_SHARE * context) + 1] for example in continued]
     openings += _encoded(tokenizing, _lines("openings.txt", rng), count - len(continued))
-    windows = _sampled(tokenizing.hooked, openings, context, seed)
+    passages = _sampled(tokenizing.hooked, openings, context, seed)
     for row in range(len(continued), count):
         if rng.random() < settings.wrapped_share:
-            windows[row] = _wrapped(tokenizing, windows[row], rng)
-    return windows
+            passages[row] = _wrapped(tokenizing, passages[row], rng)
+    return passages
 
 
 def own_lists(tokenizing: Tokenizing, tokens: int, context: int, seed: int) -> list[list[int]]:
@@ -110,14 +110,14 @@ def _sampled(
         rows = own[start : start + at_once]
         sampled = sampled_text(hooked, [openings[row] for row in rows], draws[rows])
         written.update(zip(rows, sampled, strict=True))
-    return [window for _, window in sorted(pair for part in all_gather(written) for pair in part.items())]
+    return [passage for _, passage in sorted(pair for part in all_gather(written) for pair in part.items())]
 
 
-def _wrapped(tokenizing: Tokenizing, window: list[int], rng: random.Random) -> list[int]:
+def _wrapped(tokenizing: Tokenizing, passage: list[int], rng: random.Random) -> list[int]:
     """Hard-wrapped, as mail, manuals and plain-text books are. Models read such text with heads that count a
     line's length, and hardly ever write it unprompted."""
     width = rng.randint(60, 80)
-    lines = tokenizing.tokenizer.decode(window).split("\n")
+    lines = tokenizing.tokenizer.decode(passage).split("\n")
     wrapped = "\n".join(textwrap.fill(line, width) for line in lines)
     ids = tokenizing.with_default_specials(tokenizing.token_ids(wrapped))
-    return ids[: len(window)] if len(ids) >= len(window) else window
+    return ids[: len(passage)] if len(ids) >= len(passage) else passage
