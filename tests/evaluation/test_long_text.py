@@ -6,6 +6,8 @@ from torch.nn.functional import kl_div
 
 import manyheads
 from manyheads import ManyheadsError
+from manyheads.data.corpus import DataOptions
+from manyheads.edit.request import Request, read_text
 from manyheads.evaluation import quality, reading
 from manyheads.evaluation.task import Task
 from manyheads.models.batch import Example
@@ -65,5 +67,9 @@ def test_too_little_text_is_said_and_a_budget_refuses_it():
         model, model, tokenizer=tokenizer, data=prose()[:1], context=1000, tokens=64
     )
     assert any(f"measured at {comparison.models[0].context}" in note for note in comparison.notes)
+    with tiny_hooked("llama", **LONG) as hooked:
+        request = Request("window", {}, DataOptions(["".join(prose())], context="32k", tokens="32k"), 0, None)
+        corpus = read_text(request, hooked, long_context=32768).corpus
+    assert len(corpus.held_out[0]) == pytest.approx(corpus.tokens / 4, abs=2)
     with pytest.raises(ManyheadsError, match="must measure the loss at 32,768 tokens"):
         manyheads.window(model, tokenizer=tokenizer, max_drop="1%", context="32k")

@@ -77,7 +77,10 @@ def test_every_edit_and_compare_score_chats_and_texts_alike(cli, tmp_path, comma
     tiny_folder(tmp_path / "model", "llama")
     (tmp_path / "model/chat_template.jinja").write_text(TEMPLATE)
     rows = [
-        {"messages": [{"role": "user", "content": "Who?"}], "completion": " the"},
+        {
+            "messages": [{"role": "user", "content": "Who?"}],
+            "completion": [{"role": "assistant", "content": " the"}],
+        },
         {"prompt": "Who? A:", "answer": " the"},
     ]
     (tmp_path / "task.jsonl").write_text("\n".join(map(json.dumps, rows)))

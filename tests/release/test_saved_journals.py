@@ -33,7 +33,7 @@ def test_unfinished_work_of_the_first_format_is_set_aside_whole(tmp_path):
         files = {path.name: path.read_bytes() for path in (tmp_path / verb).iterdir()}
 
         opened = Journal(tmp_path / verb, frozen("journals", JOURNAL_VERSION)[verb]["manifest"]["inputs"])
-        [aside], [note] = tmp_path.glob(f"{verb}-*"), opened.notes
+        [aside], [note] = tmp_path.glob(f"{verb}-*"), opened.notices
         assert str(aside) in note
         assert {path.name: path.read_bytes() for path in aside.iterdir()} == files
         assert all(opened.read(stage) is None for stage in journal["stages"])

@@ -138,7 +138,8 @@ def compare(
 
     with open_source(model, revision) as first:
         _require_scorable(first)
-        made_for = max(windowed_context(_record(source)) or 0 for source in (first.model, *others))
+        records = map(_record, (first.model, *others)) if first.kind == Kind.CAUSAL else ()
+        made_for = max(filter(None, map(windowed_context, records)), default=0)
         corpus = _text(first, data_options, made_for)
         size = ReportSize(report_tokens, corpus.context, seed, corpus.context if made_for else None)
         # The abilities are about half as much work as their budget of tokens, and read one long text at least.

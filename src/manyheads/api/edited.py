@@ -18,7 +18,7 @@ from manyheads.models.media import Medium
 from manyheads.plan import read_record
 from manyheads.report.card import card_files
 from manyheads.report.outcomes import CURVE_TITLE, KEPT_HEADER, curve_image, kept_rows
-from manyheads.report.profiles import profile_rows, sample_rows
+from manyheads.report.profiles import change_table, sample_rows
 from manyheads.report.tables import html_image, html_table
 from manyheads.runtimes.transformers.companions import Companions
 from manyheads.runtimes.transformers.saving import save_checkpoint
@@ -124,7 +124,7 @@ class Edited(Result):
 
     def _repr_html_(self) -> str:
         profiles = [vars(self.before), vars(self.after)]
-        html = html_table(["", "Before", "After"], profile_rows(profiles), [*self.warnings, *self.notes])
+        html = html_table(*change_table(*profiles), [*self.warnings, *self.notes])
         if kept := kept_rows(self._fields()):
             html += html_table(KEPT_HEADER, kept)
         if image := curve_image(self._fields()):

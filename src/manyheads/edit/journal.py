@@ -34,8 +34,8 @@ class Journal:
         self._folder = folder = folder and folder.expanduser().resolve()
         self._inputs = inputs or {}
         self._stages: set[Path] = set()  # the files that this run has read or written
-        # What became of the unfinished work that was found.
-        self.notes = [] if folder is None else on_main(lambda: self._open(folder))
+        # Where any other run's work went, and whether this run found its own.
+        self.notices, self.resumed = ([], False) if folder is None else on_main(lambda: self._open(folder))
 
     def read(self, stage: str) -> Tensors | None:
         if self._folder is None:
@@ -72,7 +72,7 @@ class Journal:
                 path.unlink(missing_ok=True)
             _close(folder)
 
-    def _open(self, folder: Path) -> list[str]:
+    def _open(self, folder: Path) -> tuple[list[str], bool]:
         notes = []
         if (folder / _MANIFEST).exists():
             found = _inputs_in(folder)
@@ -85,7 +85,7 @@ class Journal:
             )
         if (_aside(folder, self._inputs) / _MANIFEST).exists():
             _move(_aside(folder, self._inputs), folder)
-        return [*notes, "Resumed an interrupted run."] if (folder / _MANIFEST).exists() else notes
+        return notes, (folder / _MANIFEST).exists()
 
     def _set_aside_note(self, found: Any, place: Path) -> str:
         if not isinstance(

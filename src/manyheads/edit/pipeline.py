@@ -103,7 +103,8 @@ def run(
         journal = Journal(
             Path(request.resume), input_digests(request, recorded["fit_settings"], models, text)
         )
-    announce([*notices, *journal.notes])
+    notices = [*notices, *journal.notices]
+    announce(notices)
 
     # The tokens of `heal` grow with its steps, which are no reason for a longer report.
     tokens = min(request.tokens, FULL_REPORT_TOKENS) if teacher else request.tokens
@@ -130,7 +131,7 @@ def run(
         *(note for prompt in prompts for note in prompt.notes),
         *notices,
         *(() if teacher else ability_notes(before.abilities)),
-        *journal.notes,
+        *(["Resumed an interrupted run."] if journal.resumed else ()),
         *(budget.notes() if budget else ()),
         *outcome.notes,
     ]

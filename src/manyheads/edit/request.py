@@ -68,6 +68,8 @@ def read_text(
     # Only a fit has whole passages in one pass. `window` reads its documents through the cache.
     maps = calibrates and (gradient_steps or not long_context)
     corpus = _corpus(reader, request.data_options, tokens, wanted + spare, maps=maps)
+    if long_context and not corpus.held_out and len(corpus.examples) == 1:
+        corpus = _with_end_held_out(corpus)
 
     held_out = corpus.held_out
     if long_context and held_out:
@@ -107,6 +109,13 @@ def _corpus(
     return Corpus([], prose.examples, prose.context)
 
 
+def _with_end_held_out(corpus: Corpus) -> Corpus:
+    """Data that is shorter than a long context is one passage, whose last fifth then serves the report."""
+    ids = corpus.examples[0].ids
+    cut = len(ids) - len(ids) // 5
+    return replace(corpus, examples=[Example(ids[:cut])], held_out=[Example(ids[cut:])])
+
+
 def _dealt(hooked: HookedModel, examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
     """Two halves, dealt in turn, since data is often sorted. The two texts of a rated pair stay together."""
     if len(examples) == 1 and hooked.kind in (Kind.CAUSAL, Kind.MASKED):
@@ -120,7 +129,7 @@ def _require_validation(validation: Sequence[Example], long_context: int | None)
         raise ManyheadsError(
             "--max-drop needs text to keep out of the fitting, and the data is too short; give more"
         )
-    if long_context and 2 * len(validation[0]) < long_context:
+    if long_context and len(validation[0]) < long_context // 2:
         raise ManyheadsError(
             f"--max-drop must measure the loss at {long_context:,} tokens, and there are only {len(validation[0]):,} "
             f"to measure it on; give --data of {10 * long_context:,} tokens or more, or use --cache"

@@ -149,6 +149,8 @@ def _text_or_chat(cells: Mapping[str, object], name: str, where: str, notes: lis
 
 def _answers(cell: object, name: str, where: str) -> str | tuple[str, ...]:
     cell = _plain(cell)
+    if holds_chat(cell):  # TRL gives a chat's completion as a list of turns
+        cell = read_messages(cell, where)[-1]["content"]
     # A table has no other way to hold a list. A citation such as [1] stays a text.
     written = parse_literal(cell) if isinstance(cell, str) else None
     if isinstance(written, list) and written and (len(written) > 1 or isinstance(written[0], str)):
