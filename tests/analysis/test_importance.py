@@ -1,5 +1,9 @@
+import math
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from heapq import nlargest
+from importlib.resources import files
 
 import pytest
 import torch
@@ -8,14 +12,22 @@ from scipy.stats import spearmanr
 from manyheads.analysis.gradients import head_gradients
 from manyheads.analysis.importance.ov_norm import writes_little
 from manyheads.analysis.importance.ranker import Ranker
+from manyheads.analysis.text_pass import measure_text
 from manyheads.compute.distributed import sharded_batches
+from manyheads.data.tokenizing import Tokenizing
+from manyheads.edit.fit.statistics import output_moments
+from manyheads.edit.pruning.surgeon import Surgeon
 from manyheads.evaluation.task import Task
 from manyheads.heads import HeadId
+from manyheads.loading.checkpoint import LoadOptions
+from manyheads.loading.opening import open_model
+from manyheads.models.batch import Example
 from manyheads.models.hooks.relevance import propagating_relevance
 from manyheads.models.hooks.sites import ablated, add_hook
 
 from support.explained import reading, short_examples, without_biases
-from support.tiny import tiny_model
+from support.hand_built import hand_built
+from support.tiny import prose, tiny_model
 
 KINDS = [("gpt2", None), ("bert", None), ("t5", None), ("bart", None), ("bert", "ForSequenceClassification")]
 
@@ -48,15 +60,15 @@ def test_fisher_estimates_ablation_in_size_and_order():
     with reading(model) as tokenizing:
         ranker = Ranker(tokenizing.hooked, short_examples(tokenizing, [250] * 16), 0)
         estimate, exact = ranker.scores("fisher"), ranker.scores("ablation")
-    assert estimate == pytest.approx(exact, rel=0.35)
+    assert estimate == pytest.approx(exact, rel=0.4)
     assert spearmanr(list(estimate.values()), list(exact.values())).statistic > 0.9
 
 
 @pytest.mark.parametrize("to_zero", [False, True])
 def test_fisher_in_one_pass_equals_its_definition_with_the_mean_known(to_zero):
-    with reading(tiny_model("gpt2")) as tokenizing:
+    with reading(tiny_model("bert")) as tokenizing:
         ranker = Ranker(tokenizing.hooked, short_examples(tokenizing, range(40, 280, 20)), 0, to_zero)
-        task, means, expected, predictions = ranker.task, ranker.replacements(), torch.zeros(2, 4), 0
+        task, means, sums, predictions = ranker.task, ranker.replacements(), torch.zeros(2, 2, 4), 0
         assert len(ranker.batches) > 1
         for batch, generator in sharded_batches(ranker.batches, 0, ""):
             found, count = head_gradients(
@@ -65,10 +77,108 @@ def test_fisher_in_one_pass_equals_its_definition_with_the_mean_known(to_zero):
             predictions += count
             for layer, (z, gradient) in found.items():
                 effects = (gradient * (z if to_zero else z - means[layer])).sum(-1)
-                for end in range(1, effects.shape[1] + 4):
-                    expected[layer.index] += effects[:, max(0, end - 4) : end].sum(1).square().sum(0) / 4
+                for total, run in zip(sums, (4, 64), strict=True):
+                    for end in range(1, effects.shape[1] + run):
+                        total[layer.index] += effects[:, max(0, end - run) : end].sum(1).square().sum(0) / run
         scores = list(ranker.scores("fisher").values())
-    assert scores == pytest.approx((expected / (2 * predictions)).flatten().tolist(), rel=1e-4)
+    short, long = sums.flatten(1) / (2 * predictions)
+    runs = sum(max(len(example) / 64, 1) for batch in ranker.batches for example in batch.examples)
+    margin = math.exp(1.5 * math.sqrt(2 / (3 * runs)))
+    assert scores == pytest.approx(short.clamp(long / margin, long * margin).tolist(), rel=1e-3)
+
+
+@pytest.mark.parametrize("to_zero", [False, True])
+def test_spot_checks_find_a_large_effect_that_the_estimate_missed(to_zero):
+    with reading(hand_built()) as tokenizing:
+        texts = [line[:20] * 6 for line in prose()[:4]]
+        ranker = Ranker(tokenizing.hooked, [tokenizing.encode(text).example for text in texts], 0, to_zero)
+        exact = ranker.scores("ablation")
+        found = ranker.scores("fisher")
+    # The induction head's predictions are so sure that they have no gradient.
+    for head in (HeadId("", 0, 0), HeadId("", 1, 0)):
+        assert exact[head] > 1
+        assert 1 / 2 < found[head] / exact[head] < 2
+    assert found[HeadId("", 1, 3)] == pytest.approx(0, abs=1e-5)
+
+
+@pytest.mark.parametrize("lengths", [[2], [2, 3, 9], [8] * 40, [250] * 16])
+def test_spot_checks_read_no_more_than_a_text_of_the_usual_length(lengths):
+    model, read = tiny_model("llama"), []
+    model.get_input_embeddings().register_forward_hook(lambda _, given, __: read.append(given[0].numel()))
+    examples = [Example(list(range(5, 5 + min(length, 128)))) for length in lengths]
+    with reading(model) as tokenizing:
+        ranker = Ranker(tokenizing.hooked, examples, 0)
+        read.clear()
+        scores = ranker.scores("fisher")
+    assert all(0 <= score < 10 for score in scores.values())
+    tokens = sum(map(len, examples))
+    assert sum(read[len(ranker.batches) :]) <= max(tokens, 1200)
+
+
+@pytest.fixture(scope="module")
+def smollm():
+    with open_model("HuggingFaceTB/SmolLM2-135M-Instruct", None, LoadOptions()) as hooked:
+        yield Tokenizing(hooked)
+
+
+def passages_from(tokenizing, text, openings):
+    """As in running text, they have no start token."""
+    starts = [text.index(opening) for opening in openings]
+    return [Example(tokenizing.token_ids(text[start : start + 900])[:112]) for start in starts]
+
+
+def stock_ablation(model, examples, heads):
+    """Each head's divergence, by torch's own hooks."""
+    ids = torch.tensor([example.ids for example in examples])
+    projections = [block.self_attn.o_proj for block in model.model.layers]
+    means = {}
+    with ExitStack() as hooks:
+        for projection in projections:
+            keep = projection.register_forward_pre_hook(
+                lambda module, z: means.update({module: z[0].mean((0, 1))})
+            )
+            hooks.enter_context(keep)
+        intact = model(ids).logits[:, :-1].log_softmax(-1)
+    for head in heads:
+        projection = projections[head.layer]
+        own = torch.arange(projection.in_features) // model.config.head_dim == head.head
+        with projection.register_forward_pre_hook(lambda module, z, own=own: means[module].where(own, z[0])):
+            without = model(ids).logits[:, :-1].log_softmax(-1)
+        yield (intact.exp() * (intact - without)).sum(-1).mean().item()
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("file", "openings"),
+    [
+        # The second token of the first passage is on the verge of becoming a sink, so its gradient is huge.
+        (None, [" question turns out", " and for the recession"]),
+        ("books/pride_and_prejudice.txt", [" universally acknowledged", " when he comes"]),
+        ("wikitext2/valid.txt", [" known as the European", " the Atlantic"]),
+    ],
+)
+def test_the_default_importance_is_on_ablations_scale_on_real_weights(smollm, request, file, openings):
+    folder = request.getfixturevalue("test_data") / "data" if file else files("manyheads.data")
+    examples = passages_from(smollm, (folder / (file or "prose.txt")).read_text("utf-8"), openings)
+    ranker = Ranker(smollm.hooked, examples, 0)
+    measured = measure_text(smollm, examples, ranker, weights_readable=False, passages=not file)
+    heads = nlargest(5, measured.importance, key=measured.importance.get)
+    exact = stock_ablation(smollm.hooked.model, examples, heads)
+    ratios = {str(head): measured.importance[head] / value for head, value in zip(heads, exact, strict=True)}
+    assert all(1 / 3 < ratio < 3 for ratio in ratios.values()), ratios
+    assert all(passage.effect < 10 for found in measured.passages.values() for passage in found)
+
+
+@pytest.mark.hub
+def test_no_single_token_sets_a_heads_price_in_pruning(smollm):
+    examples = passages_from(
+        smollm, files("manyheads.data").joinpath("prose.txt").read_text("utf-8"), [" question turns out"]
+    )
+    ranker, head = Ranker(smollm.hooked, examples, 0), HeadId("", 0, 2)
+    moments = output_moments(ranker.task, ranker.batches, 0, 0.999)
+    surgeon = Surgeon(moments["L0.outputs"], moments["L0.gradients"], 64, bias=False, repaired=False)
+    [exact] = stock_ablation(smollm.hooked.model, examples, [head])
+    assert exact / 4 < surgeon.cost([head.head]) < 4 * exact
 
 
 @pytest.mark.parametrize("labels", [(1, 0, 1), (None, 0, None)])

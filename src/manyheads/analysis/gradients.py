@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from manyheads.evaluation.distributions import Categorical, Outputs
@@ -11,6 +12,10 @@ from manyheads.models.batch import UNSCORED, Batch
 from manyheads.models.hooks.sites import add_hook
 from manyheads.models.layers import Layer
 from manyheads.models.model import require_finite
+
+# A gradient holds for small changes only. Near a threshold, such as that at which a token becomes an attention sink,
+# it can promise a hundred nats for a change that costs two. So no token's effect is believed beyond this many nats.
+LARGEST_EFFECT = 4.0
 
 
 class RecordedPass:
@@ -47,6 +52,17 @@ def head_gradients(
     """The gradients of one loss, whose own gradient `at_outputs` gives; and the number of predictions."""
     recorded = RecordedPass(task, batch, layers)
     return recorded.gradients(at_outputs(recorded.outputs)), len(recorded.outputs)
+
+
+def believable_share(
+    z: Float[Tensor, "*tokens heads d_head"],
+    gradient: Float[Tensor, "*tokens heads d_head"],
+    replacement: Float[Tensor, "heads d_head"],
+    limit: float | Tensor = LARGEST_EFFECT,
+) -> Float[Tensor, "*tokens heads"]:
+    """The factor on each gradient that holds the effect of replacing `z` within the limit. It is nearly always 1."""
+    effects = (gradient * (z - replacement)).sum(-1)
+    return (limit / effects.abs()).clamp(max=1)
 
 
 def right_answers(task: Task, batch: Batch, outputs: Outputs) -> Tensor:

@@ -18,10 +18,11 @@ class Method:
     needs_weights: bool = False  # so the model's family must be known
     lowest_first: bool = False
     by_head: bool = False  # it runs the model again for each head, and not once backward
+    text_passes: float = 3.0  # otherwise: one forward, and one backward that counts as two
 
     def passes(self, heads: int) -> float:
         """About how many forward passes over the text it costs. A pass for one head starts at that head's layer."""
-        return 1 + heads / 2 if self.by_head else 3.0 * self.needs_text
+        return 1 + heads / 2 if self.by_head else self.text_passes * self.needs_text
 
 
 DEFAULT_METHOD = "fisher"
@@ -32,6 +33,7 @@ METHODS = {
         "An estimate of the divergence, in nats a prediction, when the head is ablated to {}.",
         "fisher:fisher",
         ablates=True,
+        text_passes=4.0,
     ),
     "ablation": Method(
         "Ablation",

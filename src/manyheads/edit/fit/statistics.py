@@ -8,9 +8,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from manyheads.analysis.gradients import head_gradients
+from manyheads.analysis.gradients import believable_share, head_gradients
 from manyheads.compute.distributed import all_sum, sharded_batches
 from manyheads.compute.memory import return_freed_memory
+from manyheads.evaluation.distributions import Categorical
 from manyheads.evaluation.task import Task
 from manyheads.models.batch import Batch
 from manyheads.models.hooks.keys_values import keeping_projections, keys_and_values
@@ -39,8 +40,12 @@ def output_moments(
         predictions += count
         for layer, (z, gradient) in found.items():
             real = batch.queries(layer)[1]
-            grads = gradient[real].flatten(1)
-            outputs[layer] = _added(outputs[layer], _weighted_moments(z[real].flatten(1), grads))
+            rows, grads = z[real], gradient[real]
+            if isinstance(task.distribution, Categorical):
+                # One token with a runaway gradient would otherwise outweigh the whole text.
+                grads = grads * believable_share(rows, grads, rows.mean(0)).amin(1)[:, None, None]
+            grads = grads.flatten(1)
+            outputs[layer] = _added(outputs[layer], _weighted_moments(rows.flatten(1), grads))
             gradients[layer] = _added(gradients[layer], grads.T @ grads)
     return_freed_memory()
     predictions = all_sum(predictions)
