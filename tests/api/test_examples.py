@@ -31,17 +31,18 @@ def test_examples_equal_masking_the_head_in_the_models_own_eager_pass():
             without = model(ids).logits[0].log_softmax(-1)
     before = intact.logits[0].log_softmax(-1)
     rises = (before - without)[:-1].gather(1, ids[0, 1:, None])[:, 0]
-    queries = (rises[1:].topk(5).indices + 1).tolist()
+    queries = (rises[2:].topk(5).indices + 2).tolist()
     assert found.tokens == ids.shape[1]
     for example, query in zip(found.examples, queries, strict=True):
-        attention, key = intact.attentions[1][0, 2, query].max(0)
+        attention, key = intact.attentions[1][0, 2, query, 1:].max(0)
         assert (example.effect, example.attention) == pytest.approx(
             (rises[query].item(), attention.item()), abs=1e-4
         )
-        tokens = [tokenizer.decode(ids[0, position]) for position in (query, key, query + 1)]
+        tokens = [tokenizer.decode(ids[0, position]) for position in (query, key + 1, query + 1)]
         assert [example.query, example.key, example.answer] == tokens
-        promoted = tokenizer.decode((before[query].exp() - without[query].exp()).argmax())
-        assert example.promotes[0] == promoted.replace("\ufffd", "·")
+        gains = before[query].exp() - without[query].exp()
+        moved = [tokenizer.decode(token).replace("\ufffd", "·") for token in (gains.argmax(), gains.argmin())]
+        assert [example.promotes[0], example.suppresses[0]] == moved
         assert example.text in "<s>" + text
         assert example.text[slice(*example.query_span)] == example.query
         assert example.text[slice(*example.key_span)] == example.key
@@ -60,6 +61,23 @@ def test_hand_built_heads_look_where_they_were_built_to_here_and_in_a_census():
     by_id = {str(head): found for head, found in passages.items()}
     assert (len(by_id["L1H0"]), by_id["L1H3"]) == (3, [])
     assert {passage.query - passage.key for passage in by_id["L0H0"]} == {1}
+
+
+@pytest.mark.parametrize(("family", "head"), [("gpt2", "L1H0"), ("bert", "L1H0"), ("t5", "cross.L1H0")])
+def test_the_key_is_never_a_sink(family, head):
+    """GPT-2's passages have no start token, so their first word is the sink."""
+    model, tokenizer = tiny_model(family), tiny_tokenizer(family)
+    sinks = {tokenizer.decode(token) for token in tokenizer.all_special_ids} - {tokenizer.mask_token}
+
+    def resting(pattern):
+        on_sink = torch.zeros_like(pattern)
+        on_sink[..., -1 if family == "t5" else 0] = 1
+        return 0.9 * on_sink + 0.1 * pattern
+
+    with manyheads.patch(model, {head: resting}, site="pattern"):
+        found = examples(model, tokenizer=tokenizer, head=head, data=[REPEATED], top=8).examples
+    assert found
+    assert all(example.attention <= 0.1 and example.key not in sinks for example in found)
 
 
 def test_a_long_stream_is_read_to_its_end_without_being_held(monkeypatch):

@@ -60,16 +60,18 @@ def measure_text(
     estimator = ExampleEstimator(tokenizing, ranker.batches, weights_readable=weights_readable)
 
     def run(batch: Batch) -> RecordedPass:
-        lookups = Lookups(batch)
+        lookups = Lookups(batch, products.separators)
+        quoted = passages and batch in estimator.sample
 
         def look(view: PatternView) -> None:
-            lookups.add(view)
+            if quoted:
+                lookups.add(view)
             if shared:
                 add_patterns(view)
 
         with moments.watching(batch), watching_patterns(hooked.layers, batch, look, for_backward=True):
             recorded = RecordedPass(ranker.task, batch)
-        if passages and batch in estimator.sample:
+        if quoted:
             # The means so far will do for an estimate.
             estimator.add(recorded, lookups, moments.result().means)
         return recorded

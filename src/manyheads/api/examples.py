@@ -36,10 +36,11 @@ _TOKENS_AHEAD = 2**18
 class HeadExample:
     text: str
     query: str  # the token that looks
-    key: str  # the token that it looks at most
+    key: str  # the token that it looks at most, first tokens and separators aside
     attention: float
     effect: float | None
     promotes: list[str]
+    suppresses: list[str]
     answer: str | None
     query_span: list[int]  # where in `text` the query starts and ends
     key_span: list[int]
@@ -59,6 +60,7 @@ class HeadExample:
             passage.attention,
             passage.effect,
             passage.promotes,
+            passage.suppresses,
             passage.answer,
             span(passage.query),
             span(passage.key),

@@ -12,13 +12,12 @@ from manyheads.analysis.examples.places import (
     Place,
     best_of,
     first_order_effects,
-    most_gained,
     output_rows,
     predicted_positions,
     predicts_at_queries,
     shortened,
 )
-from manyheads.analysis.gradients import RecordedPass, loss_gradient
+from manyheads.analysis.gradients import LARGEST_EFFECT, RecordedPass, loss_gradient
 from manyheads.analysis.inspection import Passage
 from manyheads.analysis.outputs import at_the_unembedding
 from manyheads.data.sampling import spread_evenly
@@ -33,7 +32,7 @@ from manyheads.models.weights.norms import Streams
 
 _TOKENS = 1024
 _PER_HEAD = 3
-_CANDIDATES = 32  # promoted tokens are sought among this many of the likeliest
+_CANDIDATES = 32  # promoted and suppressed tokens are sought among this many of the likeliest
 
 
 class ExampleEstimator:
@@ -54,12 +53,15 @@ class ExampleEstimator:
         likeliest = outputs.topk(min(_CANDIDATES, outputs.shape[1]))
         for layer, (z, gradient) in gradients.items():
             effects = first_order_effects(z, gradient, means[layer])
+            if isinstance(self._task.distribution, Categorical):
+                # A smooth limit, which keeps the order of the places.
+                effects = LARGEST_EFFECT * (effects / LARGEST_EFFECT).tanh()
             effects[effects <= 0] = torch.nan
             found = [
                 lookups.strongest(layer, index, effects[..., index], _PER_HEAD) for index in range(z.shape[2])
             ]
             if self._streams and predicts_at_queries(self._task, layer):
-                found = self._with_promotions(
+                found = self._with_gains(
                     self._streams, batch, layer, z - means[layer].to(z), likeliest, found
                 )
             for head, places in zip(layer.heads, found, strict=True):
@@ -77,7 +79,7 @@ class ExampleEstimator:
                     passages[head] = [replace(passage, effect=None) for passage in passages[head]]
         return passages
 
-    def _with_promotions(
+    def _with_gains(
         self,
         streams: Streams,
         batch: Batch,
@@ -86,7 +88,7 @@ class ExampleEstimator:
         likeliest: tuple[Tensor, Tensor],
         found: list[list[Place]],
     ) -> list[list[Place]]:
-        """Add the likely tokens whose probability each head raises most by the direct path to the logits."""
+        """Add the likely tokens whose probability each head raises and lowers most by the direct path to the logits."""
         hooked = self._task.hooked
         logits, candidates = likeliest
         predicted = predicted_positions(batch)
@@ -98,13 +100,13 @@ class ExampleEstimator:
                 there[rank, index] = z[place.row, place.query, index]
         arriving = at_the_unembedding(streams, layer, there).to(hooked.device)
 
-        def promoting(place: Place, written: Tensor) -> Place:
+        def with_gains(place: Place, written: Tensor) -> Place:
             if not predicted[place.row, place.query]:
                 return place
             row = int(rows[place.row, place.query])
             raised = unembedding(hooked, candidates[row].tolist()) @ written
             probabilities = logits[row].softmax(0)
             gains = probabilities * (raised - probabilities @ raised)
-            return replace(place, promotes=candidates[row][most_gained(gains)].tolist())
+            return place.with_gains(gains, candidates[row])
 
-        return [list(map(promoting, places, arriving[:, index])) for index, places in enumerate(found)]
+        return [list(map(with_gains, places, arriving[:, index])) for index, places in enumerate(found)]

@@ -1,7 +1,6 @@
 """One head's best passages, by running a text of any size with and without the head."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import chain
 
@@ -16,7 +15,6 @@ from manyheads.analysis.examples.places import (
     Place,
     best_of,
     first_order_effects,
-    most_gained,
     output_rows,
     predicted_positions,
     predicts_at_queries,
@@ -25,6 +23,7 @@ from manyheads.analysis.gradients import head_gradients, loss_gradient, right_an
 from manyheads.analysis.inspection import Passage
 from manyheads.analysis.outputs import head_outputs
 from manyheads.analysis.reduction import watching_patterns
+from manyheads.analysis.statistics import separator_ids
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.evaluation.distributions import Categorical, Outputs
 from manyheads.evaluation.task import Task
@@ -53,23 +52,24 @@ def measured_passages(
     )
     first = next(parts_in_batches)
     means = head_outputs(hooked, first).means
+    separators = separator_ids(tokenizing)
     best: list[Place] = []
     tokens = 0
     for batch in track(chain(first, chain.from_iterable(parts_in_batches)), "Reading"):
-        best = best_of([*best, *_places(task, batch, layer, head, means, count)], count)
+        best = best_of([*best, *_places(task, Lookups(batch, separators), layer, head, means, count)], count)
         tokens += sum(map(len, batch.examples))
     writer = PassageWriter(tokenizing)
     return [writer.passage(layer, place) for place in best], tokens
 
 
 def _places(
-    task: Task, batch: Batch, layer: Layer, head: HeadId, means: dict[Layer, Tensor], count: int
+    task: Task, lookups: Lookups, layer: Layer, head: HeadId, means: dict[Layer, Tensor], count: int
 ) -> list[Place]:
+    batch = lookups.batch
     # The blocks below the head's run once for both passes.
     replay = Replay(task.hooked, batch)
     while replay.depth < blocks_of(task.hooked).index(layer.block):
         replay = replay.advanced()
-    lookups = Lookups(batch)
     with replay.resumed():
         with watching_patterns([layer], batch, lookups.add):
             intact = task.outputs(batch)
@@ -78,15 +78,15 @@ def _places(
     rises = _loss_rises(task, batch, intact, without)
     index = layer.heads.index(head)
 
-    def with_promotions(place: Place, row: int) -> Place:
-        return replace(place, promotes=most_gained(intact[row].softmax(0) - without[row].softmax(0)).tolist())
+    def with_gains(place: Place, row: int) -> Place:
+        return place.with_gains(intact[row].softmax(0) - without[row].softmax(0))
 
     if predicts_at_queries(task, layer):
         predicted = predicted_positions(batch)
         effects = torch.full(predicted.shape, torch.nan).masked_scatter(predicted, rises)
         rows = output_rows(batch)
         places = lookups.strongest(layer, index, effects, count)
-        return [with_promotions(place, int(rows[place.row, place.query])) for place in places]
+        return [with_gains(place, int(rows[place.row, place.query])) for place in places]
 
     # The loss belongs to a whole example, so it is shown at the token that the gradient holds most responsible.
     found, _ = head_gradients(task, batch, partial(loss_gradient, task, batch, torch.Generator()), [layer])
@@ -95,7 +95,7 @@ def _places(
     effects = torch.full_like(shares, torch.nan).scatter(1, queries, _by_example(task, batch, rises)[:, None])
     places = lookups.strongest(layer, index, effects, count)
     if task.hooked.kind == Kind.CLASSIFIER:
-        return [with_promotions(place, place.row) for place in places]
+        return [with_gains(place, place.row) for place in places]
     return places
 
 

@@ -18,8 +18,8 @@ from manyheads.models.layers import Layer
 
 _BEFORE = 8  # tokens shown before the query and its key
 _AFTER = 3
-_PROMOTED = 3
-_LEAST_GAIN = 0.02  # a promoted token gains at least this share of what the first one gains
+_NAMED = 3  # tokens that a head promotes, and as many that it suppresses
+_LEAST_GAIN = 0.02  # a named token's probability moves by at least this share of the largest move
 _GAP = " … "
 _ARROW = " ⇒ "  # from a source to the output
 
@@ -33,22 +33,44 @@ class Place:
     key: int
     attention: float
     promotes: Sequence[int] = ()  # tokens or classes
+    suppresses: Sequence[int] = ()
+
+    def with_gains(self, gains: Float[Tensor, " classes"], classes: Tensor | None = None) -> "Place":
+        """`gains` are what the head adds to the probabilities of `classes`, or of all classes."""
+        floor = _LEAST_GAIN * gains.abs().max()
+
+        def largest(changes: Tensor) -> list[int]:
+            values, indices = changes.topk(min(_NAMED, len(changes)))
+            return (indices if classes is None else classes[indices])[values > floor].tolist()
+
+        return replace(self, promotes=largest(gains), suppresses=largest(-gains))
 
 
 class Lookups:
-    """Where each query of one batch looks most, in each layer that is added."""
+    """Where each query of one batch looks most, in each layer that is added.
 
-    def __init__(self, batch: Batch) -> None:
+    Sinks are set aside: start tokens, separators, and in a causal layer the first token, whatever word it is. A head
+    rests its spare attention there, so they say nothing of what it does.
+    """
+
+    def __init__(self, batch: Batch, separators: Tensor) -> None:
         self.batch = batch
+        self._separators = separators
         self._keys: dict[Layer, Tensor] = {}
         self._weights: dict[Layer, Tensor] = {}
         # [batch, query]: the queries that are not padding, and have more than one key to choose from.
         self.counted: dict[Layer, Tensor] = {}
 
     def add(self, view: PatternView) -> None:
-        self._keys[view.layer] = view.looked_at.cpu()
-        self._weights[view.layer] = view.largest.cpu()
-        self.counted[view.layer] = (view.real & (view.visible.sum(-1) > 1)).cpu()
+        layer = view.layer
+        keys, _ = self.batch.keys(layer)
+        sinks = torch.isin(keys, self._separators.to(keys.device))
+        sinks[:, 0] |= layer.causal
+        choices = view.visible & ~sinks[:, None]
+        weights, looked_at = view.pattern.masked_fill(~choices[:, None], -1).max(-1)
+        self._keys[layer] = looked_at.cpu()
+        self._weights[layer] = weights.cpu()
+        self.counted[layer] = (view.real & (choices.sum(-1) > 1)).cpu()
 
     def strongest(
         self, layer: Layer, index: int, effects: Float[Tensor, "batch query"], count: int
@@ -88,11 +110,6 @@ def output_rows(batch: Batch) -> Int[Tensor, "batch position"]:
     return predicted.flatten().cumsum(0).view_as(predicted) - 1
 
 
-def most_gained(gains: Float[Tensor, " classes"]) -> Tensor:
-    values, indices = gains.topk(min(_PROMOTED, len(gains)))
-    return indices[values > _LEAST_GAIN * torch.abs(values[0])]
-
-
 class PassageWriter:
     """It decodes each example once, however many heads have a place in it."""
 
@@ -129,6 +146,7 @@ class PassageWriter:
             [self._name(output) for output in place.promotes],
             None if answer in (None, UNSCORED) else self._name(answer or 0),
             output_start,
+            [self._name(output) for output in place.suppresses],
         )
 
     def _pieces(self, ids: Sequence[int] | None) -> list[str]:

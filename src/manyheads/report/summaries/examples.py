@@ -11,15 +11,16 @@ _KEPT = 45  # characters at each end of a long stretch between the query and the
 
 def examples_summary(result: Mapping[str, Any]) -> Summary:
     summary: Summary = [
-        "«Query» is the token that looks, and [key] the one that it looks at most. The effect is the rise in the loss "
-        "there, in nats, when the head is replaced by its mean."
+        "«Query» is the token that looks, and [key] the one that it looks at most, first tokens and separators aside. "
+        "The effect is the rise in the loss there, in nats, when the head is replaced by its mean."
     ]
     for number, example in enumerate(result["examples"], 1):
         facts = [f"effect {example['effect']:+.3g}", f"attention {example['attention']:.2f}"]
         if example["answer"] is not None:
             facts.append(f"answer {example['answer']!r}")
-        if example["promotes"]:
-            facts.append(f"promotes {' '.join(map(repr, example['promotes']))}")
+        for verb in ("promotes", "suppresses"):
+            if example[verb]:
+                facts.append(f"{verb} {' '.join(map(repr, example[verb]))}")
         summary.append(f"{number}. {_marked(example)}\n   {', '.join(facts)}")
     return [*summary, *result["notes"]]
 
