@@ -20,7 +20,8 @@ from manyheads.models.model import HookedModel
 from manyheads.models.weights.norms import output_norm, query_key_norms
 from manyheads.models.weights.rotary import rotated
 from manyheads.models.weights.views import read_weights, write_weights
-from manyheads.models.windows import SINK_TOKENS, set_windows
+from manyheads.models.windows import set_keeps
+from manyheads.plan import FIRST_TOKENS, Keep
 from manyheads.runtimes.transformers.saving import save_checkpoint
 
 from support.tiny import (
@@ -219,13 +220,13 @@ def test_windowed_equals_masked_and_reloaded_equals_saved(family, tmp_path):
         model_of(family), None, LoadOptions(), "window", inplace=False, needs_text=False
     ) as working:
         for layer in working.hooked.layers:
-            set_windows(layer, [3] + [None] * (layer.kv_heads - 1))
+            set_keeps(layer, [Keep(3)] + [Keep()] * (layer.kv_heads - 1))
         windowed, _ = working.finish({})
 
     def add_window(layer, _, arguments, keywords):
         query, key = torch.arange(LENGTH)[:, None], torch.arange(LENGTH)
         hidden = (
-            (torch.tensor(layer.kv_of_head) == 0)[:, None, None] & (query - key >= 3) & (key >= SINK_TOKENS)
+            (torch.tensor(layer.kv_of_head) == 0)[:, None, None] & (query - key >= 3) & (key >= FIRST_TOKENS)
         )
         return arguments, keywords | {
             "attention_mask": torch.where(hidden, -1e30, keywords["attention_mask"])

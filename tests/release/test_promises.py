@@ -9,6 +9,7 @@ import typer
 
 import manyheads
 from manyheads.cli.app import app
+from manyheads.plan import RECORD_VERSION
 
 from support.saved_formats import (
     FROZEN,
@@ -36,13 +37,13 @@ def test_the_manual_names_every_public_name_and_flag():
     "description",
     [
         pytest.param(description, id=f"{name}-{version}")
-        for version in (1, 2)
+        for version in range(1, RECORD_VERSION + 1)
         for name, description in frozen("checkpoints", version).items()
     ],
 )
 def test_a_checkpoint_of_every_format_opens_whole_and_can_be_edited(description, tmp_path):
     model = manyheads.load(rebuild(description, tmp_path / "old"), device="cpu")
-    assert some_logits(model) == pytest.approx(description["logits"], abs=1e-4)
+    assert some_logits(model, description.get("repeats", 1)) == pytest.approx(description["logits"], abs=1e-4)
     first, *rest = description["heads"]
     if "sink_tokens" in description["config"]["manyheads"]:  # windows come last, and only heal may follow
         text = {"tokenizer": tiny_tokenizer(), "data": prose(), "tokens": 32, "context": 16}

@@ -20,9 +20,9 @@ from manyheads.edit.working_copy import working_copy
 from manyheads.loading.checkpoint import LoadOptions
 from manyheads.models.kinds import auto_class_name
 from manyheads.models.windows import set_keeps
-from manyheads.plan import Keep
 
 from support.tiny import tiny_model
+from support.windowed import mixed, random_rounding
 
 FROZEN = Path(__file__).parents[1] / "release/frozen"
 _IDS = torch.tensor([[5, 9, 14, 20, 9, 2]])
@@ -37,7 +37,9 @@ def formula_weights(shapes):
             shape
         )
 
-    return {name: tensor(name, shape) for name, shape in shapes.items()}
+    weights = {name: tensor(name, shape) for name, shape in shapes.items()}
+    # The tables for rounding are float32 stored as int32.
+    return {name: each.view(torch.int32) if ".rounding." in name else each for name, each in weights.items()}
 
 
 def rebuild(description, folder):
@@ -47,9 +49,9 @@ def rebuild(description, folder):
     return folder
 
 
-def some_logits(model):
+def some_logits(model, repeats=1):
     decoder = {"decoder_input_ids": _IDS[:, :3]} if model.config.is_encoder_decoder else {}
-    return model(input_ids=_IDS, **decoder).logits.flatten()[-8:].tolist()
+    return model(input_ids=_IDS.repeat(1, repeats), **decoder).logits.flatten()[-8:].tolist()
 
 
 def _shapes(path):
@@ -66,30 +68,30 @@ def _describe(edited, folder):
     # The truth is what transformers makes of the folder, with the modeling file that this release wrote.
     auto = getattr(transformers, auto_class_name(edited.model))
     return description | {
-        "logits": some_logits(auto.from_pretrained(rebuild(description, folder), trust_remote_code=True))
+        "repeats": 3,
+        "logits": some_logits(auto.from_pretrained(rebuild(description, folder), trust_remote_code=True), 3),
     }
 
 
 def checkpoints(scratch):
     """What the present version of the record adds to the earlier ones."""
 
-    def set_short_windows(job, *_):
-        # The shortest window, so that it shows within the few tokens of `some_logits`.
+    def set_bits(job, *_):
         for layer in job.hooked.live_layers:
-            set_keeps(layer, [Keep(1), Keep(), Keep(3), Keep()][: layer.kv_heads])
+            set_keeps(layer, mixed(layer), random_rounding(job.hooked, layer))
         return pipeline.Outcome()
 
     def windowed(model):
-        edit = SimpleNamespace(settings=None, measure=id, choose=id, apply=set_short_windows)
+        edit = SimpleNamespace(settings=None, measure=id, choose=id, apply=set_bits)
         with working_copy(model, None, LoadOptions(), "window", inplace=False, needs_text=False) as working:
             request = Request("window", {}, DataOptions(), 0, None)
             return Edited._of(pipeline.run(edit, request, working, Text(Corpus([], [], 0))))
 
     pruned = manyheads.prune(tiny_model("gpt2"), remove_heads="L0H1 L1H0 L1H2", fit="none").model
     edits = {
-        "windowed-llama": windowed(tiny_model("llama")),
-        "windowed-gemma3": windowed(tiny_model("gemma3_text")),
-        "windowed-gpt2-pruned": windowed(pruned),
+        "bits-llama": windowed(tiny_model("llama")),
+        "bits-gemma3": windowed(tiny_model("gemma3_text")),
+        "bits-gpt2-pruned": windowed(pruned),
     }
     return {name: _describe(edited, scratch / name) for name, edited in edits.items()}
 

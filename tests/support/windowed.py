@@ -43,11 +43,11 @@ def windowed(model, choose=mixed, kept=None):
         for layer in working.hooked.layers:
             if kept:
                 write_weights(layer, read_weights(layer).keeping(kept[layer.index]))
-            set_keeps(layer, choose(layer), _random_rounding(working.hooked, layer))
+            set_keeps(layer, choose(layer), random_rounding(working.hooked, layer))
         return working.finish({})[0]
 
 
-def _random_rounding(hooked, layer):
+def random_rounding(hooked, layer):
     draw = partial(torch.randn, generator=torch.Generator().manual_seed(layer.index))
     matrix = torch.eye(layer.d_head) + 0.1 * draw(layer.kv_heads, layer.d_head, layer.d_head)
     rope = rope_of(hooked, layer)

@@ -71,6 +71,7 @@ def heal(
         asked = {"steps": count, "weights": weights, "seed": seed, "teacher": original.name}
         request = Request("heal", asked, data_options, seed, resume, prompts=prompts)
         made_for = windowed_context(read_record(working.hooked.model.config))
+        made_for = made_for and min(made_for, working.hooked.context)
         text = read_text(
             request, working.hooked, gradient_steps=True, teacher=original, long_context=made_for
         )

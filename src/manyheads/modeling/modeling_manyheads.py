@@ -16,10 +16,9 @@ if int(transformers.__version__.partition(".")[0]) < 5:
 
 from .keeps import Keep
 from .layer import PREFIX, resize, take_over
-from .rope import rotate, whole_rotation
 from .rounding import RoundingTables
 
-__all__ = ["PREFIX", "reshaped_class", "rotate", "whole_rotation"]
+__all__ = ["PREFIX", "reshaped_class"]
 FORMAT_VERSIONS = (1, 2, 3)
 
 
@@ -55,9 +54,10 @@ def _config_class(stock: Any) -> Any:
 
     def from_dict(cls: Any, fields: dict[str, Any], **keywords: Any) -> Any:
         # `transformers serve` reads the config, and then looks its architecture up in transformers itself.
+        # That module replaces itself as it is imported, so the name goes on the class of all its copies.
         for name in fields.get("architectures") or ():
             if name.startswith(PREFIX):
-                setattr(sys.modules["transformers"], name, __getattr__(name))
+                setattr(type(transformers), name, __getattr__(name))
         return stock.from_dict.__func__(cls, fields, **keywords)
 
     def to_dict(self: Any) -> dict[str, Any]:

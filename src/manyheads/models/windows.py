@@ -5,10 +5,7 @@ from collections.abc import Sequence
 from manyheads.modeling.rounding import Rounding, RoundingTables
 from manyheads.models.layers import Layer
 from manyheads.models.weights.views import read_weights, reshape_layer, write_weights
-from manyheads.plan import FIRST_TOKENS as SINK_TOKENS
 from manyheads.plan import Keep
-
-__all__ = ["SINK_TOKENS", "rounding_of", "set_keeps"]
 
 
 def set_keeps(layer: Layer, keeps: Sequence[Keep], rounding: Rounding | None = None) -> None:
@@ -33,11 +30,3 @@ def rounding_of(layer: Layer) -> Rounding | None:
     """The tables of all its KV heads, if any of them keeps bits."""
     tables = getattr(layer.attention, "rounding", None)
     return None if tables is None else Rounding(**vars(tables.read()))
-
-
-def layer_windows(layer: Layer) -> tuple[int | None, ...]:
-    return tuple(keep.window for keep in layer.keeps)
-
-
-def set_windows(layer: Layer, windows: Sequence[int | None]) -> None:
-    set_keeps(layer, [Keep(window) for window in windows])
