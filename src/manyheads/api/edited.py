@@ -109,7 +109,7 @@ class Edited(Result):
         extras = {"window": self.windows, "curve": self.curve}
         require_plottable(what, ["kv_head", *(name for name in extras if extras[name])])
         if what == "curve":
-            return cache_curve_plot(self.curve or [], self.context or 0)
+            return cache_curve_plot(self.curve or [], self.after.context or 0)
         values = {row["id"]: row[what] for row in self._rows()}
         if what == "window":
             seen = {head: tokens or self.context for head, tokens in values.items()}

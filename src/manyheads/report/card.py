@@ -11,8 +11,8 @@ from manyheads.runtimes.transformers.record_names import public_name
 
 _IMAGE = "edit-{}.png"
 _BUNDLED_NOTE = (
-    "No stock config can state its attention, so `modeling_manyheads.py` in this folder resizes the stock model. "
-    "That file imports only torch and transformers."
+    "No stock config can describe its attention, so `modeling_manyheads.py` and the other Python files in this folder "
+    "adapt the stock model. They need torch and transformers, and not manyheads."
 )
 
 

@@ -28,4 +28,4 @@ def curve_image(edit: Mapping[str, Any]) -> bytes | None:
     from manyheads.report.plots.cache_curve import cache_curve_plot
     from manyheads.report.plots.figures import png_of
 
-    return png_of(cache_curve_plot(edit["curve"], edit["context"]))
+    return png_of(cache_curve_plot(edit["curve"], edit["after"].get("context") or edit["context"]))

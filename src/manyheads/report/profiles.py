@@ -25,7 +25,7 @@ _QUALITY: _Rows = {
     "word_error_rate": ("Word error rate", "{:.1%}".format),
     "spearman": ("Spearman", "{:.3f}".format),
     "similarity": ("Cosine to the first", "{:.3f}".format),
-    "divergence": ("Divergence (nats)", lambda nats: f"{nats:.4f}" if 0 < nats < 0.01 else f"{nats:.3f}"),
+    "divergence": ("Divergence (nats)", lambda nats: f"{nats:.2g}" if 0 < nats < 0.01 else f"{nats:.3f}"),
 }
 _AT_A_LENGTH = ("perplexity", "agreement", "divergence")
 _TASK: _Rows = {

@@ -20,7 +20,7 @@ def cache_curve_plot(points: Sequence[Mapping[str, Any]], context: int) -> Figur
     figure, [axes] = new_figure(f"On held-out text of {context:,} tokens")
     for point in points:
         if point.get("chosen"):
-            ring = {"s": 70, "facecolors": "none", "edgecolors": "black"}
+            ring: dict[str, Any] = {"s": 70, "facecolors": "none", "edgecolors": "black"}
             axes.scatter(point["cache"], point["divergence"], label="This model", **ring)
     draw_lines(axes, lines, "Share of the 16-bit cache", "Divergence (nats)")
     axes.set(yscale="log", xlim=(0, None))
