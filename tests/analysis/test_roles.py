@@ -8,6 +8,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 import manyheads
 from manyheads.analysis.roles.alignment import alignment_role
 from manyheads.analysis.roles.evidence import RoleContext
+from manyheads.analysis.inspection import Measurements
+from manyheads.analysis.roles.inactive import idle_role
+from manyheads.heads import HeadId
 from manyheads.analysis.roles.registry import ROLES
 from manyheads.analysis.roles.repeats import RepeatProbes, repeat_roles
 from manyheads.analysis.shown import prepare_texts
@@ -57,6 +60,20 @@ def test_the_hand_built_induction_head_retrieves_and_reach_is_each_heads_own(cen
     assert 80 < reach["L1H0"] <= 160
     # An even head at position 155 or so can lose a tenth of what it sees.
     assert reach["L1H3"] == pytest.approx(0.9 * 156 - 4, abs=4)
+
+
+def test_only_the_head_that_retrieves_has_a_far_past_of_any_worth(census):
+    worth = {head.id: head.scores["far_past"] for head in census.heads}
+    # The even heads reach as far back, and write nothing.
+    assert worth.pop("L1H0") > 100 * max(worth.values()) >= 0
+
+
+def test_a_quiet_head_is_not_idle_if_its_far_past_is_worth_much():
+    quiet, needed, busy = (HeadId("", 0, number) for number in range(3))
+    statistics = {"output_size": {quiet: 0.01, needed: 0.01, busy: 1.0}, "far_past": {quiet: 0, needed: 1, busy: 1}}
+    measured = Measurements(statistics=statistics, importance={quiet: 0.0, needed: 0.0, busy: 1.0})
+    found = idle_role(RoleContext(None, 0, measured=measured))["idle"]
+    assert found[quiet].earned and not found[needed].earned and "far past" in found[needed].withheld
 
 
 def test_a_windowed_head_is_measured_within_its_own_window():

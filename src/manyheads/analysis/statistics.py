@@ -15,17 +15,28 @@ from manyheads.data.tokenizing import Tokenizing
 class Statistic:
     title: str
     meaning: str
-    counts_tokens: bool = False
+    unit: str | None = None
+    logarithmic: bool = False  # its values span orders of magnitude
+    in_page: bool = True
 
 
 _STATISTICS = {
+    "far_past": Statistic(
+        "Far past",
+        "The estimated loss, on text and on recall, if this head alone saw only the first 4 and the last 32 tokens.",
+        "nats",
+        logarithmic=True,
+    ),
     "confidence": Statistic("Confidence", "The mean of each query's largest weight."),
     "entropy": Statistic("Entropy", "The mean entropy of a query's weights, in nats."),
     "distance": Statistic("Distance", "How many tokens, patches or frames away it looks, on average."),
     "reach": Statistic(
         "Reach",
         "How many recent tokens it needs to see, beside the first few, to keep 90% of its attention on 95% of queries.",
-        counts_tokens=True,
+        "tokens",
+        logarithmic=True,
+        # Beside the far past it would mislead: an idle head that spreads its attention has the longest reach.
+        in_page=False,
     ),
     "output_size": Statistic(
         "Output size", "The root mean square of what it writes, less its mean, against the residual stream."

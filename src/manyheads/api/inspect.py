@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
 _TOKENS = 2048
 _CONTEXT = 128
-_PROBE_TOKENS = 5000  # about as many as the roles' probes take
+_PROBE_TOKENS = 7000  # about as many as the roles' probes take
 _SHOWN_INPUTS = 2  # images, or stretches of sound
 _NOTHING_SHOWN = {
     Medium.IMAGES: "The page holds none of your images, and so no attention patterns. To see them, name an image "
@@ -123,8 +123,8 @@ class Census(Result):
             return head_map(values, "Importance (nats a prediction)", model, log=True)
         if score not in ROLES:
             statistic = all_statistics()[score]
-            label = f"{statistic.title} (tokens)" if statistic.counts_tokens else statistic.title
-            return head_map(values, label, model, log=statistic.counts_tokens)
+            label = f"{statistic.title} ({statistic.unit})" if statistic.unit else statistic.title
+            return head_map(values, label, model, log=statistic.logarithmic)
         label = f"{ROLES[score].title} score"
         return head_map(values, label, model, marked=self.with_role(score), marked_label="Has the role")
 

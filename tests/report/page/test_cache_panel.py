@@ -86,6 +86,8 @@ def test_a_windowed_checkpoints_cache_is_that_of_calc_and_of_its_plan(visit, win
         tab.set("#context", str(context))
         answer = calc(windowed.config, context=context)
         assert shown_bytes(tab) == answer.cache_bytes == windowed.plan.cache_bytes(context)
+    assert tab.text("output[name=per-token]") == format_bytes(answer.cache_bytes_per_token)
+    assert f"hold the cache to {answer.cache_bytes / 128_000:.0%} of the 125 KiB" in tab.text(".answer")
     assert tab.texts('[aria-label="KV heads"] button') == ["windowed", "4", "2", "1"]
 
 

@@ -67,11 +67,15 @@ def test_a_score_past_the_threshold_without_a_label_says_why_in_plain_sight(visi
     assert "dependency relation" in tab.text("details[open]")
 
 
-def test_a_heads_reach_shows_in_tokens_and_colours_the_map_on_a_logarithmic_scale(visit):
+def test_the_far_pasts_worth_takes_the_place_of_reach_and_colours_the_map_on_a_logarithmic_scale(visit):
     inspection = made_up(even(1, 3))
-    reach = dict(zip(inspection.heads, [4.0, 64.0, 1024.0], strict=True))
-    tab = visit(with_measured(inspection, statistics={"reach": reach}), "#L0H2&colour=reach")
-    assert "Reach: 1,024 tokens" in tab.text(".panel-header")
+    worth = dict(zip(inspection.heads, [0.0, 0.003, 0.05], strict=True))
+    statistics = {"far_past": worth, "reach": dict.fromkeys(worth, 900.0)}
+    tab = visit(with_measured(inspection, statistics=statistics), "#L0H2&colour=far_past")
+    assert "Far past: worth 0.05 nats, rank 1" in tab.text(".panel-header")
+    assert "1 head needs the far past most" in tab.text(".findings") and "Reach" not in tab.text("main")
+    tab.set("#search", "far")
+    assert lit(tab) == ["L0H2"]
     assert tab.shows('.score[data-role="retrieval"]')
     near, middling, far = (lightness(tab, cell(head)) for head in inspection.heads)
     assert near - 150 > middling > far + 150

@@ -54,7 +54,7 @@ ROLES = {
         "Asked for a value that a long text stated once, how often its largest weight is on the token to copy.",
         "retrieval:retrieval_role",
         needs_text=True,
-        subject="Retrieval and reach were",
+        subject="Retrieval and the far past were",
     ),
     "rare_token": Role(
         "Rare token",

@@ -1,4 +1,4 @@
-"""Heads that fetch a value from far back in a long text (Wu et al. 2024), and how far back every head looks."""
+"""Heads that fetch a value from far back in a long text (Wu et al. 2024), and what every head's far past is worth."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,26 +7,29 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from manyheads.analysis.far_past.effects import far_past_worth
 from manyheads.analysis.inspection import Evidence, Findings
 from manyheads.analysis.reduction import PatternView, Term, batched, by_head, mean_scores
 from manyheads.analysis.roles.evidence import RoleContext, UnmeasurableError, judge
 from manyheads.data.probes.recall import RecallDocument, recall_documents
 from manyheads.heads import HeadId
 from manyheads.models.batch import Example
-from manyheads.models.layers import Layer
+from manyheads.models.kinds import Kind
+from manyheads.models.layers import Layer, plan_of
 from manyheads.plan import FIRST_TOKENS
 
 _TOKENS = 1024
 _TOKENS_PER_NEEDLE = 56
 _FEWEST_ANSWER_TOKENS = 20
 _ABOVE_CHANCE = 0.1  # Wu et al.'s threshold, where chance is nothing
+_RECENT_TOKENS = 32  # the far past is what lies before these
 # A head's reach is the window that holds this much of its attention, for this share of the queries.
 _ATTENTION_KEPT = 0.9
 _QUERIES_SERVED = 0.95
 
 
 def retrieval_role(context: RoleContext) -> Findings:
-    """It also records the statistic `reach` in `context.measured`, from the same pass."""
+    """It also records the statistics `far_past` and `reach` in `context.measured`, from the same texts."""
     hooked = context.tokenizing.hooked
     if not hooked.causal:
         return {}
@@ -51,6 +54,7 @@ def retrieval_role(context: RoleContext) -> Findings:
             for layer, needed in windows.items()
         }
     )
+    _price_far_past(context, documents)
     needles = sum(len(document.needles) for document in documents)
     detail = (
         f"It was asked for {needles} values, each stated once in a text of {len(documents[0].ids):,} tokens."
@@ -60,6 +64,19 @@ def retrieval_role(context: RoleContext) -> Findings:
         for head, score in mean.by_head.items()
     }
     return {"retrieval": evidence}
+
+
+def _price_far_past(context: RoleContext, documents: list[RecallDocument]) -> None:
+    hooked, measured = context.tokenizing.hooked, context.measured
+    if hooked.kind != Kind.CAUSAL or not all(layer.family for layer in hooked.layers):
+        measured.notes.append(
+            "The far past was not priced: that needs a causal language model of a known family."
+        )
+    elif plan_of(hooked.layers).is_windowed:
+        measured.notes.append("The far past was not priced: the model has its windows already.")
+    else:
+        worth = far_past_worth(hooked, documents, _RECENT_TOKENS, context.seed)
+        measured.statistics["far_past"] = dict(zip(hooked.heads, worth.tolist(), strict=True))
 
 
 def _documents(context: RoleContext) -> list[RecallDocument]:

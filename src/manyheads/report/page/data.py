@@ -64,10 +64,11 @@ def _page_data(inspection: Inspection) -> dict[str, Any]:
             name: {
                 "title": statistic.title,
                 "meaning": statistic.meaning,
-                "counts_tokens": statistic.counts_tokens,
+                "unit": statistic.unit,
+                "logarithmic": statistic.logarithmic,
             }
             for name, statistic in all_statistics().items()
-            if measured.statistics.get(name)
+            if statistic.in_page and measured.statistics.get(name)
         },
         "layers": [
             {

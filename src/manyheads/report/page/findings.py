@@ -22,7 +22,7 @@ def findings(inspection: Inspection) -> list[Finding]:
     # Induction is the better-known story of a causal model, and syntax of an encoder.
     highlight = highlights[:1] if inspection.layers[0].causal else highlights[-1:]
     last = _keeps(inspection) if inspection.plan.is_windowed else _resting(inspection)
-    return [*_specialists(inspection), *highlight, *_importance(inspection), *last]
+    return [*_specialists(inspection), *highlight, *_importance(inspection), *_far_past(inspection), *last]
 
 
 def opening_head(inspection: Inspection) -> HeadId:
@@ -112,6 +112,20 @@ def _importance(inspection: Inspection) -> Iterator[Finding]:
     share = "half" if running[count - 1] < 0.55 else f"{running[count - 1]:.0%} of"
     yield Finding(
         f"{_counted(count, 'head')} {'holds' if count == 1 else 'hold'} {share} the importance", text
+    )
+
+
+def _far_past(inspection: Inspection) -> Iterator[Finding]:
+    worth = inspection.measured.statistics.get("far_past", {})
+    total = sum(worth.values())
+    if not total > 0:
+        return
+    ranked = sorted(worth, key=lambda head: -worth[head])
+    count = 1 + sum(share < 0.9 * total for share in accumulate(worth[head] for head in ranked))
+    named = _listing([str(head) for head in ranked[: min(count, _NAMED)]])
+    yield Finding(
+        f"{_counted(count, 'head')} {'needs' if count == 1 else 'need'} the far past most",
+        f"The far past of the others is worth a tenth of the whole, or less. That of {named} is worth most.",
     )
 
 

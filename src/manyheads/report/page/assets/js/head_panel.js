@@ -1,12 +1,16 @@
 // The opening view: what was found, the map, and the panel of the selected head.
 
+function farPastFact(head) {
+  const { valueOf, show } = measures.get("far_past");
+  const rank = 1 + heads.filter((other) => valueOf(other) > valueOf(head)).length;
+  return `Far past: worth ${show(valueOf(head))}, rank ${rank}`;
+}
+
 function panelHeader(head) {
   const facts = [
     head.rank && `Importance: ${IMPORTANCE.show(head.weight)}, rank ${head.rank} of ${whole(ranked.length)}`,
     head.layer.shared && `KV head ${head.kv}`,
-    measures.has("reach") &&
-      isValue(head.statistics.reach) &&
-      `Reach: ${measures.get("reach").show(head.statistics.reach)}`,
+    measures.has("far_past") && farPastFact(head),
   ];
   return el(
     "header.panel-header",

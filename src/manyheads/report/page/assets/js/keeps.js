@@ -31,8 +31,17 @@ function keepMeasures() {
     // A window of a few tokens and one of a few bits differ many times over, and both are small.
     ...logScale(0.01, 1, ["≤1%", "10%", "100%"]),
   };
-  const windowMeaning = "How many recent tokens its KV head keeps exactly.";
-  const window = lengthMeasure("Cache", { title: "Window", meaning: windowMeaning }, (head) => head.keep.window ?? Infinity);
+  const longest = Math.max(...heads.map((head) => head.keep.window));
+  const shortest = Math.min(...heads.map((head) => head.keep.window ?? longest));
+  const window = {
+    group: "Cache",
+    title: "Window",
+    meaning: "How many recent tokens its KV head keeps exactly.",
+    valueOf: (head) => head.keep.window ?? Infinity,
+    show: (length) => (length === Infinity ? "the whole context" : counted(length, "token")),
+    short: (length) => (length === Infinity ? "all" : whole(length)),
+    ...logScale(shortest, 2 * longest, [whole(shortest), `≥${whole(2 * longest)}`]),
+  };
   const bits = (noun, index) => ({
     group: "Cache",
     title: `${capitalised(noun)} bits`,

@@ -2,6 +2,8 @@
 // A measure may `label` each cell of the map in place of its roles, and `describe` a head in the tooltip.
 // Its `level` is its colour, from -1 to 1, and a stronger colour always means more of what it names.
 
+const LOGARITHMIC_SPAN = 300; // between the palest and the strongest colour
+
 const isValue = (value) => typeof value === "number";
 
 /** From zero, or evenly about zero if any value is negative. It reaches `reach` at least. */
@@ -34,30 +36,14 @@ function roleMeasure(role) {
   return { ...measure, most: palest, ...logScale(palest, strongest, labels) };
 }
 
-/** A number of tokens, which may run from a few to the whole context. */
-function lengthMeasure(group, { title, meaning }, valueOf) {
-  const lengths = heads.map(valueOf).filter((length) => Number.isFinite(length) && length > 0);
-  const shortest = lengths.length ? Math.min(...lengths) : 1;
-  const longest = Math.max(2 * shortest, ...lengths);
-  const unlimited = heads.some((head) => valueOf(head) === Infinity);
-  const labels = [fixed(shortest, 0), unlimited ? "all" : fixed(longest, 0)];
-  return {
-    group,
-    title,
-    meaning,
-    valueOf,
-    show: (length) => (length === Infinity ? "the whole context" : counted(Math.round(length), "token")),
-    short: (length) => (length === Infinity ? "all" : whole(Math.round(length))),
-    ...logScale(shortest, unlimited ? 2 * longest : longest, labels),
-  };
-}
-
 function statisticMeasure(name) {
-  const { title, meaning, counts_tokens } = report.statistics[name];
+  const { title, meaning, unit, logarithmic } = report.statistics[name];
   const valueOf = (head) => head.statistics[name];
-  if (counts_tokens) return lengthMeasure("Statistics", { title, meaning }, valueOf);
-  const scale = linearScale(heads.map(valueOf));
-  return { group: "Statistics", title, meaning, valueOf, show: brief, short: brief, ...scale };
+  const linear = linearScale(heads.map(valueOf));
+  const [palest, strongest] = [linear.most / LOGARITHMIC_SPAN, linear.most];
+  const scale = logarithmic ? logScale(palest, strongest, [`≤${brief(palest)}`, brief(strongest)]) : linear;
+  const show = (value) => (unit ? `${brief(value)} ${unit}` : brief(value));
+  return { group: "Statistics", title, meaning, valueOf, show, short: brief, ...scale };
 }
 
 const IMPORTANCE = {
