@@ -6,15 +6,15 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 import manyheads
+from manyheads.analysis.inspection import Measurements
 from manyheads.analysis.roles.alignment import alignment_role
 from manyheads.analysis.roles.evidence import RoleContext
-from manyheads.analysis.inspection import Measurements
 from manyheads.analysis.roles.inactive import idle_role
-from manyheads.heads import HeadId
 from manyheads.analysis.roles.registry import ROLES
 from manyheads.analysis.roles.repeats import RepeatProbes, repeat_roles
 from manyheads.analysis.shown import prepare_texts
 from manyheads.data.tokenizing import Tokenizing
+from manyheads.heads import HeadId
 from manyheads.loading.checkpoint import LoadOptions
 from manyheads.loading.opening import open_model
 from manyheads.models.batch import Example
@@ -70,7 +70,10 @@ def test_only_the_head_that_retrieves_has_a_far_past_of_any_worth(census):
 
 def test_a_quiet_head_is_not_idle_if_its_far_past_is_worth_much():
     quiet, needed, busy = (HeadId("", 0, number) for number in range(3))
-    statistics = {"output_size": {quiet: 0.01, needed: 0.01, busy: 1.0}, "far_past": {quiet: 0, needed: 1, busy: 1}}
+    statistics = {
+        "output_size": {quiet: 0.01, needed: 0.01, busy: 1.0},
+        "far_past": {quiet: 0, needed: 1, busy: 1},
+    }
     measured = Measurements(statistics=statistics, importance={quiet: 0.0, needed: 0.0, busy: 1.0})
     found = idle_role(RoleContext(None, 0, measured=measured))["idle"]
     assert found[quiet].earned and not found[needed].earned and "far past" in found[needed].withheld

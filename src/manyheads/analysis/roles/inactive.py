@@ -37,7 +37,9 @@ def idle_role(context: RoleContext | MediaContext) -> Findings:
         elif quiet and share > _SHARE_OF_MEAN_IMPORTANCE:
             withheld = f"It writes little, but its importance is {share:.0%} of the mean head's."
         elif quiet and far_past.get(head, 0.0) > mean_far_past:
-            withheld = "It does little in short passages, but its far past is worth more than the mean head's."
+            withheld = (
+                "It does little in short passages, but its far past is worth more than the mean head's."
+            )
         detail = (
             f"Its importance is {share:.0%} of the mean head's. An idle head has at most "
             f"{_SHARE_OF_MEAN_IMPORTANCE:.0%}, and is not specialised."
