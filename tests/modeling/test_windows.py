@@ -149,6 +149,9 @@ def test_padding_changes_nothing_even_where_it_shifts_the_positions():
     first = model(padded[:, :20], attention_mask=padded[:, :20] != PAD)
     rest = model(padded[:, 20:], attention_mask=padded != PAD, cache=first.cache)
     close(torch.cat([first.logits, rest.logits], 1)[0, 7:], expected)
+    close(model(padded, attention_mask=padded != PAD).logits[0, 7:], expected)
+    with manyheads.capture(model, ["L0H0"]):
+        close(model(padded, attention_mask=padded != PAD).logits[0, 7:], expected)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma3_text"])

@@ -6,7 +6,7 @@ softmax. So the model is one function of the text, however that is cut into forw
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -16,12 +16,15 @@ from torch.utils.checkpoint import checkpoint
 from .cache import HeadGroup, WindowedCacheLayer, ranks_at
 from .keeps import FIRST_TOKENS, Keep
 from .packing import packing
+from .rope import turned
 from .rounding import Places, Rounding, noise_gain, take
 
 # A long prompt's queries attend in blocks, so that a window skips most keys and few scores are held at once.
 _BLOCK_QUERIES = 256
 _FEWEST_QUERIES = 16
 _BLOCK_SCORES = 2**21
+_MANY_QUERIES = 24
+_MORE_NUMBERS = 8  # fused attention wants a multiple of this, and the same for keys and values
 _NEVER = 2**30  # a rank that no token has
 
 
@@ -68,6 +71,28 @@ class FarPast:
         return FarPast(
             self.rounding, places, self.keys[..., own], self.variance[..., own], self.values[..., own]
         )
+
+    def restored(self) -> tuple[Tensor, Tensor]:
+        """The keys, each followed by its variance, and the values, as [batch, kv_heads, tokens, numbers]."""
+        keys = torch.cat([self.rounding.keys(self.keys, self.places), self.variance.mT], -1)
+        return pad(keys, (0, _MORE_NUMBERS - 1)), pad(
+            self.rounding.values(self.values.mT), (0, _MORE_NUMBERS)
+        )
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Some queries of one group, from the column `start` to `end`, and all that they may read."""
+
+    group: HeadGroup
+    start: int
+    end: int
+    query: Tensor
+    keys: Tensor
+    values: Tensor
+    columns: Tensor  # of the keys and values
+    far: FarPast | None
+    softmax: Softmax
 
 
 @dataclass(frozen=True)
@@ -154,70 +179,90 @@ class WindowedPass:
     def _attend_group(
         self, group: HeadGroup, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax
     ) -> Tensor:
-        places = self.cached.places
+        places, count = self.cached.places, query.shape[2]
         far = self._far_past(group, key, value)
-        count = query.shape[2]
-        is_fused = far is None and softmax.is_plain
-        size = count
-        # Tokens of an image see each other both ways, so those cannot be read in blocks.
-        looks_ahead = (
-            count > _FEWEST_QUERIES and self.allowed is not None and _looks_ahead(self.allowed, self.start)
-        )
-        if not looks_ahead and (group.first or not is_fused):
-            fitting = _BLOCK_SCORES // (query.shape[0] * query.shape[1] * places.end)
-            size = _BLOCK_QUERIES if is_fused else min(max(fitting, _FEWEST_QUERIES), _BLOCK_QUERIES)
-
+        # Turning the far past back costs as much as reading it with a few dozen queries, and then fused attention serves.
+        is_fused = softmax.is_plain and (far is None or count > _MANY_QUERIES)
+        restored = far.restored() if far is not None and is_fused else None
+        size = self._block_size(group, query, is_fused)
         blocks = []
         for start in range(self.start, places.end, size):
             end = min(start + size, places.end)
-            new = (tensor.narrow(2, start - self.start, end - start) for tensor in (query, key, value))
-            queries, keys, values = new
-            keys, values, columns = group.add_exact(keys, values, places.between(0, end), self.cached.extra)
-            if is_fused:
-                visible = None
-                if self.allowed is not None or group.first or (start and count > 1):
-                    visible, beyond = self._reads(group, start, end, columns)
-                    visible = visible & ~beyond
-                blocks.append(_fused(queries, keys, values, visible, softmax))
-                continue
-            arguments = group, queries, keys, values, columns, far and far.until(end), start, softmax
+            queries, *new = (
+                tensor.narrow(2, start - self.start, end - start) for tensor in (query, key, value)
+            )
+            keys, values, columns = group.add_exact(new[0], new[1], places.between(0, end), self.cached.extra)
+            block = _Block(group, start, end, queries, keys, values, columns, far and far.until(end), softmax)
+            attend = partial(self._attend_fused, restored=restored) if is_fused else self._attend_in_steps
             if size < count and queries.requires_grad:
-                # Scores are worked out again for the backward pass, so that memory grows in line with the text.
-                blocks.append(checkpoint(self._attend_block, *arguments, use_reentrant=False))
-            else:
-                blocks.append(self._attend_block(*arguments))
+                # Scores and masks are made again for the backward pass, so that memory grows in line with the text.
+                attend = partial(checkpoint, attend, use_reentrant=False)
+            blocks.append(attend(block))
         return torch.cat(blocks, 2)
 
-    def _attend_block(
-        self,
-        group: HeadGroup,
-        query: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        columns: Tensor,
-        far: FarPast | None,
-        start: int,
-        softmax: Softmax,
-    ) -> Tensor:
-        batch, heads, count, d_head = query.shape
-        by_kv_head = batch, keys.shape[1], heads // keys.shape[1] * count, -1
-        scaled = query.float() * softmax.scaling
-        scores = scaled.reshape(by_kv_head) @ keys.float().mT
-        visible, beyond = self._reads(group, start, start + count, columns)
-        visible = visible & ~beyond
+    def _block_size(self, group: HeadGroup, query: Tensor, is_fused: bool) -> int:
+        batch, heads, count, _ = query.shape
+        if count <= _FEWEST_QUERIES or (is_fused and not group.first):
+            return count
+        # Tokens of an image see each other both ways, so those cannot be read in blocks.
+        if self.allowed is not None and self.allowed[:, :, self.start :].triu(1).any():
+            return count
+        fitting = _BLOCK_SCORES // (batch * heads * self.cached.places.end)
+        return _BLOCK_QUERIES if is_fused else min(max(fitting, _FEWEST_QUERIES), _BLOCK_QUERIES)
+
+    def _attend_fused(self, block: _Block, restored: tuple[Tensor, Tensor] | None) -> Tensor:
+        if block.far is None or restored is None:
+            is_causal = (
+                self.allowed is None
+                and not block.group.first
+                and (not block.start or block.end == block.start + 1)
+            )
+            visible = None if is_causal else self._visible(block)
+            return _fused(block.query, block.keys, block.values, visible, block.softmax)
+        # A score is lowered by its noise through one more number in the query and in the key.
+        query = block.query.float() * block.softmax.scaling
+        forms = self._from_origin(block, query) @ block.far.rounding.key_inverse.mT
+        gain = noise_gain(forms).view(*query.shape[:3], 1)
+        query = pad(torch.cat([query, -gain], -1), (0, _MORE_NUMBERS - 1))
+        keys, values = (
+            torch.cat(
+                [pad(exact.float(), (0, _MORE_NUMBERS)), far[:, :, : block.end - block.far.places.start]], 2
+            )
+            for exact, far in zip((block.keys, block.values), restored, strict=True)
+        )
+        z = _fused(query, keys, values, self._visible(block), replace(block.softmax, scaling=1.0))
+        return z[..., :-_MORE_NUMBERS].to(block.query.dtype)
+
+    def _attend_in_steps(self, block: _Block) -> Tensor:
+        far, (batch, kv_heads, exact, _) = block.far, block.keys.shape
+        query = block.query.float() * block.softmax.scaling
+        scores = query.reshape(batch, kv_heads, -1, query.shape[3]) @ block.keys.float().mT
         if far is not None:
-            scaled = far.rounding.from_origin(scaled, self.cached.places.between(start, start + count))
-            far_scores = far.rounding.scores(scaled.reshape(by_kv_head), far.keys, far.variance, far.places)
+            far_scores = far.rounding.scores(
+                self._from_origin(block, query), far.keys, far.variance, far.places
+            )
             scores = torch.cat([scores, far_scores], -1)
-            far_columns = torch.arange(far.places.start, far.places.end, device=query.device)[None]
-            far_visible, beyond = self._reads(group, start, start + count, far_columns)
-            visible = torch.cat([visible, far_visible & beyond], -1)
-        by_head = scores.view(batch, keys.shape[1], -1, count, scores.shape[-1])
-        pattern = softmax.pattern(by_head, visible[:, :, None]).reshape(by_kv_head)
-        z = pattern[..., : keys.shape[2]] @ values.float()
+        by_head = scores.unflatten(2, (-1, query.shape[2]))
+        pattern = block.softmax.pattern(by_head, self._visible(block)[:, :, None]).flatten(2, 3)
+        z = pattern[..., :exact] @ block.values.float()
         if far is not None:
-            z = z + far.rounding.values(pattern[..., keys.shape[2] :] @ far.values.mT)
-        return z.view(batch, heads, count, d_head).to(query.dtype)
+            z = z + far.rounding.values(pattern[..., exact:] @ far.values.mT)
+        return z.view(query.shape).to(block.query.dtype)
+
+    def _from_origin(self, block: _Block, query: Tensor) -> Tensor:
+        """The queries that the far past is read with, as [batch, kv_heads, rows, d_head]."""
+        assert block.far is not None
+        query = block.far.rounding.from_origin(query, self.cached.places.between(block.start, block.end))
+        return query.reshape(*block.keys.shape[:2], -1, query.shape[3])
+
+    def _visible(self, block: _Block) -> Tensor:
+        """The block's mask over its exact entries, and then over its rounded ones."""
+        visible, beyond = self._reads(block.group, block.start, block.end, block.columns)
+        if block.far is None:
+            return visible & ~beyond
+        columns = torch.arange(block.far.places.start, block.end, device=visible.device)[None]
+        far_visible, far_beyond = self._reads(block.group, block.start, block.end, columns)
+        return torch.cat([visible & ~beyond, far_visible & far_beyond], -1)
 
     def _reads(self, group: HeadGroup, start: int, end: int, columns: Tensor) -> tuple[Tensor, Tensor]:
         """Which of `columns` the queries from `start` to `end` may see, and which lie beyond each head's window.
@@ -267,6 +312,8 @@ class WindowedPass:
             rounded_value = pad(far.rounding.values(far.values.mT), (0, 0, far.places.start, 0))
             variance, key_inverse = pad(far.variance, (far.places.start, 0)), far.rounding.key_inverse
         key_inverse = key_inverse.expand(batch, -1, -1, -1)
+        if far is not None and places.origins is not None:
+            key_inverse = turned(key_inverse, places.origins[:, -1:], far.rounding.frequencies)
 
         stored = group.counts
         keys, values, columns = group.add_exact(key, value, places, self.cached.extra)
@@ -321,12 +368,15 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, softm
         posing = query.reshape(*key.shape[:2], -1, query.shape[3])
         z = scaled_dot_product_attention(posing, key, value, mask, softmax.dropout, scale=softmax.scaling)
         return z.reshape(query.shape)
-    group = query.shape[1] // key.shape[1]
-    key, value = (tensor.repeat_interleave(group, 1) for tensor in (key, value))
-    if mask is not None and mask.shape[1] > 1:
-        mask = mask.repeat_interleave(group, 1)
-    return scaled_dot_product_attention(
-        query, key, value, mask, softmax.dropout, is_causal=mask is None, scale=softmax.scaling
+    # Each KV head becomes a row of the batch, so that its key, value and mask serve its heads without a copy.
+    rows, group = key.shape[:2], query.shape[1] // key.shape[1]
+    key, value = (tensor.flatten(0, 1)[:, None].expand(-1, group, -1, -1) for tensor in (key, value))
+    if mask is not None and mask.shape[:2] != (1, 1):
+        mask = mask.expand(*rows, -1, -1).flatten(0, 1)[:, None]
+    grouped = query.reshape(-1, group, *query.shape[2:])
+    options = {"is_causal": mask is None, "scale": softmax.scaling}
+    return scaled_dot_product_attention(grouped, key, value, mask, softmax.dropout, **options).reshape(
+        query.shape
     )
 
 
@@ -335,10 +385,6 @@ def _windows(keeps: tuple[Keep, ...], device: torch.device) -> Tensor:
     """As [kv_heads, 1, 1], or as one number where all have the same."""
     windows = [keep.window or _NEVER for keep in keeps]
     return torch.tensor(windows if len(set(windows)) > 1 else windows[:1], device=device)[:, None, None]
-
-
-def _looks_ahead(allowed: Tensor, start: int) -> bool:
-    return bool(allowed[:, :, start:].triu(1).any())
 
 
 @cache
