@@ -16,7 +16,6 @@ from torch.utils.checkpoint import checkpoint
 from .cache import HeadGroup, WindowedCacheLayer, ranks_at
 from .keeps import FIRST_TOKENS, Keep
 from .packing import packing
-from .rope import turned
 from .rounding import Places, Rounding, noise_gain, take
 
 # A long prompt's queries attend in blocks, so that a window skips most keys and few scores are held at once.
@@ -95,25 +94,6 @@ class _Block:
     softmax: Softmax
 
 
-@dataclass(frozen=True)
-class RoundedReads:
-    """For attention over whole patterns: what each head reads in the place of the exact keys and values."""
-
-    far: Tensor  # [batch, heads, query, key]: true where it does
-    key: Tensor  # [batch, heads, key, d_head], in float32
-    value: Tensor
-    variance: Tensor  # [batch, heads, 1, key]
-    key_inverse: Tensor  # [batch, heads, d_head, d_head]
-
-    def scores(self, query: Tensor, exact_scores: Tensor) -> Tensor:
-        """`query` is scaled already."""
-        lowered = noise_gain(query @ self.key_inverse.mT) * self.variance
-        return torch.where(self.far, query @ self.key.mT - lowered, exact_scores)
-
-    def z(self, pattern: Tensor, value: Tensor) -> Tensor:
-        return pattern.masked_fill(self.far, 0) @ value + (pattern * self.far) @ self.value.to(value.dtype)
-
-
 @dataclass
 class WindowedPass:
     """One forward pass through one layer. Queries, keys and values are those of the new tokens alone."""
@@ -163,25 +143,12 @@ class WindowedPass:
             outputs.append(self._attend_group(group, take(query, heads), *new, own))
         return take(torch.cat(outputs, 1), order)
 
-    def spread_out(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor, RoundedReads | None]:
-        """For hooks and eager attention: each head's keys and values in every column, what it sees, and what it
-        reads rounded. A column that is no longer held exactly shows its rounded form, or zeros."""
-        places = self.cached.places
-        parts = []
-        for group in self.cached.groups:
-            new = take(key, group.kv_heads), take(value, group.kv_heads)
-            parts.append(self._spread_group(group, *new, places))
-        kv_order = [kv_head for group in self.cached.groups for kv_head in group.kv_heads]
-        by_head = [kv_order.index(kv_head) for kv_head in self.kv_of_head]
-        key, value, visible, *rounded = (torch.cat(part, 1)[:, by_head] for part in zip(*parts, strict=True))
-        return key, value, visible, RoundedReads(*rounded) if rounded[0].any() else None
-
     def _attend_group(
         self, group: HeadGroup, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax
     ) -> Tensor:
         places, count = self.cached.places, query.shape[2]
-        far = self._far_past(group, key, value)
-        # Turning the far past back costs as much as reading it with a few dozen queries, and then fused attention serves.
+        far = self.far_past(group, key, value)
+        # For many queries it pays to turn the far past back, so that fused attention can read it.
         is_fused = softmax.is_plain and (far is None or count > _MANY_QUERIES)
         restored = far.restored() if far is not None and is_fused else None
         size = self._block_size(group, query, is_fused)
@@ -257,14 +224,14 @@ class WindowedPass:
 
     def _visible(self, block: _Block) -> Tensor:
         """The block's mask over its exact entries, and then over its rounded ones."""
-        visible, beyond = self._reads(block.group, block.start, block.end, block.columns)
+        visible, beyond = self.reads(block.group, block.start, block.end, block.columns)
         if block.far is None:
             return visible & ~beyond
         columns = torch.arange(block.far.places.start, block.end, device=visible.device)[None]
-        far_visible, far_beyond = self._reads(block.group, block.start, block.end, columns)
+        far_visible, far_beyond = self.reads(block.group, block.start, block.end, columns)
         return torch.cat([visible & ~beyond, far_visible & far_beyond], -1)
 
-    def _reads(self, group: HeadGroup, start: int, end: int, columns: Tensor) -> tuple[Tensor, Tensor]:
+    def reads(self, group: HeadGroup, start: int, end: int, columns: Tensor) -> tuple[Tensor, Tensor]:
         """Which of `columns` the queries from `start` to `end` may see, and which lie beyond each head's window.
 
         Both are [batch or 1, kv_heads or 1, query, key].
@@ -282,7 +249,7 @@ class WindowedPass:
         last_beyond = query_ranks - _windows(group.keeps, columns.device)
         return visible, key_ranks.masked_fill(key_ranks < FIRST_TOKENS, _NEVER) <= last_beyond
 
-    def _far_past(self, group: HeadGroup, key: Tensor, value: Tensor) -> FarPast | None:
+    def far_past(self, group: HeadGroup, key: Tensor, value: Tensor) -> FarPast | None:
         """Round and pack the new tokens, and unpack all that they may read."""
         pairs = [keep.bits for keep in group.keeps if keep.bits]
         if not pairs:
@@ -300,52 +267,6 @@ class WindowedPass:
         keys, values = rounded.chunk(2, 1)
         held = places.between(places.end - rounded.shape[-1], places.end)
         return FarPast(rounding, held, keys, variance[:, : len(pairs)], values)
-
-    def _spread_group(self, group: HeadGroup, key: Tensor, value: Tensor, places: Places) -> list[Tensor]:
-        batch, kv_heads, count, d_head = key.shape
-        far = self._far_past(group, key, value)
-        rounded_key = rounded_value = key.new_zeros(batch, kv_heads, places.end, d_head, dtype=torch.float32)
-        variance = rounded_key[..., :1].mT
-        key_inverse = rounded_key.new_zeros(kv_heads, d_head, d_head)
-        if far is not None:
-            rounded_key = pad(far.rounding.keys(far.keys, far.places), (0, 0, far.places.start, 0))
-            rounded_value = pad(far.rounding.values(far.values.mT), (0, 0, far.places.start, 0))
-            variance, key_inverse = pad(far.variance, (far.places.start, 0)), far.rounding.key_inverse
-        key_inverse = key_inverse.expand(batch, -1, -1, -1)
-        if far is not None and places.origins is not None:
-            key_inverse = turned(key_inverse, places.origins[:, -1:], far.rounding.frequencies)
-
-        stored = group.counts
-        keys, values, columns = group.add_exact(key, value, places, self.cached.extra)
-        # Empty slots go to one more column, which is then cut off.
-        rows = columns.masked_fill(columns < 0, places.end)[:, None, :, None].expand_as(keys)
-        # So do the slots that a head does not store.
-        slot = torch.arange(keys.shape[2], device=key.device)
-        lacking = (slot >= group.first) & (
-            slot < group.first + max(stored) - slot.new_tensor(stored)[:, None]
-        )
-        rows = rows.masked_fill(lacking[..., None], places.end)
-        key, value = (
-            pad(rounded.to(exact.dtype), (0, 0, 0, 1)).scatter(2, rows, exact)[:, :, :-1]
-            for rounded, exact in ((rounded_key, keys), (rounded_value, values))
-        )
-        every_column = torch.arange(places.end, device=key.device)[None]
-        visible, beyond = self._reads(group, self.start, places.end, every_column)
-        visible = visible & ~beyond if far is None else visible
-        visible, beyond = (reads.expand(batch, kv_heads, count, -1) for reads in (visible, visible & beyond))
-        return [key, value, visible, beyond, rounded_key, rounded_value, variance, key_inverse]
-
-
-def whole_attention(
-    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, rounded: RoundedReads | None, softmax: Softmax
-) -> tuple[Tensor, Tensor]:
-    """The heads' outputs and their patterns, from what `spread_out` gives."""
-    scaled = query.float() * softmax.scaling
-    scores = scaled @ key.float().mT
-    if rounded is not None:
-        scores = rounded.scores(scaled, scores)
-    pattern = softmax.pattern(scores, visible).to(value.dtype)
-    return pattern @ value if rounded is None else rounded.z(pattern, value), pattern
 
 
 def grouped_attention(

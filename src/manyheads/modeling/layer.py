@@ -14,9 +14,10 @@ from transformers.cache_utils import Cache, EncoderDecoderCache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.pytorch_utils import Conv1D
 
-from .attention import Softmax, WindowedPass, grouped_attention, whole_attention
+from .attention import Softmax, WindowedPass, grouped_attention
 from .cache import WindowedCacheLayer
 from .keeps import Keep
+from .patterns import spread_out, whole_attention
 from .rope import rotate, whole_rotation
 
 PREFIX = "Manyheads"
@@ -215,7 +216,7 @@ class ReshapedAttention:
             return current.attend(query, key, value, self._softmax()).transpose(1, 2), None
 
         # Whole patterns are wanted, so for a moment this one layer has every position.
-        key, value, visible, rounded = current.spread_out(key, value)
+        key, value, visible, rounded = spread_out(current, key, value)
         if backend == "eager":
             z, pattern = whole_attention(query, key, value, visible, rounded, self._softmax())
             return z.transpose(1, 2), pattern

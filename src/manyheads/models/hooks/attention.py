@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from manyheads.errors import ManyheadsError
-from manyheads.modeling.attention import RoundedReads
+from manyheads.modeling.patterns import RoundedReads
 
 
 @dataclass(frozen=True)
