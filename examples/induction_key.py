@@ -1,24 +1,22 @@
 """Why does GPT-2's induction head L5H5 look at the surname when a first name comes again?
 
-Because a previous-token head has written "I follow Zelda" into the surname's stream, from which L5H5 makes its key.
+Because a previous-token head has written "I follow Anna" into the surname's stream, from which L5H5 makes its key.
 """
 
 import manyheads
 
-TEXT = "Yesterday I met Zelda Quimby at the station. Later that day, Zelda"
+TEXT = "Yesterday I met Anna Novak at the station. Later that day, Anna"
 
 explained = manyheads.explain("openai-community/gpt2", TEXT, head="L5H5")
 tokens = explained.tokens
 query, key = tokens[explained.query], tokens[explained.key]
 print(f"L5H5 gives {explained.attention:.0%} of its attention at {query!r} to {key!r}.")
 
-# A part of the score may raise all keys alike. The contrast is what a part gives to this key more than to the others.
-for title, parts in (("score", explained.key_parts), ("contrast", explained.key_contrast)):
-    heads = [part for part in parts if "H" in part.node]
-    print(
-        f"The key's largest heads by {title}:",
-        ", ".join(f"{part.node} {part.effect:+.2f}" for part in heads[:3]),
-    )
+heads = [part for part in explained.key_parts if "H" in part.node]
+print(
+    "The heads that wrote most of its key:",
+    ", ".join(f"{part.node} {part.effect:+.2f}" for part in heads[:3]),
+)
 
 # One step down: where did the first of them look, when it wrote that key?
 writer = explained.why(heads[0].node, query=explained.key)

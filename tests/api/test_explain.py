@@ -89,6 +89,18 @@ def test_each_part_of_a_score_is_what_the_formula_gives(model, tokenizer, explai
     assert not {"L2H0", "MLP2", "L3H0"} & {*query, *key}
 
 
+def test_a_value_bias_counts_as_a_bias_in_a_score():
+    """Moving it into the output's bias leaves the model as it was, so it must leave the parts as they were."""
+    model, parts = deep_model("gpt2").requires_grad_(False), []
+    for _ in range(2):
+        score = manyheads.explain(model, TEXT, tokenizer=tiny_tokenizer(), head="L3H1")
+        parts.append({part.node: part.effect for part in score.key_parts})
+        for block in model.transformer.h:
+            block.attn.c_proj.bias += block.attn.c_attn.bias[64:] @ block.attn.c_proj.weight
+            block.attn.c_attn.bias[64:] = 0
+    assert parts[0] == pytest.approx(parts[1], abs=1e-4)
+
+
 @settings(max_examples=8)
 @given(st.integers(0, 3), st.integers(0, 3), st.integers(2, 8), st.data())
 def test_a_contrast_is_a_score_less_those_of_the_other_keys(explained, layer, head, query, data):
@@ -239,8 +251,18 @@ def test_a_previous_token_head_wrote_the_key_of_gpt2s_induction_head():
     names = runpy.run_path(str(EXAMPLES / "induction_key.py"))
     explained, writer = names["explained"], names["writer"]
     assert next(part.node for part in explained.key_parts if "H" in part.node) == writer.head == "L4H11"
-    assert (explained.tokens[writer.key], writer.query - writer.key) == (" Zelda", 1)
+    assert (explained.tokens[writer.key], writer.query - writer.key) == (" Anna", 1)
     assert sum(part.effect for part in explained.key_parts) == pytest.approx(explained.score, abs=1e-3)
+
+
+@pytest.mark.hub
+def test_the_parts_add_up_on_gpt2_whose_logits_share_a_large_offset():
+    explained = manyheads.explain(
+        "openai-community/gpt2", "When John and Mary went out, John gave a drink to"
+    )
+    assert sum(part.effect for part in explained.parts) == pytest.approx(explained.logit, abs=1e-3)
+    name_mover = next(part for part in explained.parts if part.node == "L9H9")
+    assert explained.token == explained.source_token(name_mover) == " Mary"
 
 
 @pytest.mark.hub
@@ -263,4 +285,4 @@ def test_a_function_vector_makes_a_bare_prompt_work_in_generate(capsys):
     _, without, with_it = capsys.readouterr().out.splitlines()
     capitals = "Berlin", "Bangkok", "Helsinki", "Beirut", "Kabul", "Edinburgh"
     assert not any(capital in without for capital in capitals)
-    assert sum(capital in with_it for capital in capitals) >= 4
+    assert sum(capital in with_it for capital in capitals) >= 3

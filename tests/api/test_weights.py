@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from manyheads.api.capture import capture
+from manyheads.api.load import load
 from manyheads.api.weights import weights
 from manyheads.models.discovery import find_layers
 
@@ -75,3 +76,14 @@ def test_folded_weights_give_the_scores_from_the_stream_itself(family):
     # What is left is the scaling, and QK-norm's divisor for each query and each key: a ratio of rank one.
     ratio = torch.linalg.svdvals(seen["L1H3"].scores[0] / scores)
     assert ratio[1] < 1e-2 * ratio[0]
+
+
+@pytest.mark.hub
+def test_folded_weights_give_a_real_models_scores_at_any_offset():
+    model = load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="fp32").requires_grad_(False)
+    with capture(model, ["L12", "L12H4"], "scores") as seen:
+        model(torch.tensor([[1, 504, 2365, 6354, 16438, 335]], device=model.device))
+    stream = torch.nn.functional.rms_norm(seen["L12"].residual[0], [576], eps=model.config.rms_norm_eps)
+    head = weights(model, folded=True)["L12H4"]
+    scores = torch.stack([stream[5] @ head.qk(offset=5 - key) @ stream[key] / 8 for key in range(6)])
+    close(scores, seen["L12H4"].scores[0, 5], atol=1e-3, rtol=0)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from manyheads.models.layers import Layer
 from manyheads.models.model import HookedModel
-from manyheads.models.weights.norms import Streams, output_norm, query_key_norms
+from manyheads.models.weights.folding import folded_weights
+from manyheads.models.weights.norms import Streams
 from manyheads.models.weights.rotary import rotated
-from manyheads.models.weights.views import read_weights
 
 Factor = Float[Tensor, "heads d_head d_model"]
 
@@ -48,16 +48,12 @@ class Maps:
 
 def layer_maps(hooked: HookedModel, streams: Streams, layer: Layer, offset: int = 0) -> Maps:
     """`offset` is how far the key lies behind the query, which matters under RoPE."""
-    weights = read_weights(layer)
+    weights = folded_weights(streams, layer)
     shared = list(layer.kv_of_head)
-    query_norm, key_norm = query_key_norms(layer)
-    queries = rotated(hooked, layer, query_norm.scaled(weights.W_Q), offset)
-    keys = rotated(hooked, layer, key_norm.scaled(weights.W_K), 0)
-    before_queries = streams.query_read_point(layer).norm
-    before_keys = streams.key_read_point(layer).norm
-    written = streams.end(layer.in_decoder).norm.centred(output_norm(layer).passed(weights.W_O))
-    qk = before_queries.folded(queries.mT.contiguous()), before_keys.folded(keys.mT[shared])
-    ov = before_keys.folded(weights.W_V.mT[shared]), written
+    queries = rotated(hooked, layer, weights.W_Q, offset)
+    keys = rotated(hooked, layer, weights.W_K, 0)
+    qk = queries.mT.contiguous(), keys.mT[shared]
+    ov = weights.W_V.mT[shared], weights.W_O
     # Layers meet in composition, so those of a spread model come to one device.
     return Maps(*(Factored(left.to(hooked.device), right.to(hooked.device)) for left, right in (qk, ov)))
 

@@ -19,6 +19,7 @@ from manyheads.models.weights.norms import Norm
 from manyheads.models.weights.views import bias_of, matrix_of
 
 _RIVALS = 5
+_PIECE = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,9 +170,15 @@ def _through_task_head(
             written += from_bias
         else:
             written += bias_written(directions, bias_of(call.module))
-            directions = directions @ matrix_of(call.module).float().T
+            directions = _long_product(directions, matrix_of(call.module).T)
         later = call.inputs
     return _held_ratio(later, end.float()) * directions.to(end.device), written
+
+
+def _long_product(directions: Tensor, matrix: Tensor) -> Tensor:
+    """In pieces, since one running sum over a whole vocabulary loses digits that GPT-2's large activations need."""
+    pieces = zip(directions.split(_PIECE, 1), matrix.split(_PIECE), strict=True)
+    return torch.stack([left @ right.float() for left, right in pieces]).sum(0)
 
 
 def _held_ratio(after: Tensor, before: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ alone adds up to the whole score.
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from manyheads.analysis.explaining.parts import Part, Tally
 from manyheads.analysis.explaining.recording import Recording
-from manyheads.analysis.explaining.steps import BIAS, ROUNDING, Attention, Written, trace_back
+from manyheads.analysis.explaining.steps import BIAS, ROUNDING, Attention, Step, Written, trace_back
 from manyheads.models.model import HookedModel
 from manyheads.models.weights.norms import query_key_norms
 from manyheads.models.weights.views import read_weights
@@ -101,6 +102,13 @@ class Scores:
             for index, head in enumerate(layer.heads)
         }
 
+    @cached_property
+    def _steps(self) -> dict[bool, list[Step]]:
+        return {
+            stream: [step.with_value_bias_apart() if isinstance(step, Attention) else step for step in steps]
+            for stream, steps in self._recorded.steps.items()
+        }
+
     def split(self, looks: Sequence[Look]) -> Splits:
         count = len(looks)
         sides = self._empty_side(count), self._empty_side(count)
@@ -120,7 +128,7 @@ class Scores:
                 scores[number], patterns[number] = own_scores[row], own_patterns[row]
             for side, (directions, biases) in enumerate(_directions(attention, heads, at)):
                 if side == KEY and layer.stack == "cross":
-                    stream, depth = False, len(self._recorded.steps[False])
+                    stream, depth = False, len(self._steps[False])
                 else:
                     stream, depth = layer.in_decoder, attention.depth
                     directions, from_norm = attention.before.back(directions, at[side])
@@ -132,7 +140,7 @@ class Scores:
                 )
         for (side, stream), groups in readers.items():
             chosen, directions, positions, depths = map(torch.cat, zip(*groups, strict=True))
-            for reached, written in trace_back(self._recorded.steps[stream], directions, positions, depths):
+            for reached, written in trace_back(self._steps[stream], directions, positions, depths):
                 sides[side].add(chosen[reached], written)
         totals = torch.stack([row[look.key] for row, look in zip(scores, looks, strict=True)])
         for each in sides:

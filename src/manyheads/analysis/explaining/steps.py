@@ -5,7 +5,7 @@ the first, splits the reading among the embedding, the heads, the MLPs and the b
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from jaxtyping import Float, Int
@@ -15,7 +15,7 @@ from manyheads.models.hooks.attention import Scoring
 from manyheads.models.layers import Layer
 from manyheads.models.weights.norms import Norm
 from manyheads.models.weights.rotary import Rotation
-from manyheads.models.weights.views import bias_of, matrix_of
+from manyheads.models.weights.views import bias_of, matrix_of, read_weights
 
 EMBED, BIAS, ROUNDING = "embed", "bias", "rounding"
 
@@ -91,6 +91,17 @@ class Attention:
     z: Tensor = field(default_factory=torch.Tensor)
     # Heads whose `z` the user has replaced, so that it comes from no source token.
     replaced: list[int] = field(default_factory=list)
+    value_bias: Tensor | None = (
+        None  # [heads, 1, d_head], where it counts as a bias and not as part of the values
+    )
+
+    def with_value_bias_apart(self) -> "Attention":
+        """A head writes the bias of its values wherever it looks, so that part says nothing of what it read."""
+        if not self.layer.head_ids or (bias := read_weights(self.layer).b_V) is None:
+            return self
+        by_head = bias[list(self.layer.kv_of_head)]
+        by_head[self.replaced] = 0
+        return replace(self, value_bias=by_head[:, None])
 
     def scores(self, positions: Positions) -> Float[Tensor, "readers heads key"]:
         positions = positions.to(self.query.device)
@@ -128,6 +139,10 @@ class Attention:
             from_values = torch.where(
                 rounded.far[0][:, positions], at_values @ rounded.value[0].float().mT, from_values
             )
+        if self.value_bias is not None:
+            constant = at_values @ self.value_bias.mT
+            from_values = from_values - constant
+            written.append(_of_one(BIAS, (pattern.sum(-1) * constant[..., 0].T).sum(-1)))
         by_source = pattern * from_values.transpose(0, 1)
         effects = by_source.sum(-1)
         if self.replaced:

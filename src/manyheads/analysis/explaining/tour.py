@@ -13,6 +13,7 @@ from manyheads.progress import track
 _AT_ONCE = 256
 _MOST_NUMBERS = 2**24  # in one layer's patterns for one batch of looks
 _RAISING, _LOWERING = 6, 2  # the writers that are listed on each side
+_HEADS = 2  # and at least this many heads, so that a path goes on where MLPs lead
 _RIVALS = 10
 # A writer's claim to a place, against that of the score that it wrote most of.
 _ONE_STEP_DOWN = 0.6
@@ -82,14 +83,15 @@ def _writers(side: Side) -> list[list[Writer]]:
     """For each look, those that raise its score most, and then those that lower it most."""
     effects = side.tally.effects
     order = effects.argsort(dim=1, descending=True)
-    if order.shape[1] > _RAISING + _LOWERING:
-        order = torch.cat([order[:, :_RAISING], order[:, -_LOWERING:]], 1)
-    columns = (each.gather(1, order).tolist() for each in (effects, side.sources, side.attention))
-    return [
-        [
+    heads = effects.where(side.sources >= 0, -torch.inf).argsort(dim=1, descending=True)
+    listed = torch.cat([order[:, :_RAISING], heads[:, :_HEADS], order[:, -_LOWERING:]], 1)
+    columns = (each.gather(1, listed).tolist() for each in (effects, side.sources, side.attention))
+    by_look = []
+    for row in zip(listed.tolist(), *columns, strict=True):
+        writers = dict.fromkeys(
             Writer(side.tally.nodes[node], effect, None if source < 0 else source, attention)
             for node, effect, source, attention in zip(*row, strict=True)
             if effect
-        ]
-        for row in zip(order.tolist(), *columns, strict=True)
-    ]
+        )
+        by_look.append(sorted(writers, key=lambda writer: -writer.effect))
+    return by_look

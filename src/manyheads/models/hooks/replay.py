@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from manyheads.models.batch import Batch
+from manyheads.models.hooks.attached import overridden
 from manyheads.models.model import HookedModel
 
 
@@ -67,13 +68,5 @@ def _returning(block: nn.Module, output: Any) -> AbstractContextManager[None]:
     return replaced_forward(block, lambda *_, **__: output)
 
 
-@contextmanager
-def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    own_forward = vars(module).get("forward")  # accelerate installs one
-    vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
-        if own_forward is not None:
-            vars(module)["forward"] = own_forward
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[None]:
+    return overridden(module, "forward", forward)

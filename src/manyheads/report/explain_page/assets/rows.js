@@ -53,7 +53,7 @@ function listRow(title, remark, bar, number, changes, look) {
 /** A head, an MLP, the embedding or the biases. A head that has a `look` leads to why it looked there. */
 function nodeRow({ node, effect, look, attention }, leadTo) {
   if (!isHead(node)) return { title: NODE_TITLES[node] ?? node, remark: nodeRemark(node), effect };
-  const title = [el("b", { class: look && "head-link" }, node), roleBadges(node)];
+  const title = [el("span", { class: look && "head-link" }, node), roleBadges(node)];
   if (!look) return { title, effect };
   const remark = [`${percent(attention, attention < 0.01 ? 1 : 0)} attention on `, placed(look.to)];
   return { title, remark, effect, changes: leadTo(look) };
