@@ -64,6 +64,12 @@ def test_faithfulness_is_measured_on_other_prompts_and_repeats_stay_together():
     assert traced.circuit.curve[-1].faithfulness == pytest.approx(1, abs=1e-3)
     assert list(traced.to_frame("edges")) == ["from", "to", "input", "score"]
     assert traced.plot("faithfulness").axes[0].get_xlabel() == "Edges"
+    figure = traced.plot("circuit")
+    assert len(figure.axes[0].lines) == len(traced.edges)
+    assert {text.get_text() for text in figure.axes[0].texts} >= {"embed", "logits", *traced.circuit.heads}
+    assert f"{traced.circuit.faithfulness:.2f}" in figure.get_suptitle()
+    with pytest.raises(ManyheadsError, match="no circuit of 19 edges was run"):
+        traced.plot("circuit", edges=19)
 
 
 def test_cmd_is_the_area_between_the_curve_and_one():

@@ -153,6 +153,14 @@ def test_an_effect_at_a_mark_is_what_patch_gives_at_that_mark(side):
         manyheads.marks(ROWS[::-1], tokenizer, clean)
 
 
+def test_an_encoders_prompt_ends_on_its_closing_token_in_a_batch_as_in_a_trace():
+    tokenizer = tiny_tokenizer("bert")
+    batch = tokenizer([row["prompt"] for row in ROWS], padding=True, return_tensors="pt")
+    assert torch.equal(
+        manyheads.marks(ROWS, tokenizer, batch)["END"].int().argmax(1), batch.attention_mask.sum(1) - 1
+    )
+
+
 def test_without_marks_no_position_is_labelled_with_one_prompts_token():
     rows = [row | {"marks": None} for row in ROWS]
     model = tiny_model("bert")

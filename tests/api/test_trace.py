@@ -350,8 +350,13 @@ def test_the_command_and_the_census_agree(cli, folder, tmp_path):
     assert "p.jsonl line 3" in cli("trace", folder, "--prompts", "p.jsonl").error
 
 
+@pytest.fixture(scope="module")
+def gpt2():
+    return manyheads.load("openai-community/gpt2")
+
+
 @pytest.mark.hub
-def test_gpt2_equals_transformer_lens(test_data):
+def test_gpt2_equals_transformer_lens(gpt2, test_data):
     reference = json.loads((test_data / "reference/gpt2.json").read_text())["ioi"]
     decode = AutoTokenizer.from_pretrained("openai-community/gpt2").decode
     columns = zip(reference["prompts"], reference["correct_ids"], reference["incorrect_ids"], strict=True)
@@ -359,19 +364,18 @@ def test_gpt2_equals_transformer_lens(test_data):
         {"prompt": text, "answer": decode([right]), "wrong": decode([wrong])}
         for text, right, wrong in columns
     ]
-    traced = manyheads.trace("openai-community/gpt2", prompts=rows)
+    traced = manyheads.trace(gpt2, prompts=rows)
     assert traced.logit_difference == pytest.approx(reference["mean_logit_diff"], abs=1e-3)
     expected = [score for row in reference["scores"] for score in row]
     assert [head.direct_effect for head in traced.heads] == pytest.approx(expected, abs=1e-2)
 
 
 @pytest.mark.hub
-def test_token_ids_are_refused_as_answers_and_numbers_are_not():
-    model = manyheads.load("openai-community/gpt2")
+def test_token_ids_are_refused_as_answers_and_numbers_are_not(gpt2):
     with pytest.raises(ManyheadsError, match=r"line 2.*look like token ids.*' Rose'"):
-        manyheads.trace(model, prompts=Path(__file__).parents[1] / "faults/token-id-answers.csv")
+        manyheads.trace(gpt2, prompts=Path(__file__).parents[1] / "faults/token-id-answers.csv")
     years = {"prompt": "The Second World War ended in ", "answer": 1945, "wrong": 1939}
-    assert manyheads.trace(model, prompts=[years]).accuracy == 1
+    assert manyheads.trace(gpt2, prompts=[years]).accuracy == 1
 
 
 @pytest.mark.hub

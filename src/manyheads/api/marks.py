@@ -9,7 +9,7 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from manyheads.api.trace import PromptSource, given_prompts
-from manyheads.data.marks import marked_positions, prompt_text, start_of
+from manyheads.data.marks import last_position, marked_positions
 from manyheads.errors import ManyheadsError
 from manyheads.files.text.prompts import END
 
@@ -30,9 +30,7 @@ def marks(
         )
     masks: dict[str, Tensor] = defaultdict(lambda: torch.zeros_like(ids, dtype=torch.bool))
     for index, (row, tokens) in enumerate(zip(rows, ids.tolist(), strict=True)):
-        text = prompt_text(tokenizer, row.prompt, row.where)
-        own = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        last = start_of(own, tokens, row.where) + len(own) - 1
+        last = last_position(tokenizer, row, tokens)
         for name, position in (marked_positions(tokenizer, row, tokens) | {END: last}).items():
             masks[name][index, position] = True
     return dict(masks)

@@ -43,7 +43,7 @@ def marked_positions(
     if "offset_mapping" not in encoding:
         raise ManyheadsError("marks need a fast tokenizer, which knows the characters of each token")
     own = list(encoding["input_ids"] if context is None else context)
-    first = start_of(own, ids, prompt.where)
+    first = _start_of(own, ids, prompt.where)
     positions = {}
     for mark in prompt.marks:
         end = _end_of_word(mark, prompt, text)
@@ -59,7 +59,18 @@ def marked_positions(
     return positions
 
 
-def start_of(own: list[int], ids: Sequence[int], where: str) -> int:
+def last_position(tokenizer: Any, prompt: Prompt, ids: Sequence[int]) -> int:
+    """Where among `ids` the prompt ends, with any special token that the tokenizer closes it with."""
+    text = prompt_text(tokenizer, prompt.prompt, prompt.where)
+    own, whole = (
+        tokenizer(text, add_special_tokens=added, verbose=False)["input_ids"] for added in (False, True)
+    )
+    closing = whole[_start_of(own, whole, prompt.where) + len(own) :]
+    end = _start_of(own, ids, prompt.where) + len(own)
+    return end - 1 + (len(closing) if list(ids[end : end + len(closing)]) == closing else 0)
+
+
+def _start_of(own: list[int], ids: Sequence[int], where: str) -> int:
     """Where a prompt's own tokens begin among `ids`."""
     for start in range(len(ids) - len(own) + 1):
         if list(ids[start : start + len(own)]) == own:

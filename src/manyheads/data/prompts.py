@@ -10,6 +10,7 @@ from typing import Any
 from manyheads.data.answers import Continued, Tokens, agreement, continued, log_probability
 from manyheads.data.labels import find_label
 from manyheads.data.marks import marked_positions, prompt_text
+from manyheads.data.spacing import spacing_remarks
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
 from manyheads.files.text.prompts import END, Prompt
@@ -20,23 +21,6 @@ _SEVERAL_TOKENS = "An answer of several tokens counts by the probability of all 
 _MIXED_LISTS = "Since other rows have lists of answers, a row with one answer is measured in probability too"
 _MIXED_WRONGS = "A row with no `wrong` is measured by its answer alone, so the means mix two metrics"
 _NESTED = "One answer in the lists begins another, so the probability of the longer is counted twice"
-_NO_SPACE = (
-    "An answer follows the prompt's last word with no space, so it is scored as the end of that word, "
-    "and not as ' word'"
-)
-_UNLIKE_SPACES = (
-    "Some answers start with a space and some do not, so they differ in more than the word; "
-    "give `answer` and `wrong` the same leading space"
-)
-_PROMPT_SPACE = (
-    "A prompt ends in a space, which most tokenizers join to the next word; it is safer to move the space to the "
-    "start of each answer"
-)
-_SPACE_MOVED = (
-    "A prompt ends in a space, which was scored as the start of each answer, since it is one token with it"
-)
-_ANSWER_SPACE = "An answer ends in a space or a line break, which is scored as a part of it"
-_MERGED = "An answer and the end of its prompt make one token when they are written together"
 _SAME = "A corrupted prompt has the same tokens as the clean one, so patching it changes nothing"
 _UNEQUAL = "A corrupted prompt of another length is aligned with the clean one at both ends"
 _NO_CORRUPT = "Patch effects leave out the prompts that have no corrupted form"
@@ -176,7 +160,7 @@ def _tokenize(
     read = _with_answers(tokenizing, prompt, texts)
     endings = read[0].endings
     _check_answers(tokenizing, prompt, endings)
-    remarks += _spacing_remarks(tokenizing, prompt, texts, read[0])
+    remarks += spacing_remarks(tokenizing, prompt, texts, read[0])
 
     answers = tuple(dict.fromkeys(endings[: len(prompt.answers)]))
     wrongs = tuple(dict.fromkeys(endings[len(prompt.answers) :]))
@@ -259,48 +243,6 @@ def _check_answers(tokenizing: Tokenizing, prompt: Prompt, endings: Sequence[Tok
             raise ManyheadsError(
                 f"{prompt.where}: {text!r} has the same tokens as a wrong answer; change one"
             )
-
-
-def _spacing_remarks(
-    tokenizing: Tokenizing, prompt: Prompt, texts: Sequence[str], clean: Continued
-) -> list[str]:
-    kind = tokenizing.hooked.kind
-    if kind not in LANGUAGE_MODELS:
-        return []
-    answers = [*prompt.answers, *prompt.wrongs]
-    bare = [answer for answer in answers if answer[0].isalnum()]
-    remarks = []
-    # A list may well hold both spellings of a word. Then each side has one with the space.
-    spaced = [any(answer[0] == " " for answer in side) for side in (prompt.answers, prompt.wrongs) if side]
-    space_matters = kind == Kind.CAUSAL or any(
-        tokenizing.token_ids(answer) != tokenizing.token_ids(f" {answer}") for answer in bare
-    )
-    if bare and space_matters and len(set(spaced)) > 1:
-        remarks.append(_UNLIKE_SPACES)
-    if any(answer[-1].isspace() for answer in answers):
-        remarks.append(_ANSWER_SPACE)
-    mask_starts_word = kind == Kind.MASKED and f" {tokenizing.tokenizer.mask_token}" in texts[0]
-    if mask_starts_word and space_matters and not any(spaced):
-        remarks.append(_NO_SPACE)
-    if kind != Kind.CAUSAL:
-        return remarks
-
-    if texts[0].endswith(" ") and len(clean.context) < len(tokenizing.token_ids(texts[0])):
-        remarks.append(_SPACE_MOVED)
-    elif any(text.endswith(" ") for text in texts):
-        remarks.append(_PROMPT_SPACE)
-    elif any(_lacks_space(texts[0][-1], answer[0]) for answer in bare) and not all(spaced):
-        remarks.append(_NO_SPACE)
-    elif clean.merges:
-        remarks.append(_MERGED)
-    return remarks
-
-
-def _lacks_space(last: str, first: str) -> bool:
-    """Whether a writer would put a space between these. Numbers run on, and so do scripts from Thai onwards."""
-    if max(last, first) >= "\u0e00":
-        return False
-    return last.isalpha() or (first.isalpha() and (last.isdigit() or last in ".,:;?!"))
 
 
 def _model_input(

@@ -10,7 +10,7 @@ from matplotlib.patches import FancyBboxPatch
 from manyheads.report.circuit_layout import NARROW, NODE_HEIGHT, NODE_WIDTH, lay_out
 from manyheads.report.plots.figures import COLOURS, SMALL, WIDTH, add_legend, new_figure
 
-_DASHES: dict[str | None, Any] = {"q": (0, (3, 1)), "k": (0, (1, 1))}
+_DASHES = {"q": (5, 1.5), "k": (1, 1.5)}  # in points, on and off
 
 
 def circuit_plot(edges: Sequence[Mapping[str, Any]], title: str) -> Figure:
@@ -21,11 +21,12 @@ def circuit_plot(edges: Sequence[Mapping[str, Any]], title: str) -> Figure:
     axes.set_axis_off()
     for edge, route in reversed(list(zip(edges, layout.routes, strict=True))):
         share = abs(edge["score"] / (edges[0]["score"] or 1))
+        width = 0.4 + 2.2 * share**0.5
         axes.plot(
             *zip(*route, strict=True),
             color=COLOURS[edge["score"] < 0],
-            linewidth=0.4 + 2.2 * share**0.5,
-            linestyle=_DASHES.get(edge["input"], "-"),
+            linewidth=width,
+            linestyle=_line_style(edge["input"], width),
             solid_capstyle="butt",
             alpha=0.8,
         )
@@ -46,9 +47,14 @@ def circuit_plot(edges: Sequence[Mapping[str, Any]], title: str) -> Figure:
     key = [
         Line2D([], [], color=COLOURS[0], label="Helps"),
         Line2D([], [], color=COLOURS[1], label="Hinders"),
-        Line2D([], [], color="grey", linestyle=_DASHES["q"], label="Into a query"),
-        Line2D([], [], color="grey", linestyle=_DASHES["k"], label="Into a key"),
-        Line2D([], [], color="grey", label="Other inputs"),
+        Line2D([], [], color="grey", linewidth=1, linestyle=_line_style("q", 1), label="Into a query"),
+        Line2D([], [], color="grey", linewidth=1, linestyle=_line_style("k", 1), label="Into a key"),
+        Line2D([], [], color="grey", linewidth=1, label="Other inputs"),
     ]
     add_legend(figure, key, columns=3)
     return figure
+
+
+def _line_style(input_name: str | None, width: float) -> Any:
+    """matplotlib scales dashes by the line's width, which would make a thin dashed line look dotted."""
+    return (0, [length / width for length in _DASHES[input_name]]) if input_name in _DASHES else "-"

@@ -98,9 +98,13 @@ def _circuit(traced: Traced, parts: Mapping[int, Sequence[int]], size: int | Non
         )
     point = next(point for point in traced["circuit"]["curve"] if point["edges"] == size)
     measured = point["faithfulness"], point["error"]
+    kept = traced["circuit"]["edges"]
+    drawn = (
+        f"A circuit of {size:,} edges" if size == kept else f"The strongest {size:,} of {kept:,} kept edges"
+    )
     title = (
-        f"{size:,} edges of {traced['model']}. With a faithfulness of {with_error(*measured, '{:.2f}')}, "
-        f"this circuit {verdict(*measured)}"
+        f"{drawn} in {traced['model']}. With a faithfulness of {with_error(*measured, '{:.2f}')}, "
+        f"{'it' if size == kept else 'this part alone'} {verdict(*measured)}."
     )
     return circuit_plot([traced["edges"][index] for index in parts[size]], title)
 
