@@ -391,5 +391,5 @@ def test_a_chat_model_reads_a_plain_prompt_after_its_base_models_start_token():
         "<|endoftext|>",
         pytest.approx(expected, abs=1e-3),
     )
-    typed = {"prompt": "<|im_start|>user", "answer": "\n"}
+    typed = {"prompt": "<|im_start|>user", "answer": " said"}
     assert manyheads.trace(model, prompts=[chat, typed]).start_token == "<|im_start|>"

@@ -83,7 +83,7 @@ def tokenize_prompts(
     any_lists = any(map(_has_lists, prompts))
     any_corrupt = any(prompt.corrupt for prompt in prompts)
     any_wrongs = any(prompt.wrongs for prompt in prompts)
-    _refuse_token_ids(tokenizing, prompts)
+    refuse_token_ids(tokenizing, prompts)
     tokenized = []
     noted_rows = defaultdict(list)
     for prompt in prompts:
@@ -123,7 +123,7 @@ def _require_logits(tokenizing: Tokenizing, with_answers: bool) -> None:
         raise ManyheadsError(f"tracing needs the model's predictions, but {hooked.untrained}")
 
 
-def _refuse_token_ids(tokenizing: Tokenizing, prompts: Sequence[Prompt]) -> None:
+def refuse_token_ids(tokenizing: Tokenizing, prompts: Sequence[Prompt]) -> None:
     """A number may be the answer, or the id of the answer's token. The model can tell which it expects."""
     hooked = tokenizing.hooked
 
