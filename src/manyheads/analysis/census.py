@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pkgutil import resolve_name
 
 from manyheads.analysis.circuits.assembly import CircuitOptions, read_wiring, require_circuits
@@ -11,10 +12,10 @@ from manyheads.analysis.importance.ranker import Ranker, require_rankable
 from manyheads.analysis.importance.registry import DEFAULT_METHOD, statistic_name
 from manyheads.analysis.inspection import Findings, Measurements
 from manyheads.analysis.precision import fast_products
-from manyheads.analysis.reduction import require_heads
+from manyheads.analysis.reduction import mean_scores, require_heads
 from manyheads.analysis.roles.evidence import RoleContext, UnmeasurableError
 from manyheads.analysis.roles.registry import ROLES
-from manyheads.analysis.statistics import all_statistics
+from manyheads.analysis.statistics import all_statistics, pattern_statistics, separator_ids
 from manyheads.analysis.text_pass import measure_text
 from manyheads.analysis.tracing.effects import trace_effects
 from manyheads.data.prompts import TokenizedPrompt
@@ -84,6 +85,16 @@ def probe_roles(tokenizing: Tokenizing, seed: int) -> Findings:
     context = RoleContext(tokenizing, seed)
     _measure_roles(context)
     return context.measured.findings
+
+
+def text_roles(tokenizing: Tokenizing, examples: Sequence[Example], seed: int) -> Measurements:
+    """Every role but `idle`, which needs a backward pass."""
+    hooked = tokenizing.hooked
+    reduce = partial(pattern_statistics, separators=separator_ids(tokenizing))
+    means = mean_scores(hooked, hooked.batches(sorted(examples, key=len)), "Patterns", reduce)
+    context = RoleContext(tokenizing, seed, examples, pattern_means=means)
+    _measure_roles(context)
+    return context.measured
 
 
 def _measure_roles(context: RoleContext) -> None:

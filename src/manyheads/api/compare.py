@@ -1,9 +1,10 @@
 """`manyheads.compare`."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
+from manyheads.analysis.changes import WORKLOAD_TOKENS, HeadChange, HeadComparer
 from manyheads.api.edited import Edited
 from manyheads.api.result import Result, require_plottable
 from manyheads.data.corpus import Corpus, DataOptions, passage_length, read_corpus
@@ -29,6 +30,8 @@ from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
 from manyheads.plan import read_record
 from manyheads.report.profiles import figure_titles, profile_rows, sample_rows, task_columns
+from manyheads.report.summaries.blocks import summary_html
+from manyheads.report.summaries.changes import changes_summary
 from manyheads.report.tables import html_table
 from manyheads.units import parse_count
 
@@ -70,11 +73,13 @@ class Comparison(Result):
     tokens: int
     notes: list[str]
     warnings: list[str] = field(default_factory=list)
+    heads: list[HeadChange] | None = None  # if they were asked for
 
     def _repr_html_(self) -> str:
         names = [model.model for model in self.models]
         profiles = [vars(model) for model in self.models]
         figures = html_table(["", *names], profile_rows(profiles), [*self.warnings, *self.notes])
+        figures += summary_html(changes_summary(self._fields()["heads"] or []))
         samples = sample_rows(profiles)
         return figures + html_table(["Prompt", *names], samples) if samples else figures
 
@@ -96,7 +101,14 @@ class Comparison(Result):
 
     def _fields(self) -> dict[str, Any]:
         models = [vars(model) for model in self.models]
-        return {"models": models, "tokens": self.tokens, "notes": self.notes, "warnings": self.warnings}
+        heads = self.heads and list(map(asdict, self.heads))
+        return {
+            "models": models,
+            "heads": heads,
+            "tokens": self.tokens,
+            "notes": self.notes,
+            "warnings": self.warnings,
+        }
 
 
 def compare(
@@ -104,6 +116,7 @@ def compare(
     *others: ModelSource | Edited,
     tokenizer: Any = None,
     prompts: Any = None,
+    heads: bool = False,
     data: Any = None,
     column: str | None = None,
     pair_column: str | None = None,
@@ -121,7 +134,7 @@ def compare(
     """Put models side by side on the same text: quality, abilities, size, cache and measured speed.
 
     Where one has windows, the text is as long as they were chosen for. `prompts` is your own task, as a file or as
-    rows. `revision` applies to the first model only.
+    rows. `heads` also says what changed in each head. `revision` applies to the first model only.
     """
     if not others:
         raise ManyheadsError("compare takes two models or more")
@@ -144,7 +157,7 @@ def compare(
         size = ReportSize(report_tokens, corpus.context, seed, corpus.context if made_for else None)
         # The abilities are about half as much work as their budget of tokens, and read one long text at least.
         ability_tokens = max(report_tokens / 2, 2 * corpus.context) if first.kind == Kind.CAUSAL else 0
-        workload = (1 + len(others)) * (corpus.tokens + ability_tokens)
+        workload = (1 + len(others)) * (corpus.tokens + ability_tokens + heads * WORKLOAD_TOKENS)
         announce_estimate(
             first,
             workload,
@@ -158,11 +171,15 @@ def compare(
         notes = [*first.notes, *corpus.notes, *ability_notes(reference.abilities)]
         notes += dict.fromkeys(note for prompt in own_task for note in prompt.notes)
         warnings = []
+        comparer = HeadComparer(first, corpus.examples, seed) if heads else None
+        changes: list[HeadChange] = []
 
         for source in others:
             with open_source(source) as other:
                 _require_comparable(first, other, corpus.context)
                 notes += other.notes
+                if comparer:
+                    changes += comparer.changes(other)
                 # Another vocabulary, or a shorter context, gives other items, whose scores cannot be paired.
                 if not _same_vocabulary(first, other):
                     notes.append(_OTHER_VOCABULARY.format(other=other.name, first=first.name))
@@ -179,7 +196,8 @@ def compare(
                     fallen = ability_warnings(reference.abilities, scored.abilities)
                     warnings += [f"{other.name}: {text}" for text in fallen]
                 models.append(_timed(other, figures, corpus.context))
-    return Comparison(models, corpus.tokens, notes, warnings)
+    notes += comparer.notes if comparer else []
+    return Comparison(models, corpus.tokens, notes, warnings, changes if heads else None)
 
 
 def _record(source: ModelSource | Edited) -> dict[str, Any] | None:
