@@ -8,6 +8,7 @@ from manyheads.analysis.census import CensusOptions, probe_roles, take_census
 from manyheads.analysis.circuits.composition import LayerFactors, composition
 from manyheads.analysis.circuits.maps import Factored, layer_maps
 from manyheads.analysis.circuits.vocabulary import Vocabulary
+from manyheads.analysis.circuits.words import effective_embeddings
 from manyheads.data.prompts import tokenize_prompts
 from manyheads.files.text.prompts import Prompt
 from manyheads.models.hooks.residual import watching_residual
@@ -83,6 +84,23 @@ def test_a_post_norm_stream_carries_a_vector_through_every_norm(family, settings
             streams.carried(embedding(hooked, batch.ids[0].tolist()), 0, read_point)
         )
     assert torch.cosine_similarity(carried, arrived[layer][0]).min() > 1 - 1e-5
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_effective_embeddings_are_the_models_own_states_after_its_first_mlp(family):
+    model, tokens = tiny_model(family), [7, 20, 33]
+    with reading(model) as tokenizing:
+        hooked = tokenizing.hooked
+        streams, layer = Streams(hooked), next(layer for layer in hooked.layers if layer.index)
+        found = effective_embeddings(hooked, streams, layer, tokens)
+        if not layer.pre_norm:
+            found = streams.query_read_point(layer).norm.module(found)
+        stack = model.get_encoder() if hooked.has_decoder else model
+        where = {} if hooked.has_decoder else {"position_ids": torch.full((3, 1), 8)}
+        states = stack(
+            input_ids=torch.tensor(tokens)[:, None], output_hidden_states=True, **where
+        ).hidden_states
+    torch.testing.assert_close(found, states[layer.index][:, 0], atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "t5", "bart"])

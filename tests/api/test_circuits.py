@@ -1,4 +1,6 @@
 import json
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -38,7 +40,27 @@ def test_the_hand_built_induction_circuit_is_found_and_confirmed():
     for pairs in (reader.writes, found["L0H1"].looks_for):
         assert len(pairs) > 3
         assert all(token == partner for token, partner in pairs)
-    assert (found["L1H3"].ov_norm, found["L1H3"].writes) == (0, [])
+    assert (reader.promotes_attended, reader.suppresses_attended) == (1, 0)
+    dead = found["L1H3"]
+    assert (dead.ov_norm, dead.writes, dead.suppresses, dead.promotes_attended) == (0, [], [], 0)
+
+
+def test_a_head_that_writes_the_opposite_suppresses_what_it_attends_to():
+    model = hand_built()
+    model.transformer.h[1].attn.c_proj.weight.data *= -1
+    found = circuits(model)
+    head = found["L1H0"]
+    assert (head.promotes_attended, head.suppresses_attended) == (0, 1)
+    assert len(head.suppresses) > 3
+    assert all(token == partner for token, partner in head.suppresses)
+    assert "<td>Suppresses</td><td>L1H0 100%</td>" in found._repr_html_()
+
+
+def test_copying_ignores_what_is_added_to_every_logit():
+    model = tiny_model("gpt_neox", tie_word_embeddings=False)
+    before = [head.ov_copying for head in circuits(model).heads]
+    model.get_output_embeddings().weight.data += torch.linspace(-1, 1, model.config.hidden_size)
+    assert [head.ov_copying for head in circuits(model).heads] == pytest.approx(before, abs=1e-3)
 
 
 def test_a_link_that_ablation_does_not_bear_out_is_unconfirmed():
@@ -67,7 +89,11 @@ def test_random_heads_compose_at_about_chance():
 
 def test_bfloat16_weights_give_the_figures_of_their_float32_copy():
     model = tiny_model("gpt2").bfloat16()
-    assert circuits(model, dtype="bf16").heads == circuits(model.float()).heads
+    half, full = circuits(model, dtype="bf16").heads, circuits(model.float()).heads
+    # A deep head's words pass the first block, which runs in the model's own precision.
+    assert half[:4] == full[:4]
+    for name in ("ov_copying", "qk_spectrum", "ov_spectrum", "composes_with"):
+        assert [getattr(head, name) for head in half] == [getattr(head, name) for head in full]
 
 
 @pytest.mark.parametrize(
@@ -141,3 +167,14 @@ def test_gpt2_equals_transformer_lens(test_data):
         torch.testing.assert_close(
             found, torch.tensor(reference["composition"][port.upper()]), atol=1e-4, rtol=0
         )
+
+
+@pytest.mark.hub
+def test_the_example_shows_gpt2s_copy_suppression():
+    """McDougall et al. 2023. With plain embeddings, the share from the weights is near 0."""
+    names = runpy.run_path(str(Path(__file__).parents[2] / "examples/copy_suppression.py"))
+    head, place = names["head"], names["place"]
+    assert head.suppresses_attended > 0.7
+    assert head.promotes_attended < 0.02
+    assert (place.key, place.suppresses[0]) == (" love", " love")
+    assert {token.strip().lower() for token in names["lowered"]} == {"love"}

@@ -17,4 +17,5 @@ def circuits_workload(hooked: HookedModel, tokens: int, context: int, options: C
     seeking = 8 * len(options.heads or hooked.heads) * words * d_head * width
     copying = 2 * hooked.vocabulary_size * width**2 + 2 * heads * d_head * width**2
     on_weights = (composing + seeking + copying) / operations_a_token(hooked, context)
-    return 2 * tokens + _PROBE_TOKENS + on_weights
+    first_block = words / len(hooked.layers)  # for the effective embeddings
+    return 2 * tokens + _PROBE_TOKENS + first_block + on_weights

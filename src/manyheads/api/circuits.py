@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from manyheads.analysis.circuits.assembly import CircuitOptions, require_circuits, study_circuits
 from manyheads.analysis.circuits.wiring import PORTS, HeadCircuit, Partner, Wiring
-from manyheads.analysis.statistics import all_statistics
 from manyheads.analysis.workload import circuits_workload
 from manyheads.api.result import Result, head_row, index_of, require_plottable, with_ids
 from manyheads.compute.onednn import fast_float32
@@ -27,6 +26,12 @@ if TYPE_CHECKING:
 
 _TOKENS = 512
 _CONTEXT = 128
+_SCORES = {
+    "ov_norm": "OV norm",
+    "ov_copying": "OV copying",
+    "promotes_attended": "Share of attended words promoted",
+    "suppresses_attended": "Share of attended words suppressed",
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,9 @@ class CircuitHead:
     ov_spectrum: list[float]
     looks_for: list[tuple[str, str]]  # a query token, and the key token that it scores highest
     writes: list[tuple[str, str]]  # an attended token, and the token whose logit that raises most
+    suppresses: list[tuple[str, str]]  # the same for the logit that it lowers most
+    promotes_attended: float | None  # the share of attended words that are among the ten it raises most
+    suppresses_attended: float | None  # and among the ten it lowers most
     composes_with: dict[str, list[Composition]]  # by q, k and v: every earlier head, strongest first
     feeds: dict[str, list[Composition]]  # the same for its strongest later readers
 
@@ -97,7 +105,7 @@ class Circuits(Result):
         return f"<Circuits of {len(self.heads)} heads of {self.model}>"
 
     def plot(self, what: str = "ov_norm", head: str | None = None) -> "Figure":
-        """A map of `ov_norm` or `ov_copying`; or with `head`, of how strongly its `q`, `k` or `v` reads each head."""
+        """A map of a score such as `ov_norm`; or with `head`, of how strongly its `q`, `k` or `v` reads each head."""
         from manyheads.report.plots.figures import head_map
 
         if head is None:
@@ -105,9 +113,9 @@ class Circuits(Result):
                 raise ManyheadsError(
                     f'say whose {what} to plot, as in plot("{what}", head="{self.heads[-1].id}")'
                 )
-            require_plottable(what, ("ov_norm", "ov_copying"))
+            require_plottable(what, _SCORES)
             values = {row["id"]: row[what] for row in self._rows()}
-            return head_map(values, all_statistics()[what].title, self.model)
+            return head_map(values, _SCORES[what], self.model)
         require_plottable(what, PORTS)
         reader = self[head]
         if not reader.composes_with[what]:
@@ -119,7 +127,7 @@ class Circuits(Result):
     def _rows(self) -> list[dict[str, Any]]:
         rows = []
         for head in self.heads:
-            values: dict[str, Any] = {"ov_norm": head.ov_norm, "ov_copying": head.ov_copying}
+            values: dict[str, Any] = {name: getattr(head, name) for name in _SCORES}
             for port, partners in head.composes_with.items():
                 values[f"{port}_reads"] = partners[0].id if partners else None
                 values[f"{port}_composition"] = partners[0].score if partners else None
@@ -140,7 +148,10 @@ class Circuits(Result):
             "heads": [
                 vars(head)
                 | {name: listed(getattr(head, name)) for name in ("composes_with", "feeds")}
-                | {name: list(map(list, getattr(head, name))) for name in ("looks_for", "writes")}
+                | {
+                    name: list(map(list, getattr(head, name)))
+                    for name in ("looks_for", "writes", "suppresses")
+                }
                 for head in self.heads
             ],
             "induction_circuits": [vars(circuit) for circuit in self.induction_circuits],

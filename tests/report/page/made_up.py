@@ -93,7 +93,9 @@ def _wiring(layers, heads, random):
         earlier = [other for other in heads if other.layer < head.layer]
         later = [other for other in heads if other.layer > head.layer]
         pairs = [(" salt", " pepper")] * 5, [(" one", " two")] * 5
-        return HeadCircuit(1.0, 0.5, *spectra, *pairs, partners(earlier), partners(later))
+        return HeadCircuit(
+            1.0, 0.5, *spectra, *pairs, partners(earlier), partners(later), [(" up", " down")] * 5, 0.02, 0.91
+        )
 
     def cosines(count):
         return np.corrcoef(random.normal(size=(count, 12))).reshape(count, count).tolist()

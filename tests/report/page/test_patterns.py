@@ -170,14 +170,18 @@ def test_on_a_phone_the_whole_readout_is_in_sight(visit):
 
 def test_the_selected_heads_examples_mark_the_token_that_looks_and_the_one_looked_at(visit):
     inspection = made_up(even(1, 2))
-    passage = Passage(["Mrs", " Dursley", "…", " Mrs", " D"], 3, 1, 0.83, 1.25, [" Dursley"], " D")
-    examples = {inspection.heads[0]: [passage, replace(passage, effect=None, promotes=[])]}
+    passage = Passage(
+        ["Mrs", " Dursley", "…", " Mrs", " D"], 3, 1, 0.83, 1.25, [" Dursley"], " D", None, [" Mrs"]
+    )
+    examples = {inspection.heads[0]: [passage, replace(passage, effect=None, promotes=[], suppresses=[])]}
     tab = visit(with_measured(inspection, examples=examples), "#L0H0")
     assert tab.each(".examples .focus", "node.dataset.index") == ["3", "3"]
     assert tab.texts(".examples .token[style]") == ["Dursley", "Dursley"]
     first, second = tab.texts(".examples .note")
     assert second == "Mrs looks at Dursley with 83%."
-    assert "promotes Dursley" in first and "on D changes by an estimated +1.25 nats" in first
+    assert (
+        "promotes Dursley. It suppresses Mrs." in first and "on D changes by an estimated +1.25 nats" in first
+    )
     tab.press("l")
     assert not tab.shows(".examples")
 

@@ -95,10 +95,10 @@ def read_wiring(
             maps.qk.spectrum().tolist(),
             ov_spectra.tolist(),
             vocabulary.looks_for(layer, maps),
-            vocabulary.writes(layer, maps),
+            vocabulary.written(layer, maps),
         )
-        for index, *row in zip(indices, *columns, strict=True):
-            heads[layer.heads[index]] = HeadCircuit(*row)
+        for index, *row, written in zip(indices, *columns, strict=True):
+            heads[layer.heads[index]] = HeadCircuit(*row, **written)
 
     scores = composition(streams, factors)
     all_heads = hooked.heads
@@ -127,9 +127,12 @@ def _partners(heads: list[HeadId], scores: Tensor, most: int | None) -> list[Par
 def _approximations(hooked: HookedModel, offset: int) -> Iterator[str]:
     layer = hooked.layers[0]
     yield (
-        "Circuits follow direct paths only: they leave out the MLPs, biases and position embeddings, so the tokens "
-        "that a deep head looks for and writes are approximate."
+        "Circuits follow direct paths only, without biases or context. Past the first layer, a head's tokens are read "
+        "as the first MLP leaves them (effective embeddings). Later MLPs are left out, and so is the first in the "
+        "copying score."
     )
+    if hooked.has_decoder:
+        yield "The decoder's own tokens are read as plain embeddings, so they are a rough guide to its deep heads."
     if has_rope(hooked):
         yield (
             "Under RoPE the QK map depends on the offset. Its spectrum, its tokens and Q- and K-composition are for "

@@ -25,6 +25,10 @@ class HeadCircuit:
     # By port, strongest first: the earlier heads that it reads, and the later heads that read it.
     composes_with: dict[str, list[Partner]] = field(default_factory=dict)
     feeds: dict[str, list[Partner]] = field(default_factory=dict)
+    suppresses: list[tuple[str, str]] = field(default_factory=list)  # as `writes`, for the logit lowered most
+    # The share of attended words that are themselves among the ten raised most, and among the ten lowered most.
+    promotes_attended: float | None = None
+    suppresses_attended: float | None = None
 
 
 @dataclass(frozen=True)

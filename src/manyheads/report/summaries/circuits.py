@@ -1,6 +1,7 @@
 """The summary of `circuits`."""
 
 from collections.abc import Mapping, Sequence
+from heapq import nlargest
 from itertools import combinations
 from typing import Any
 
@@ -8,15 +9,16 @@ from manyheads.report.summaries.blocks import Summary, Table
 
 _ROWS = 10
 _FEW = 5
+_LEAST_SHARE = 0.2
 
 
 def circuits_summary(circuits: Mapping[str, Any]) -> Summary:
-    """A few heads in full, or else the strongest links; then the induction circuits and the most alike heads."""
+    """A few heads in full, or else the strongest links and copiers; then induction circuits and alike heads."""
     heads = circuits["heads"]
     if len(heads) <= _FEW:
         tables = [_one_head(head, circuits["chance"]) for head in heads]
     else:
-        tables = [_strongest_links(heads, circuits["chance"])]
+        tables = [_strongest_links(heads, circuits["chance"]), _copiers_and_suppressors(heads)]
     tables.append(_induction(circuits["induction_circuits"]))
     tables.append(_most_alike(circuits["likeness"], {head["id"] for head in heads}))
     return [*(table for table in tables if table.rows), *circuits["notes"]]
@@ -30,7 +32,13 @@ def _one_head(head: Mapping[str, Any], chance: float) -> Table:
         "OV spectrum": [f"{value:.3g}" for value in head["ov_spectrum"]],
         "Looks for": [f"{query} → {key}" for query, key in head["looks_for"]],
         "Writes": [f"{seen} → {raised}" for seen, raised in head["writes"]],
+        "Suppresses": [f"{seen} → {lowered}" for seen, lowered in head["suppresses"]],
     }
+    if head["promotes_attended"] is not None:
+        cells["The attended word"] = [
+            f"promoted for {head['promotes_attended']:.0%} of words",
+            f"suppressed for {head['suppresses_attended']:.0%}",
+        ]
     for title, ports in (("{} reads", head["composes_with"]), ("Feeds {} of", head["feeds"])):
         for port, partners in ports.items():
             cells[title.format(port.upper())] = ["{id} {score:.3f}".format(**partner) for partner in partners]
@@ -47,6 +55,17 @@ def _strongest_links(heads: Sequence[Mapping[str, Any]], chance: float) -> Table
     ]
     rows = [[link, port, f"{score:.3f}"] for score, link, port in sorted(links, reverse=True)[:_ROWS]]
     return Table(["Strongest links", "Into", f"Composition (chance {chance:.3f})"], rows, left=2)
+
+
+def _copiers_and_suppressors(heads: Sequence[Mapping[str, Any]]) -> Table:
+    rows = []
+    for verb in ("promotes", "suppresses"):
+        shares = {head["id"]: head[f"{verb}_attended"] or 0 for head in heads}
+        strongest = nlargest(_FEW, shares, key=shares.__getitem__)
+        named = [f"{head} {shares[head]:.0%}" for head in strongest if shares[head] >= _LEAST_SHARE]
+        if named:
+            rows.append([verb.capitalize(), ", ".join(named)])
+    return Table(["The attended word", "Heads, and for what share of words"], rows, left=2)
 
 
 def _induction(circuits: Sequence[Mapping[str, Any]]) -> Table:

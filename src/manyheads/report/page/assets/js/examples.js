@@ -10,13 +10,18 @@ function examplePassage({ tokens, query, key, attention, output_start }) {
   return el("div.two-runs", el("span.note", "Source"), source, el("span.note", "Output"), output);
 }
 
-function exampleCaption({ tokens, query, key, attention, effect, promotes, answer }) {
+function movedTokens(verb, tokens) {
+  return tokens.length > 0 && [` It ${verb}`, tokens.map((token) => [" ", quoted(token)]), "."];
+}
+
+function exampleCaption({ tokens, query, key, attention, effect, promotes, suppresses, answer }) {
   const loss = answer === null ? "the loss" : ["the loss on ", quoted(answer)];
   return el(
     "p.note",
     [quoted(tokens[query]), " looks at ", quoted(tokens[key]), ` with ${percent(attention)}.`],
     effect !== null && [" Without the head, ", loss, ` changes by an estimated ${signed(effect, 2)} nats.`],
-    promotes.length > 0 && [" It promotes ", promotes.map((token) => [quoted(token), " "])],
+    movedTokens("promotes", promotes),
+    movedTokens("suppresses", suppresses),
   );
 }
 

@@ -67,6 +67,15 @@ function tokenPairs(pairs, caption) {
   return pairs.length > 0 && [el("p.note", caption), el("ul.pairs", items)];
 }
 
+function attendedWord({ promotes_attended: raised, suppresses_attended: lowered }) {
+  if (raised === null) return null;
+  return el(
+    "p.note",
+    `The word looked at is among the ten that it raises most for ${percent(raised)} of words, `,
+    `and among the ten that it lowers most for ${percent(lowered)}.`,
+  );
+}
+
 function partnerTable(title, ports) {
   const partner = ([id, score]) =>
     el(
@@ -106,6 +115,8 @@ function headCircuit({ circuit }) {
     el("h4", "OV: what it writes"),
     spectrum(circuit.ov_spectrum),
     tokenPairs(circuit.writes, "A token looked at, and the one that this raises most"),
+    tokenPairs(circuit.suppresses, "A token looked at, and the one that this lowers most"),
+    attendedWord(circuit),
   );
   return [
     section(
