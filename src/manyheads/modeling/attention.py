@@ -7,6 +7,7 @@ softmax. So the model is one function of the text, however that is cut into forw
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -295,7 +296,7 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, softm
     if mask is not None and mask.shape[:2] != (1, 1):
         mask = mask.expand(*rows, -1, -1).flatten(0, 1)[:, None]
     grouped = query.reshape(-1, group, *query.shape[2:])
-    options = {"is_causal": mask is None, "scale": softmax.scaling}
+    options: dict[str, Any] = {"is_causal": mask is None, "scale": softmax.scaling}
     return scaled_dot_product_attention(grouped, key, value, mask, softmax.dropout, **options).reshape(
         query.shape
     )

@@ -239,7 +239,7 @@ class ReshapedAttention:
         return _blank, (self.stock_class,), self.__getstate__()
 
 
-def _blank(stock: type[nn.Module]) -> Any:
+def _blank(stock: Any) -> Any:
     return object.__new__(attention_class(stock))
 
 

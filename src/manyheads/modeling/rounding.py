@@ -132,7 +132,8 @@ class RoundingTables(nn.Module):
 
     @classmethod
     def holding(cls, rounding: Rounding) -> "RoundingTables":
-        tables = cls(*rounding.key_mean.shape, 2 * len(rounding.frequencies))
+        kv_heads, d_head = rounding.key_mean.shape
+        tables = cls(kv_heads, d_head, 2 * len(rounding.frequencies))
         for name, table in vars(rounding).items():
             setattr(tables, name, table.float().contiguous().clone().view(torch.int32))
         return tables

@@ -1,14 +1,14 @@
 """A model of the loss under any choice of options, built from the measured effects.
 
-Rounding is noise, so its costs add up over the heads. Dropping is not: the effects of all heads that drop are added
-up in each answer's log-odds, so heads that can stand in for each other are cheap only until the last is reached.
+Rounding is noise, so its costs add up over the heads. With bits on offer, only heads that hardly use their far past
+drop it, and their costs are added up too. Without, many heads drop it at once, and what they do together counts.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad, softplus
 
@@ -23,13 +23,7 @@ from manyheads.plan import Keep
 @dataclass(frozen=True)
 class LossModel:
     own_cost: Float[Tensor, "kv_heads options"]  # the part that does not depend on other heads
-    # The effects of dropping beyond each window. One more column, of zeros, is for the options that drop nothing.
-    on_text: Float[Tensor, "runs kv_heads drops"]
-    on_answers: Float[Tensor, "answers kv_heads drops"]
-    drop_of_option: Int[Tensor, " options"]
-    log_odds: Float[Tensor, " answers"]
-    answer_weights: Float[Tensor, " answers"]
-    interaction_weight: float
+    joint: "JointDrops | None"
 
     @classmethod
     def of(cls, kinds: Sequence[Effects], options: Options, settings: WindowSettings) -> "LossModel":
@@ -40,28 +34,41 @@ class LossModel:
             # What the far past is worth depends on the text, and a few bits are cheap insurance.
             costs[..., 0] = torch.stack([kind.divergence(pricing)[..., 0] for kind in kinds]).amax(0)
         costs += effects.answer_cost(pricing)
-        windows = options.windows
-        drops = [
-            windows.index(keep.window) if keep.window and not keep.bits else -1 for keep in options.keeps
-        ]
-        return cls(
-            torch.stack([_own_cost(costs, windows, keep) for keep in options.keeps], 1),
-            pad(effects.on_text[..., 0], (0, 1)),
-            pad(effects.on_answers[..., 0], (0, 1)),
-            torch.tensor(drops),
-            effects.log_odds,
-            effects.answer_weights(pricing),
-            settings.interaction / max(1, len(effects.on_text) * pricing.run_length),
-        )
+        own_cost = torch.stack([_own_cost(costs, options.windows, keep) for keep in options.keeps], 1)
+        return cls(own_cost, None if options.has_bits else JointDrops.of(effects, options, settings))
 
     def move_costs(self, choice: Choice) -> Float[Tensor, "kv_heads options"]:
         """The change in the loss if one KV head took another option."""
-        drops = self.drop_of_option[choice]
-        interaction = (self.on_text * _of_other_heads(self.on_text, drops)).sum(0)
-        log_odds = self.log_odds[:, None, None] + _of_other_heads(self.on_answers, drops) + self.on_answers
-        answers = torch.tensordot(self.answer_weights, softplus(-log_odds), 1)
-        costs = self.own_cost + (self.interaction_weight * interaction + answers)[:, self.drop_of_option]
+        costs = self.own_cost if self.joint is None else self.own_cost + self.joint.costs(choice)
         return costs - costs.gather(1, choice[:, None])
+
+
+@dataclass(frozen=True)
+class JointDrops:
+    """The effects of all heads are added up in each answer's log-odds, so heads that can stand in for each other are
+    cheap only until the last of them is reached."""
+
+    on_text: Float[Tensor, "runs kv_heads options"]
+    on_answers: Float[Tensor, "answers kv_heads options"]
+    log_odds: Float[Tensor, " answers"]
+    answer_weights: Float[Tensor, " answers"]
+    text_weight: float
+
+    @classmethod
+    def of(cls, effects: Effects, options: Options, settings: WindowSettings) -> "JointDrops":
+        # Keeping everything changes nothing, and takes one more column, of zeros.
+        columns = [options.windows.index(keep.window) if keep.window else -1 for keep in options.keeps]
+        on_text, on_answers = (
+            pad(part[..., 0], (0, 1))[..., columns] for part in (effects.on_text, effects.on_answers)
+        )
+        tokens = max(1, len(on_text) * settings.pricing.run_length)
+        weights = effects.answer_weights(settings.pricing)
+        return cls(on_text, on_answers, effects.log_odds, weights, settings.interaction / tokens)
+
+    def costs(self, choice: Choice) -> Float[Tensor, "kv_heads options"]:
+        on_text = (self.on_text * _of_other_heads(self.on_text, choice)).sum(0)
+        log_odds = self.log_odds[:, None, None] + _of_other_heads(self.on_answers, choice) + self.on_answers
+        return self.text_weight * on_text + torch.tensordot(self.answer_weights, softplus(-log_odds), 1)
 
 
 def _own_cost(costs: Float[Tensor, "kv_heads windows ways"], windows: list[int], keep: Keep) -> Tensor:
@@ -83,7 +90,7 @@ def _at_width(costs: Float[Tensor, "kv_heads widths"], widths: Sequence[int], wi
 
 
 def _of_other_heads(
-    effects: Float[Tensor, "rows kv_heads drops"], drops: Int[Tensor, " kv_heads"]
+    effects: Float[Tensor, "rows kv_heads options"], choice: Choice
 ) -> Float[Tensor, "rows kv_heads 1"]:
-    own = effects[:, torch.arange(len(drops)), drops]
+    own = effects[:, torch.arange(len(choice)), choice]
     return (own.sum(1, keepdim=True) - own)[..., None]

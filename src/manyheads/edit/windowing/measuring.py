@@ -79,7 +79,7 @@ def measure_loss(
             settings.pricing,
             job.seed + index,
             roundings=tables,
-            read_under=plan and _windows_of(plan, hooked.layers),
+            read_under=None if plan is None else _windows_of(plan, hooked.layers),
             precision=precision,
         )
         effects = _by_kv_head(effects, options.present)

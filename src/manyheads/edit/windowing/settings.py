@@ -31,7 +31,7 @@ class WindowSettings:
     ridge: float = 0.2
 
     pricing: Pricing = field(default_factory=Pricing)
-    # How far to trust that the effects of dropping in different heads add up or cancel. Few samples estimate that.
+    # Without bits: how far to trust that the effects of different heads add up or cancel. Few samples estimate that.
     interaction: float = 0.2
     # Without bits, the cache shrinks to its target over this share of the documents, and the rest is read at it.
     shrinking_share: float = 0.6
