@@ -1,4 +1,4 @@
-"""The figures of docs/importance.md: `python -m benchmarks.importance speed`, or `agreement [--data FILE]`.
+"""The figures of docs/importance.md: `python -m benchmarks.importance speed`, `agreement` or `scale`.
 
 `speed` needs the `benchmark` extra.
 """
@@ -105,11 +105,40 @@ def agreement(name: str, tokens: int, data: Path | None) -> None:
         print(f"| `{method}` | {seed} | {spearman(scores(method, seed), exact):.3f} |", flush=True)
 
 
+def scale(name: str, tokens: int, data: Path | None) -> None:
+    """The ten heads that `fisher` ranks first, each against a real ablation on the same tokens."""
+    from manyheads.analysis.importance.ranker import Ranker
+    from manyheads.data.corpus import DataOptions, read_corpus
+    from manyheads.loading.checkpoint import LoadOptions
+    from manyheads.loading.opening import open_model
+    from manyheads.models.hooks.sites import ablated
+
+    with open_model(name, None, LoadOptions()) as hooked:
+        ranker = Ranker(
+            hooked, read_corpus(hooked, DataOptions(data), tokens=tokens, context=CONTEXT).examples, 0
+        )
+        task, estimates, means = ranker.task, ranker.scores("fisher"), ranker.replacements()
+        totals = dict.fromkeys(sorted(estimates, key=estimates.__getitem__, reverse=True)[:10], 0.0)
+        predictions = 0
+        for batch in ranker.batches:
+            intact = task.outputs(batch)
+            predictions += len(intact)
+            for head in totals:
+                with ablated(hooked.layers, [head], means):
+                    totals[head] += task.distribution.divergence(intact, task.outputs(batch)).sum().item()
+    print("| Head | `fisher` | `ablation` | Ratio |\n" + "| --- " * 4 + "|")
+    for head, total in totals.items():
+        exact = total / predictions
+        print(f"| {head} | {estimates[head]:.3f} | {exact:.3f} | {estimates[head] / exact:.2f} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("figures", choices=["speed", "agreement"])
-    parser.add_argument("--model", help="by default GPT-2 for speed, and DistilGPT2 for agreement")
-    parser.add_argument("--tokens", type=int, help="by default 256 for speed, and 1,024 for agreement")
+    parser.add_argument("figures", choices=["speed", "agreement", "scale"])
+    parser.add_argument("--model", help="by default GPT-2, and DistilGPT2 for agreement")
+    parser.add_argument(
+        "--tokens", type=int, help="by default 256 for speed, 1,024 for agreement and 2,048 for scale"
+    )
     parser.add_argument("--data", type=Path)
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -118,6 +147,8 @@ def main() -> None:
         print(json.dumps(measure(arguments.model, arguments.tokens)))
     elif arguments.figures == "speed":
         speed(arguments.model or "openai-community/gpt2", arguments.tokens or 256)
+    elif arguments.figures == "scale":
+        scale(arguments.model or "openai-community/gpt2", arguments.tokens or 2048, arguments.data)
     else:
         agreement(arguments.model or "distilbert/distilgpt2", arguments.tokens or 1024, arguments.data)
 

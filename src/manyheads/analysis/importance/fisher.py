@@ -119,7 +119,7 @@ class _SquaredEffects:
         """
         weights = pad(self._guess - self.replacement(), (1, 0), value=1)
         short, long = all_sum(torch.einsum("hi,rhij,hj->rh", weights, self._products, weights)).clamp(min=0)
-        # Overlapping runs give three degrees of freedom for each that fits side by side (Bartlett's window).
+        # Overlapping runs give three degrees of freedom for each that fits side by side (Bartlett's estimator).
         margin = exp(_STANDARD_ERRORS * sqrt(2 / (3 * all_sum(self._long_runs))))
         return short.clamp(long / margin, long * margin)
 

@@ -16,8 +16,8 @@ Tokens = Sequence[int] | slice
 
 def embedding(hooked: HookedModel, tokens: Tokens) -> Float[Tensor, "tokens d_model"]:
     rows = hooked.model.get_input_embeddings().weight.detach()[tokens].float()
-    widening, _ = _projections(hooked)
-    return rows if widening is None else rows @ matrix_of(widening).float()
+    into_stream, _ = _projections(hooked)
+    return rows if into_stream is None else rows @ matrix_of(into_stream).float()
 
 
 def has_unembedding(hooked: HookedModel) -> bool:
@@ -31,8 +31,8 @@ def has_unembedding(hooked: HookedModel) -> bool:
 def unembedding(hooked: HookedModel, tokens: Tokens) -> Float[Tensor, "tokens d_model"]:
     """Directions that read the stream after its last norm. A masked model's dense layer in between is left out."""
     rows = matrix_of(hooked.model.get_output_embeddings()).T[tokens].float()
-    _, narrowing = _projections(hooked)
-    return (rows if narrowing is None else rows @ matrix_of(narrowing).to(rows).T).to(hooked.device)
+    _, out_of_stream = _projections(hooked)
+    return (rows if out_of_stream is None else rows @ matrix_of(out_of_stream).to(rows).T).to(hooked.device)
 
 
 def final_logits(hooked: HookedModel, raw: Tensor) -> Tensor:
