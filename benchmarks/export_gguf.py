@@ -50,7 +50,8 @@ def agreement(name: str, file: Path) -> dict[str, float]:
     model = transformers.AutoModelForCausalLM.from_pretrained(
         name, dtype=torch.float32, trust_remote_code=True
     )
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=True)
+    # This class follows tokenizer.json as it is.
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name)
     threads = ["-t", torch.get_num_threads()]
     same_tokens = [tokens_in_llama_cpp(file, text) == tokenizer(text).input_ids for text in TEXTS]
 

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from manyheads.compute.isolation import BUILDING, quietly
+from manyheads.runtimes.transformers.tokenizer_files import save_tokenizer
 from manyheads.training.transformer import NORM_EPSILON, Architecture, Block, SmallTransformer
 
 BOS = 0
@@ -67,7 +68,7 @@ def copy_into_llama(model: SmallTransformer, llama: Any) -> None:
 def save_checkpoint(llama: Any, tokenizer: Any, folder: Path) -> None:
     with quietly():
         llama.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
+        save_tokenizer(tokenizer, {}, folder)
 
 
 def character_tokenizer(characters: str) -> Any:

@@ -13,7 +13,7 @@ from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
 from manyheads.models.model import HookedModel
 from manyheads.runtimes.llama_cpp.generation import stop_tokens
-from manyheads.runtimes.transformers.tokenizer_files import DEFINITION, published_tokenizer, tokenizer_files
+from manyheads.runtimes.transformers.tokenizer_files import DEFINITION, Files, tokenizer_files
 
 _MOST_NAMED = 12
 _SPACE_MARK = "▁"
@@ -53,14 +53,14 @@ _PRE_TOKENIZERS = {
 Definition = Mapping[str, Any]  # a tokenizer.json, or a part of one
 
 
-def published_backend(hooked: HookedModel) -> Tokenizer:
+def published_backend(hooked: HookedModel, files: Files) -> Tokenizer:
     """The model's tokenizer, with the steps of its tokenizer.json where transformers has put in others."""
     backend = getattr(hooked.tokenizer, "backend_tokenizer", None)
     if backend is None:
         raise _refusal("has no tokenizer.json form")
     # The settings of transformers may add tokens, so those are taken as it has loaded them.
     definition = json.loads(backend.to_str()) | {"padding": None, "truncation": None}
-    if file := tokenizer_files(hooked.tokenizer, published_tokenizer(hooked)).get(DEFINITION):
+    if file := tokenizer_files(hooked.tokenizer, files).get(DEFINITION):
         published = json.loads(file)
         definition |= {part: published.get(part) for part in ("normalizer", "pre_tokenizer", "model")}
     return Tokenizer.from_str(json.dumps(definition))
@@ -93,7 +93,9 @@ def add_tokenizer(writer: gguf.GGUFWriter, hooked: HookedModel, backend: Tokeniz
 def tokenizer_notes(backend: Tokenizer) -> list[str]:
     if backend.normalizer is None or backend.normalizer.normalize_str("e\u0301") != "é":
         return []
-    return ["llama.cpp leaves out this tokenizer's NFC step, so a letter typed with a separate accent differs."]
+    return [
+        "llama.cpp leaves out this tokenizer's NFC step, so a letter typed with a separate accent differs."
+    ]
 
 
 def _warnings(definition: Definition, steps: list[Definition], *, chats: bool) -> list[str]:

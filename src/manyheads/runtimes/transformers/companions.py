@@ -18,7 +18,11 @@ from manyheads.files.source import Source
 from manyheads.files.writing.atomic import MARKER
 from manyheads.models.model import HookedModel
 from manyheads.runtimes.transformers.listing import list_files
-from manyheads.runtimes.transformers.tokenizer_files import TOKENIZER_FILES, published_tokenizer
+from manyheads.runtimes.transformers.tokenizer_files import (
+    TOKENIZER_FILES,
+    published_tokenizer,
+    unpublished_notes,
+)
 from manyheads.runtimes.transformers.unused_tensors import unused_tensors
 
 _SOURCE_CARD = "README.source.md"  # the edited checkpoint has a card of its own
@@ -51,16 +55,19 @@ def find_companions(hooked: HookedModel) -> Companions:
     """Fetch them before the long work starts, so that saving needs no network."""
     source = hooked.source
     tokenizer_files = published_tokenizer(hooked)
+    found = Companions(tokenizer_files=tokenizer_files, notes=unpublished_notes(hooked, tokenizer_files))
     if source is None:
-        return Companions(tokenizer_files=tokenizer_files)
+        return found
     try:
         config = source.settings("config.json")
-        files, notes = _travelling_files(source)
+        files, file_notes = _travelling_files(source)
         tensors, tensor_notes = unused_tensors(hooked, source)
     except (ManyheadsError, OSError) as error:
-        note = f"The other files of {source.name}, such as its licence, will not be copied: {error}"
-        return Companions(tokenizer_files=tokenizer_files, notes=[note])
-    return Companions(files, tokenizer_files, config, tensors, notes + tensor_notes)
+        found.notes.append(
+            f"The other files of {source.name}, such as its licence, will not be copied: {error}"
+        )
+        return found
+    return Companions(files, tokenizer_files, config, tensors, [*found.notes, *file_notes, *tensor_notes])
 
 
 def copy_companions(files: Mapping[str, Path], folder: Path) -> list[str]:

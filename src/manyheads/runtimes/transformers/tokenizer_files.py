@@ -63,6 +63,15 @@ def published_tokenizer(hooked: HookedModel) -> Files:
     return files
 
 
+def unpublished_notes(hooked: HookedModel, published: Files) -> list[str]:
+    name = getattr(hooked.text_tokenizer, "name_or_path", "")
+    if published or not name:
+        return []
+    return [
+        f"The tokenizer's files are no longer found in {name}, so it is written as transformers has rebuilt it."
+    ]
+
+
 def tokenizer_files(tokenizer: Any, published: Files) -> Files:
     """The published files, or where the tokenizer has been changed, new ones that still have the published steps."""
     own = _saved(tokenizer)
@@ -113,7 +122,8 @@ def _comes_back(tokenizer: Any, folder: Path) -> bool:
     # That class follows tokenizer.json as it is, but has no special tokens of its own.
     fits = type(found) in (type(tokenizer), TokenizersBackend)
     return fits and all(
-        getattr(found, name) == getattr(tokenizer, name) for name in ("special_tokens_map", "model_input_names")
+        getattr(found, name) == getattr(tokenizer, name)
+        for name in ("special_tokens_map", "model_input_names")
     )
 
 
@@ -133,11 +143,15 @@ def _saved(tokenizer: Any) -> Files:
         paths = filter(Path.is_file, Path(folder).rglob("*"))
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
     for name in _PASSING_STATE.keys() & files.keys():
-        fields = {key: value for key, value in json.loads(files[name]).items() if key not in _PASSING_STATE[name]}
+        fields = {
+            key: value for key, value in json.loads(files[name]).items() if key not in _PASSING_STATE[name]
+        }
         if isinstance(fields.get("extra_special_tokens"), list):
             fields["additional_special_tokens"] = fields.pop("extra_special_tokens")
         if fields.get("tokenizer_class") == "TokenizersBackend":
             fields["tokenizer_class"] = "PreTrainedTokenizerFast"
             fields["model_input_names"] = tokenizer.model_input_names  # version 4 would add token types
-        files[name] = json.dumps(fields, ensure_ascii=False).encode() if name == DEFINITION else as_json(fields)
+        files[name] = (
+            json.dumps(fields, ensure_ascii=False).encode() if name == DEFINITION else as_json(fields)
+        )
     return files
