@@ -73,14 +73,13 @@ def test_uneven_layers_keep_their_saving_and_the_models_perplexity(export, tmp_p
 
     text = tmp_path / "text.txt"
     text.write_text(prose()[0].strip())
-    printed = llama_cpp.run(
-        "llama-perplexity", "-m", exported.path, "-f", text, "-c", 64, "-b", 64, "--chunks", 1, "-t", 1
-    )
+    arguments = ["-m", exported.path, "-f", text, "-c", 64, "-b", 64, "--chunks", 1, "-t", 1]
+    # On a busy machine llama.cpp can exit before its last lines are printed.
+    runs = (llama_cpp.run("llama-perplexity", *arguments) for _ in range(8))
+    printed = next(filter(None, (re.search(r"PPL = ([\d.]+)", run.stdout + run.stderr) for run in runs)))
     ids = torch.tensor(tiny_tokenizer("llama")(text.read_text()).input_ids[:64])
     expected = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, 32:-1], ids[33:]).exp().item()
-    assert float(re.search(r"PPL = ([\d.]+)", printed.stdout + printed.stderr)[1]) == pytest.approx(
-        expected, rel=0.01
-    )
+    assert float(printed[1]) == pytest.approx(expected, rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def unused_tensors(hooked: HookedModel, source: Source) -> tuple[dict[str, Tenso
     edited = {module for layer in hooked.layers for module in (layer.attention, layer.out)}
     inside = tuple(f"{bare(path)}." for path, module in hooked.model.named_modules() if module in edited)
     dropped = {name for name, path in unused.items() if bare(path).startswith(inside)}
-    kept = {}
+    kept: dict[str, Tensor] = {}
     if wanted := unused.keys() - dropped:
         for file in local.weight_files():
             tensors = load_state_dict(str(file))
