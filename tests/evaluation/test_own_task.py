@@ -111,6 +111,9 @@ def test_a_real_chat_model_is_asked_through_its_template():
     with open_model("HuggingFaceTB/SmolLM2-135M-Instruct", None, LoadOptions()) as hooked:
         # Its reply is a whole sentence, which holds the answer without beginning with it.
         assert task_figures(hooked, tokenize_task(hooked, read_prompts(rows)))["accuracy"] == 0.5
+        [paris] = hooked.tokenizer(" Paris").input_ids
+        with pytest.raises(ManyheadsError, match="token"):
+            tokenize_task(hooked, read_prompts([{"prompt": "The capital of France is", "answer": paris}]))
         sample = task_sample(Tokenizing(hooked), "many_keys", [0], 320, "0")
         question = sample.questions[0]
         [reply] = greedy_replies(hooked, [[*sample.text, *question.ids]], [10])

@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from manyheads.data.answers import continued
 from manyheads.data.corpus import DataOptions
 from manyheads.data.marks import prompt_text
+from manyheads.data.prompts import refuse_token_ids
 from manyheads.data.tokenizing import Tokenizing
 from manyheads.errors import ManyheadsError
 from manyheads.evaluation.reading import chunks, greedy_replies, read_long
@@ -19,7 +20,7 @@ from manyheads.files.text.prompts import Prompt, read_prompts
 from manyheads.models.generation import Reading
 from manyheads.models.kinds import Kind
 from manyheads.models.media import Medium
-from manyheads.models.model import HookedModel
+from manyheads.models.model import BATCH_TOKENS, HookedModel
 from manyheads.progress import track
 
 _SPARE_TOKENS = 32  # that a reply may have beyond its answer's
@@ -65,6 +66,9 @@ def tokenize_task(hooked: HookedModel, prompts: Sequence[Prompt]) -> list[TaskRo
     tokenizing = Tokenizing(hooked)
     rows = [_row(tokenizing, prompt) for prompt in prompts]
     _require_room(hooked, rows)
+    # The check reads a prompt in one pass, which only a short one can afford.
+    short = [prompt for prompt, row in zip(prompts, rows, strict=True) if len(row.prompt) <= BATCH_TOKENS]
+    refuse_token_ids(tokenizing, short)
     return rows
 
 
