@@ -83,7 +83,9 @@ def trace(
         search = CircuitSearch(_decoder_for_edges(hooked), tokenized, metric, seed) if edges else None
         workload = trace_workload(hooked, tokenized, patches, edges=edges)
         longest = max(len(prompt.example) for prompt in tokenized)
-        announce_estimate(hooked, workload, longest, "give fewer --prompts", search and search.working_bytes)
+        announce_estimate(
+            hooked, workload, longest, "give fewer --prompts", search.working_bytes if search else None
+        )
         circuit = None
         shown = []
         if search:

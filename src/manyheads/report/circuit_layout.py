@@ -35,7 +35,7 @@ def lay_out(edges: Sequence[Mapping[str, Any]], width: int) -> Layout:
     rows = _rows(edges, width)
     nodes = _centres(rows, edges, width)
     obstacles = [(nodes[row[0]][1], [nodes[node][0] for node in row]) for row in reversed(rows)]
-    routes = []
+    routes: list[list[Point]] = []
     for index, edge in enumerate(edges):
         (x, y), (to_x, to_y) = nodes[edge["from"]], nodes[edge["to"]]
         start = x, y - NODE_HEIGHT / 2

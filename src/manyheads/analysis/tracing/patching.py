@@ -120,10 +120,12 @@ class _ByBlocks:
     def losses(self, place: Place, receivers: Receivers | None) -> Iterator[Tensor]:
         """For each layer, [nodes, prompts]."""
         task = self._task
-        starts = place and [
-            len(prompt.example) - 1 if position is None else max(prompt.shared_prefix, position)
-            for prompt, position in zip(task.prompts, place, strict=True)
-        ]
+        starts = None
+        if place is not None:
+            starts = [
+                len(prompt.example) - 1 if position is None else max(prompt.shared_prefix, position)
+                for prompt, position in zip(task.prompts, place, strict=True)
+            ]
         positions, reads = task.tail(starts, within=self._tail)
         among_recorded = positions - self._tail.positions[:, :1]
         clean, corrupt = self._clean.at(among_recorded), self._corrupt.at(among_recorded)
@@ -137,7 +139,7 @@ class _ByBlocks:
             if _changes_nothing(task, block.layer, place, receivers):
                 yield torch.zeros(len(nodes), len(task.prompts))
                 continue
-            values = []
+            values: list[Tensor] = []
             for senders in nodes.split(at_once):
                 own = clean.activations[index], corrupt.activations[index]
                 streams, mlp_output = _after_patches(block, *own, senders, patched)

@@ -111,8 +111,10 @@ def head_map(
         chosen = [heads[name] for name in marked if heads[name].stack == stack]
         columns = [head.head for head in chosen]
         rows = [head.layer for head in chosen]
-        dot = {"s": min(14, 400 / max(width, layers)), "c": "white", "edgecolors": "black", "linewidths": 0.5}
-        dots = axes.scatter(columns, rows, label=marked_label, **dot)
+        size = min(14, 400 / max(width, layers))
+        dots = axes.scatter(
+            columns, rows, size, "white", edgecolors="black", linewidths=0.5, label=marked_label
+        )
     _add_colour_bar(figure, image, label)
     if marked:
         add_legend(figure, [dots])
