@@ -113,7 +113,9 @@ def test_a_windowed_model_generates_though_its_source_asks_for_a_static_cache(tm
 def test_a_generation_config_that_transformers_would_refuse_to_save_is_kept(tmp_path):
     source = tiny_folder(tmp_path / "model", "llama")
     (source / "generation_config.json").write_text('{"top_p": 0.6, "do_sample": false}')
-    sliced(source).save(tmp_path / "out")
+    edited = sliced(source)
+    edited.model.generation_config.max_new_tokens = 9  # any change makes it strict
+    edited.save(tmp_path / "out")
     assert json.loads((tmp_path / "out/generation_config.json").read_text())["top_p"] == 0.6
 
 

@@ -46,7 +46,7 @@ def config_to_publish(config: Any, source: Fields) -> Fields:
 
 
 def save_generation_config(model: Any, folder: Path) -> None:
-    """Its `save_pretrained` refuses some settings that published models have, such as top_p without sampling."""
+    """Once it has been changed, its `save_pretrained` refuses published settings such as top_p without sampling."""
     if model.can_generate():
         model.generation_config.to_json_file(
             folder / "generation_config.json", keys_to_pop=["compile_config"]
