@@ -19,5 +19,5 @@ def measure_roles(tokenizing: Tokenizing) -> dict[str, list[str]]:
     findings = probe_roles(tokenizing, seed=0)
     corpus = read_corpus(tokenizing.hooked, DataOptions(), tokens=_TOKENS, context=_CONTEXT)
     with suppress(UnmeasurableError):
-        findings |= retrieval_role(RoleContext(tokenizing, 0, corpus.examples))
+        findings |= retrieval_role(RoleContext(tokenizing, 0, corpus.examples), with_far_past=False)
     return {str(head): Measurements(findings).roles_of(head) for head in tokenizing.hooked.heads}

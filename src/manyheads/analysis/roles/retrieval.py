@@ -28,7 +28,7 @@ _ATTENTION_KEPT = 0.9
 _QUERIES_SERVED = 0.95
 
 
-def retrieval_role(context: RoleContext) -> Findings:
+def retrieval_role(context: RoleContext, *, with_far_past: bool = True) -> Findings:
     """It also records the statistics `far_past` and `reach` in `context.measured`, from the same texts."""
     hooked = context.tokenizing.hooked
     if not hooked.causal:
@@ -54,7 +54,8 @@ def retrieval_role(context: RoleContext) -> Findings:
             for layer, needed in windows.items()
         }
     )
-    _price_far_past(context, documents)
+    if with_far_past:
+        _price_far_past(context, documents)
     needles = sum(len(document.needles) for document in documents)
     detail = (
         f"It was asked for {needles} values, each stated once in a text of {len(documents[0].ids):,} tokens."
