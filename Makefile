@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint test-oldest
+.PHONY: demo test lint test-oldest test-vllm
 
 $(VENV)/installed: pyproject.toml constraints.txt src/manyheads/nn/streaming.c
 	$(PYTHON) -m venv $(VENV)
@@ -39,3 +39,13 @@ $(OLDEST)/installed: pyproject.toml
 
 test-oldest: $(OLDEST)/installed
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest $(PARALLEL) -m "not hub" $(OLDEST_TESTS)
+
+# The plug-in in the real vLLM, and the Triton kernels, both without a GPU.
+SERVING := $(VENV)-vllm
+
+$(SERVING)/installed: pyproject.toml .ci/install-vllm
+	PYTHON=$(PYTHON) .ci/install-vllm $(SERVING)
+	touch $@
+
+test-vllm: $(SERVING)/installed
+	OMP_NUM_THREADS=1 $(SERVING)/bin/pytest --confcutdir tests/serving tests/serving

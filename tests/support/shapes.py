@@ -15,6 +15,11 @@ from jaxtyping import AbstractArray, jaxtyped
 
 import manyheads
 
+# A program, and modules that need Triton or vLLM.
+_NOT_IMPORTED = {"manyheads.__main__", "manyheads.modeling.kernels"} | {
+    f"manyheads.runtimes.vllm.{name}" for name in ("attention", "manager", "model")
+}
+
 
 def _names_a_shape(annotation):
     if inspect.isclass(annotation) and not get_args(annotation):
@@ -46,6 +51,6 @@ def _check_members(owner):
 
 def check_shapes():
     names = [module.name for module in pkgutil.walk_packages(manyheads.__path__, "manyheads.")]
-    modules = [importlib.import_module(name) for name in names if name != "manyheads.__main__"]
+    modules = [importlib.import_module(name) for name in names if name not in _NOT_IMPORTED]
     for module in modules:
         _check_members(module)

@@ -22,7 +22,7 @@ __all__ = ["PREFIX", "reshaped_class"]
 FORMAT_VERSIONS = (1, 2, 3)
 
 
-def _reshape_model(model: Any) -> None:
+def reshape_model(model: Any) -> None:
     record = model.config.manyheads
     if record["format_version"] not in FORMAT_VERSIONS:
         raise ValueError(
@@ -52,7 +52,7 @@ def _refuse_continuous_batching(*_: Any, **__: Any) -> None:
 def _config_class(stock: Any) -> Any:
     model_type = f"manyheads_{stock.model_type}"
 
-    def from_dict(cls: Any, fields: dict[str, Any], **keywords: Any) -> Any:
+    def from_dict(cls: Any, /, fields: dict[str, Any], **keywords: Any) -> Any:
         # `transformers serve` reads the config, and then looks its architecture up in transformers itself.
         # That module replaces itself as it is imported, so the name goes on the class of all its copies.
         for name in fields.get("architectures") or ():
@@ -75,8 +75,13 @@ def _config_class(stock: Any) -> Any:
 
 def _model_class(stock: Any) -> Any:
     def initialise(self: Any, config: Any, *arguments: Any, **keywords: Any) -> None:
+        if config.get_text_config()._attn_implementation == "vllm":
+            raise ValueError(
+                "vLLM serves this checkpoint only through manyheads' plug-in: run pip install 'manyheads[vllm]', leave "
+                f"out --model-impl, and see in docs/serving.md whether it serves a {stock.config_class.model_type}"
+            )
         stock.__init__(self, config, *arguments, **keywords)
-        _reshape_model(self)
+        reshape_model(self)
         if stock.config_class.model_type == "whisper":
             # The speech pipeline knows Whisper by this name alone. A saved config takes the name of its class.
             self.config.model_type = "whisper"

@@ -50,6 +50,10 @@ class Runtime(ABC):
     def refusal(self, plan: Plan, config: Config) -> str | None:
         """Why it cannot run a model with this plan, in words that follow the model's name. None if it can."""
 
+    def cache_types_for(self, config: Config) -> tuple[CacheType, ...]:
+        """Those of `cache_types` in which it can serve this model."""
+        return self.cache_types
+
     def shape_rules(self, config: Config) -> ShapeRules:
         """What `--for` keeps to, for a model of one of the `shaped_families`."""
         raise ManyheadsError(f"{self.title} runs any number of heads in any layer; leave out --for")

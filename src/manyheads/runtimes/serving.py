@@ -58,7 +58,7 @@ class Serving:
         ways = [
             (server, cache)
             for server in self._servers()
-            for cache in server.runtime.cache_types[: 1 if self._is_windowed else None]
+            for cache in server.runtime.cache_types_for(self.config or {})
             if all(width % cache.block == 0 for width in widths)
         ]
         options = [self._served(self._costs_in(*way), way) for way in ways]

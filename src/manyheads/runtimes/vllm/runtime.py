@@ -1,15 +1,12 @@
-"""What vLLM runs with its own model code.
-
-The rules come from reading the source of its version 0.33 (`model_executor/models/` and
-`layers/attention/attention.py`), for one device.
-"""
+"""What vLLM runs: a stock checkpoint with its own model code, and a bundled one through our plug-in."""
 
 import shlex
 
-from manyheads.models.families import family_name
+from manyheads.models.families import BUNDLED_PREFIX, family_name
 from manyheads.plan import Plan, read_record
 from manyheads.runtimes.runtime import CacheType, Config, Runtime
 from manyheads.runtimes.shapes import ShapeRules
+from manyheads.runtimes.vllm.plugin import SERVED
 
 
 class Vllm(Runtime):
@@ -22,15 +19,21 @@ class Vllm(Runtime):
 
     def refusal(self, plan: Plan, config: Config) -> str | None:
         family = family_name(config["model_type"])
-        if plan.is_windowed:
-            return "has a window for each head, which vLLM would ignore"
+        if _is_bundled(config):
+            if family in SERVED:
+                return None
+            return f"is an edited {family}, and the plug-in for vLLM serves {', '.join(SERVED)}"
         if read_record(config) is None:
             return None  # Which unedited models it serves is for vLLM to say.
         if family not in self.shaped_families:
             return f"is an edited {family}, and vLLM's shapes are known for {', '.join(self.shaped_families)}"
-        if family != config["model_type"] or not self.shape_rules(config).loads(plan):
+        if not self.shape_rules(config).loads(plan):
             return "has a shape that vLLM cannot load; edit the original with --for vllm"
         return None
+
+    def cache_types_for(self, config: Config) -> tuple[CacheType, ...]:
+        # The plug-in has one kind of cache, and a bundled config is read by the checkpoint's own code.
+        return (CacheType("auto", 2, ("--trust-remote-code",)),) if _is_bundled(config) else self.cache_types
 
     def shape_rules(self, config: Config) -> ShapeRules:
         counts = _head_counts(family_name(config["model_type"]), config.get("text_config", config))
@@ -43,6 +46,10 @@ class Vllm(Runtime):
         return shlex.join(
             ["vllm", "serve", model, *limits, *(["--quantization", weights] if weights else []), *cache.flags]
         )
+
+
+def _is_bundled(config: Config) -> bool:
+    return config.get("model_type", "").startswith(BUNDLED_PREFIX)
 
 
 def _head_counts(family: str, config: Config) -> frozenset[int] | None:

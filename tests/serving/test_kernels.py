@@ -1,0 +1,95 @@
+"""The Triton kernels, interpreted, against the plain attention over the same pages."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from triton.runtime.interpreter import interpreter_builder
+
+from manyheads.modeling import launching
+from manyheads.plan import WIDTHS, Keep
+
+from support.paged import random_case
+
+CPU = torch.device("cpu")
+
+# A softcap's sigmoid may meet the score of a key that is hidden anyway.
+pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in exp")
+
+
+def kernel_output(case):
+    output = torch.full_like(case.new(0), torch.nan)
+    launching.attend(case.new(0), output, case.batch, *launching.describe(case.layer, CPU))
+    return output
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_attention_is_the_plain_one_on_the_same_entries(seed):
+    is_split = seed % 4 == 0
+    case = random_case(seed, is_decoding=seed % 2 == 0, room=1024 * is_split)
+    assert (launching._splits(case.batch, 3) > 1) == is_split
+    case.store()
+    output = kernel_output(case)
+    torch.testing.assert_close(output, case.plain_output(), atol=1e-5, rtol=0)
+    shorter = tuple(Keep(keep.window and max(keep.window - 1, 1)) for keep in case.layer.keeps)
+    assert (output - case.plain_output(keeps=shorter)).abs().max() > 0.01
+
+
+def test_attention_in_16_bits():
+    case = random_case(1, is_decoding=False, dtype=torch.float16)
+    case.store()
+    torch.testing.assert_close(kernel_output(case), case.plain_output(), atol=5e-3, rtol=0)
+
+
+def test_the_mean_key_turns_exactly_at_late_positions():
+    case = random_case(2, is_decoding=True, lengths=[30_000], keeps=[Keep(8, (3, 3))])
+    case = replace(case, layer=replace(case.layer, reach=100))
+    assert len(case.layer.rounding.frequencies)
+    case.store()
+    torch.testing.assert_close(kernel_output(case), case.plain_output(), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_stored_bytes_are_the_plain_ones(seed):
+    every_width = [Keep(3, pair) for pair in zip(WIDTHS, reversed(WIDTHS), strict=True)]
+    case = random_case(seed, is_decoding=seed == 3, keeps=None if seed else every_width)
+    before = case.batch.pool.clone()
+    written = replace(case.batch, pool=before.clone())
+    launching.store(case.new(1), case.new(2), written, *launching.describe(case.layer, CPU))
+    case.store()
+    # Float noise decides for a number on the edge between two levels.
+    assert (written.pool != case.batch.pool).sum() <= 2 < (before != case.batch.pool).sum()
+
+
+def test_a_decoding_step_reads_only_what_the_heads_keep(monkeypatch):
+    keeps, length, d_head = [Keep(32, (2, 3)), Keep(100), Keep(16, (1, 1))], 1000, 32
+    case = random_case(0, is_decoding=True, dtype=torch.float16, lengths=[length], keeps=keeps, d_head=d_head)
+    case.store()
+    pool, read = case.batch.pool, set()
+    load = interpreter_builder.create_masked_load
+
+    def counted(pointers, mask, *rest, **options):
+        size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
+        offsets = pointers.data[mask.data.astype(bool)].astype("int64") - pool.data_ptr()
+        inside = offsets[(offsets >= 0) & (offsets < pool.numel())]
+        read.update(byte for step in range(size) for byte in (inside + step).tolist())
+        return load(pointers, mask, *rest, **options)
+
+    monkeypatch.setattr(interpreter_builder, "create_masked_load", counted)
+    kernel_output(case)
+    needed = sum(
+        (4 + keep.window) * 4 * d_head + (length - 4 - keep.window) * keep.row_bytes(d_head) for keep in keeps
+    )
+    one_tile = 64 * sum(keep.row_bytes(d_head) for keep in keeps)
+    assert needed <= len(read) <= needed + one_tile
+
+
+def test_the_kernels_compile_for_an_h100():
+    # A process either interprets its kernels or compiles them.
+    script = Path(__file__).with_name("compiling.py")
+    result = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert {line.split()[0] for line in result.stdout.splitlines()} == {"store", "attend", "merge"}
