@@ -5,7 +5,7 @@ drop it, and their costs are added up too. Without, many heads drop it at once, 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Float
@@ -33,6 +33,7 @@ class LossModel:
         if options.has_bits:
             # What the far past is worth depends on the text, and a few bits are cheap insurance.
             costs[..., 0] = torch.stack([kind.divergence(pricing)[..., 0] for kind in kinds]).amax(0)
+            pricing = replace(pricing, needle_weight=settings.needle_weight_with_bits)
         costs += effects.answer_cost(pricing)
         own_cost = torch.stack([_own_cost(costs, options.windows, keep) for keep in options.keeps], 1)
         return cls(own_cost, None if options.has_bits else JointDrops.of(effects, options, settings))

@@ -31,6 +31,8 @@ class WindowSettings:
     ridge: float = 0.2
 
     pricing: Pricing = field(default_factory=Pricing)
+    # Rounding costs text little, so with bits a needle can weigh more. Beyond this, needles gain next to nothing.
+    needle_weight_with_bits: float = 0.35
     # Without bits: how far to trust that the effects of different heads add up or cancel. Few samples estimate that.
     interaction: float = 0.2
     # Without bits, the cache shrinks to its target over this share of the documents, and the rest is read at it.
