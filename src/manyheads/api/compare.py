@@ -101,7 +101,7 @@ class Comparison(Result):
 
     def _fields(self) -> dict[str, Any]:
         models = [vars(model) for model in self.models]
-        heads = self.heads and list(map(asdict, self.heads))
+        heads = None if self.heads is None else [asdict(head) for head in self.heads]
         return {
             "models": models,
             "heads": heads,

@@ -186,7 +186,7 @@ def _still_diverging(measured: Divergences) -> list[Trial]:
 
 
 def _by_head(measured: Divergences) -> dict[HeadId, list[float]]:
-    joined = defaultdict(list)
+    joined: dict[HeadId, list[float]] = defaultdict(list)
     for (head, _), found in measured.items():
         joined[head] += found.tolist()
     return joined
