@@ -3,14 +3,18 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from report.page.made_up import PRUNED, even, made_up, outline
 from report.page.reading import tab_button
 
+import manyheads
 from manyheads.api.calc import calc
 from manyheads.plan import Keep
 from manyheads.units import format_bytes
 
-from support.tiny import tiny_model
+from support.tiny import tiny_model, tiny_tokenizer
+from support.windowed import held_bytes
+from support.windowed import windowed as with_windows
 
 RECORD = {
     "format_version": 1,
@@ -89,6 +93,17 @@ def test_a_windowed_checkpoints_cache_is_that_of_calc_and_of_its_plan(visit, win
     assert tab.text("output[name=per-token]") == format_bytes(answer.cache_bytes_per_token)
     assert f"hold the cache to {answer.cache_bytes / 128_000:.0%} of the 125 KiB" in tab.text(".answer")
     assert tab.texts('[aria-label="KV heads"] button') == ["windowed", "4", "2", "1"]
+
+
+def test_the_page_of_a_live_model_with_bits_counts_what_its_real_cache_holds(visit):
+    model = with_windows(tiny_model("llama"))
+    census = manyheads.inspect(model, tokenizer=tiny_tokenizer("llama"), tokens=64)
+    tab = visit(census._inspection, "#L0H0&dtype=fp32&context=100")
+    assert "the last 3 exactly, and those between as 2-bit keys and 3-bit values" in tab.text("#keeps")
+    tab.click(tab_button("cache"))
+    with torch.no_grad():
+        cache = model(torch.arange(4, 104)[None], use_cache=True).past_key_values
+    assert shown_bytes(tab) == held_bytes(cache)
 
 
 def test_a_pruned_model_is_counted_layer_by_layer_and_a_bad_number_is_named(visit):

@@ -2,11 +2,14 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import soundfile
+from report.page.made_up import even, made_up, with_measured
 
 import manyheads
+from manyheads.report.page.data import page_html
 
 from support.tiny import tiny_folder, tiny_model, tiny_tokenizer
 from support.tiny_media import RATE, media_data, media_model, media_processor
@@ -32,6 +35,14 @@ def test_a_page_holds_no_passage_and_no_name_from_the_users_data_unless_asked(cl
 
     assert cli(*arguments, "--show-data").json == result
     assert any("Zq" in passage for passage in passages_of(page))
+
+
+@pytest.mark.parametrize("path", [".", "/home/ann/mine"])
+def test_the_notes_name_a_model_by_its_folder_alone(path, tmp_path, monkeypatch):
+    (tmp_path / "mine").mkdir()
+    monkeypatch.chdir(tmp_path / "mine")
+    inspection = with_measured(replace(made_up(even(1, 2)), model=path), notes=[f"See {path} now. Or not."])
+    assert '"notes":["See mine now. Or not."]' in page_html(inspection)
 
 
 def test_a_notebook_gets_the_same_page_and_the_built_in_prose_is_still_quoted():

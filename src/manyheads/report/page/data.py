@@ -1,5 +1,6 @@
 """An inspection as the plain data from which the page draws itself."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +26,9 @@ def page_html(inspection: Inspection) -> str:
     }
     name = public_name(inspection.model)
     data = _page_data(inspection)
-    data["notes"] = [note.replace(inspection.model, name) for note in inspection.measured.notes]
+    # Only as a whole word, since a model's folder may be named ".".
+    path = re.compile(rf"(?<!\S){re.escape(inspection.model)}(?!\w)")
+    data["notes"] = [path.sub(lambda _: name, note) for note in inspection.measured.notes]
     return render_page("manyheads.report.page", "page.html", name, data, maps)
 
 

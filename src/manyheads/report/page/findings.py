@@ -1,6 +1,6 @@
 """The few sentences that open the page, and the head that it opens on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -101,32 +101,32 @@ def _importance(inspection: Inspection) -> Iterator[Finding]:
     if not total > 0:
         return
     ranked = sorted(importance, key=lambda head: -importance[head])
-    running = list(accumulate(importance[head] / total for head in ranked))
-    count = next(index for index, share in enumerate(running, start=1) if share >= 0.5)
-    text = (
-        f"{_listing([str(head) for head in ranked[:_NAMED]])} {'matter' if ranked[1:] else 'matters'} most."
-    )
-    half = len(ranked) // 2
-    if half:
-        text += f" The less important half of the heads holds {max(0.0, 1 - running[-half - 1]):.0%}."
-    share = "half" if running[count - 1] < 0.55 else f"{running[count - 1]:.0%} of"
-    yield Finding(
-        f"{_counted(count, 'head')} {'holds' if count == 1 else 'hold'} {share} the importance", text
-    )
+    text = f"{_first(ranked)} {'matter' if ranked[1:] else 'matters'} most."
+    if half := len(ranked) // 2:
+        lesser = sum(importance[head] for head in ranked[-half:]) / total
+        text += f" The less important half of the heads holds {lesser:.0%}."
+    yield Finding(f"{_holding_half(importance.values())} the importance", text)
 
 
 def _far_past(inspection: Inspection) -> Iterator[Finding]:
     worth = inspection.measured.statistics.get("far_past", {})
-    total = sum(worth.values())
-    if not total > 0:
-        return
-    ranked = sorted(worth, key=lambda head: -worth[head])
-    count = 1 + sum(share < 0.9 * total for share in accumulate(worth[head] for head in ranked))
-    named = _listing([str(head) for head in ranked[: min(count, _NAMED)]])
-    yield Finding(
-        f"{_counted(count, 'head')} {'needs' if count == 1 else 'need'} the far past most",
-        f"The far past of the others is worth a tenth of the whole, or less. That of {named} is worth most.",
-    )
+    if sum(worth.values()) > 0:
+        ranked = sorted(worth, key=lambda head: -worth[head])
+        text = f"A short cache would cost most in {_first(ranked)}."
+        yield Finding(f"{_holding_half(worth.values())} the far past's worth", text)
+
+
+def _holding_half(scores: Collection[float]) -> str:
+    """Such as "4 heads hold half", or "1 head holds 60% of"."""
+    total = sum(scores)
+    running = accumulate(score / total for score in sorted(scores, reverse=True))
+    count, held = next((count, held) for count, held in enumerate(running, start=1) if held >= 0.5)
+    share = "half" if held < 0.55 else f"{held:.0%} of"
+    return f"{_counted(count, 'head')} {'holds' if count == 1 else 'hold'} {share}"
+
+
+def _first(heads: Sequence[HeadId]) -> str:
+    return _listing([str(head) for head in heads[:_NAMED]])
 
 
 def _resting(inspection: Inspection) -> Iterator[Finding]:
@@ -150,7 +150,7 @@ def _keeps(inspection: Inspection) -> Iterator[Finding]:
     fates = _listing([f"{fate} in {count}" for fate, count in counts.items() if count])
     yield Finding(
         f"{len(keeps) - whole:,} of {len(keeps):,} KV heads {'has' if len(keeps) - whole == 1 else 'have'} a window",
-        f"What lies beyond the window is {fates} of them.",
+        f"Their far past is {fates}.",
     )
 
 

@@ -29,7 +29,7 @@ const headLink = (id) => el("a.head-link", linkTo(headsById.get(id)), id);
 
 /** One of our own sentences, with its head ids as links and its `commands` as code. */
 function linked(text) {
-  const parts = text.split(/((?:(?:enc|dec|cross)\.)?L\d+H\d+|`[^`]+`)/);
+  const parts = text.split(/((?:(?:enc|dec|cross|vision|text)\.)?L\d+H\d+|`[^`]+`)/);
   return parts.map((part) => {
     if (headsById.has(part)) return headLink(part);
     return /^`.+`$/.test(part) ? el("code", part.slice(1, -1)) : part;

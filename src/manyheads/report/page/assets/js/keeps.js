@@ -1,5 +1,6 @@
 // What each KV head of a windowed model keeps: its first and recent tokens exactly, and the rest in few bits or none.
 
+const keptShare = (share) => percent(share, share < 0.1 ? 1 : 0);
 const bitsName = (bits) => `${bits[0]}-bit keys and ${bits[1]}-bit values`;
 
 function keepSummary({ window, bits }) {
@@ -24,8 +25,8 @@ function keepMeasures() {
       "A cell gives the recent tokens that are exact" +
       (has_bits ? ", and in bold the bits of older keys/values. Without bits, those are dropped." : "."),
     valueOf: (head) => head.keep.share,
-    show: percent,
-    short: percent,
+    show: keptShare,
+    short: keptShare,
     label: (head) => keepLabel(head.keep),
     describe: (head) => keepSummary(head.keep),
     // A window of a few tokens and one of a few bits differ many times over, and both are small.
@@ -79,7 +80,7 @@ function headKeep(head) {
   const sentences = [
     keepSummary(keep).replace("Keeps", layer.shared ? `KV head ${head.kv} keeps` : "It keeps"),
     layer.sliding_window && `No head of this layer sees beyond ${counted(layer.sliding_window, "token")}.`,
-    `After ${counted(report.keeps.context, "token")} that is ${formatBytes(keep.bytes)}, or ${percent(keep.share)} of a whole 16-bit cache.`,
+    `After ${counted(report.keeps.context, "token")} that is ${formatBytes(keep.bytes)}, or ${keptShare(keep.share)} of a whole 16-bit cache.`,
     others.length > 0 && `It also serves ${others.map((other) => other.id).join(", ")}.`,
   ];
   const text = el("p.note", { id: "keeps" }, linked(compact(sentences).join(" ")));

@@ -41,9 +41,11 @@ function statisticMeasure(name) {
   const valueOf = (head) => head.statistics[name];
   const linear = linearScale(heads.map(valueOf));
   const [palest, strongest] = [linear.most / LOGARITHMIC_SPAN, linear.most];
-  const scale = logarithmic ? logScale(palest, strongest, [`≤${brief(palest)}`, brief(strongest)]) : linear;
-  const show = (value) => (unit ? `${brief(value)} ${unit}` : brief(value));
-  return { group: "Statistics", title, meaning, valueOf, show, short: brief, ...scale };
+  const scale = logarithmic ? logScale(palest, strongest, [`≤${brief(Number(palest.toPrecision(1)))}`, brief(strongest)]) : linear;
+  // On a logarithmic scale all have the digits of the palest, so that a column of them can be compared.
+  const short = logarithmic ? (value) => fixed(value, clamp(Math.ceil(-Math.log10(palest)), 0, 8)) : brief;
+  const show = (value) => (unit ? `${short(value)} ${unit}` : short(value));
+  return { group: "Statistics", title, meaning, valueOf, show, short, ...scale };
 }
 
 const IMPORTANCE = {
