@@ -261,7 +261,9 @@ def test_gpt2_has_its_published_heads_and_induction_circuit():
     assert {"L5H1", "L5H5", "L6H9"} <= set(census.with_role("retrieval"))
     assert census["L4H11"].scores["reach"] < 8
     by_far_past = sorted(census.heads, key=lambda head: -head.scores["far_past"])
-    assert sum("retrieval" in head.roles for head in by_far_past[:10]) >= 5
+    assert sum("retrieval" in head.roles for head in by_far_past[:72]) > 0.7 * len(
+        census.with_role("retrieval")
+    )
     assert not any("idle" in head.roles for head in by_far_past[:20])
     assert census.with_role("successor") == ["L9H1"]
     confirmed = [(each.upstream, each.downstream) for each in census.induction_circuits if each.confirmed]

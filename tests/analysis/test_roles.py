@@ -69,12 +69,10 @@ def test_only_the_head_that_retrieves_has_a_far_past_of_any_worth(census):
 
 
 def test_a_quiet_head_is_not_idle_if_its_far_past_is_worth_much():
-    quiet, needed, busy = (HeadId("", 0, number) for number in range(3))
-    statistics = {
-        "output_size": {quiet: 0.01, needed: 0.01, busy: 1.0},
-        "far_past": {quiet: 0, needed: 1, busy: 1},
-    }
-    measured = Measurements(statistics=statistics, importance={quiet: 0.0, needed: 0.0, busy: 1.0})
+    *_, busy, quiet, needed = heads = [HeadId("", 0, number) for number in range(8)]
+    nothing = dict.fromkeys(heads, 0.0)
+    statistics = {"output_size": nothing, "far_past": nothing | {needed: 1.0}}
+    measured = Measurements(statistics=statistics, importance=nothing | {busy: 1.0})
     found = idle_role(RoleContext(None, 0, measured=measured))["idle"]
     assert found[quiet].earned and not found[needed].earned and "far past" in found[needed].withheld
 

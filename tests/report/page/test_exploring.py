@@ -72,8 +72,8 @@ def test_the_far_pasts_worth_takes_the_place_of_reach_and_colours_the_map_on_a_l
     worth = dict(zip(inspection.heads, [0.0, 0.003, 0.05], strict=True))
     statistics = {"far_past": worth, "reach": dict.fromkeys(worth, 900.0)}
     tab = visit(with_measured(inspection, statistics=statistics), "#L0H2&colour=far_past")
-    assert "Far past: worth 0.0500 nats, rank 1" in tab.text(".panel-header")
-    assert "1 head holds 94% of the far past's worth" in tab.text(".findings") and "Reach" not in tab.text("main")
+    assert "Far past: rank 1, estimated at 0.0500 nats" in tab.text(".panel-header")
+    assert "L0H2 needs its far past most" in tab.text(".findings") and "Reach" not in tab.text("main")
     tab.set("#search", "far")
     assert lit(tab) == ["L0H2"]
     assert tab.shows('.score[data-role="retrieval"]')

@@ -21,7 +21,8 @@ def idle_role(context: RoleContext | MediaContext) -> Findings:
         return {}
     mean = fmean(measured.importance.values())
     far_past = measured.statistics.get("far_past", {})
-    mean_far_past = fmean(far_past.values()) if far_past else 0.0
+    # By rank, since one head's price can outweigh all others.
+    usual_far_past = sorted(far_past.values())[3 * len(far_past) // 4] if far_past else 0.0
     evidence = {}
     for head, variation in measured.statistics["output_size"].items():
         share = measured.importance[head] / mean if mean else 0.0
@@ -36,9 +37,9 @@ def idle_role(context: RoleContext | MediaContext) -> Findings:
             )
         elif quiet and share > _SHARE_OF_MEAN_IMPORTANCE:
             withheld = f"It writes little, but its importance is {share:.0%} of the mean head's."
-        elif quiet and far_past.get(head, 0.0) > mean_far_past:
+        elif quiet and far_past.get(head, 0.0) > usual_far_past:
             withheld = (
-                "It does little in short passages, but its far past is worth more than the mean head's."
+                "It does little in short passages, but its far past is among the quarter that is worth most."
             )
         detail = (
             f"Its importance is {share:.0%} of the mean head's. An idle head has at most "

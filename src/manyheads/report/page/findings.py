@@ -112,8 +112,9 @@ def _far_past(inspection: Inspection) -> Iterator[Finding]:
     worth = inspection.measured.statistics.get("far_past", {})
     if sum(worth.values()) > 0:
         ranked = sorted(worth, key=lambda head: -worth[head])
+        # The largest prices can be many times too high, so their order is given and not their shares.
         text = f"A short cache would cost most in {_first(ranked)}."
-        yield Finding(f"{_holding_half(worth.values())} the far past's worth", text)
+        yield Finding(f"{ranked[0]} needs its far past most", text)
 
 
 def _holding_half(scores: Collection[float]) -> str:

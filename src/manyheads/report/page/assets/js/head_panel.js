@@ -3,7 +3,7 @@
 function farPastFact(head) {
   const { valueOf, show } = measures.get("far_past");
   const rank = 1 + heads.filter((other) => valueOf(other) > valueOf(head)).length;
-  return `Far past: worth ${show(valueOf(head))}, rank ${rank}`;
+  return `Far past: rank ${rank}, estimated at ${show(valueOf(head))}`;
 }
 
 function panelHeader(head) {

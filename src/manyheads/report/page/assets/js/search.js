@@ -12,7 +12,7 @@ const ORDER_WORDS = {
 const EVERYDAY_WORDS = [
   { words: ["far", "farthest", "distant", "global", "long", "range", "reach"], names: ["far_past", "distance"] },
   { words: ["local", "near", "nearest", "nearby", "short"], names: ["distance"], order: "ascending" },
-  { words: ["unimportant", "useless", "prunable"], names: ["importance"], order: "ascending" },
+  { words: ["unimportant"], names: ["importance"], order: "ascending" },
   { words: ["focused", "sharp"], names: ["entropy"], order: "ascending" },
   { words: ["diffuse", "broad", "uniform"], names: ["entropy"] },
 ];
@@ -118,7 +118,11 @@ const filteredHeads = () =>
 function searchOptions(found) {
   const measure = measures.get(found.ranking?.name);
   const headOption = (head) => ({
-    label: [el("strong", head.id), el("span.note", measure ? measure.show(measure.valueOf(head)) : roleTitles(head))],
+    label: [
+      el("strong", head.id),
+      // The roles too, since a head that is unimportant on this text may have a rare job.
+      el("span.note", compact([measure?.short(measure.valueOf(head)), roleTitles(head)]).join(" · ")),
+    ],
     choose() {
       openHead(head, { query: "" });
       // Beside the map the arrow keys go on from its cell. On a phone the map is now out of sight.
