@@ -24,7 +24,7 @@ _STATISTICS = {
     "far_past": Statistic(
         "Far past",
         "The loss, on text and on recall, if this head alone saw only the first 4 and the last 32 tokens. This is a "
-        "first-order estimate, as in the window command: trust the order, since the largest can be many times too high.",
+        "first-order estimate: trust the order, since the largest can be many times too high.",
         "nats",
         logarithmic=True,
     ),

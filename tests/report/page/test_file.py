@@ -43,7 +43,10 @@ def test_hostile_strings_show_literally_wherever_they_come_from(visit):
         examples={head: [Passage([HOSTILE] * 2, 1, 0, 0.5, 0.1, [HOSTILE])] for head in inspection.heads},
         syntax={HOSTILE: inspection.measured.syntax["det"], "constructor": inspection.measured.syntax["det"]},
         wiring=replace(
-            wiring, heads={head: replace(each, writes=pairs) for head, each in wiring.heads.items()}
+            wiring,
+            heads={
+                head: replace(each, writes=pairs, suppresses=pairs) for head, each in wiring.heads.items()
+            },
         ),
     )
     tab = visit(inspection, width=400)
