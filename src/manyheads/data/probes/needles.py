@@ -1,7 +1,7 @@
 """Needles: sentences that give a value to a key. The wordings and word lists are model-written.
 
-A fit gets better at the very kinds of needle that it practises, and at no others. So the needles that judge a model
-differ from those in their keys, in their kinds of value, and in standing amid the text and not on a line of their own.
+A fit can learn the very kinds of needle that it practises. So the needles that judge a model differ from those in
+their keys, in their kinds of value, and in standing amid the text and not on a line of their own.
 """
 
 import random
