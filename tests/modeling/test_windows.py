@@ -235,8 +235,10 @@ def test_casting_the_model_spares_the_tables():
 
 def test_what_would_run_the_intact_model_is_refused_by_name(tmp_path):
     model, ids = windowed(tiny_model("llama")), random_ids(1, 12)
-    with pytest.raises(ValueError, match="static"):
-        model.generate(ids, max_new_tokens=4, cache_implementation="static")
+    filled = transformers.StaticCache(model.config, max_cache_len=30)
+    tiny_model("llama")(ids, cache=filled)
+    with pytest.raises(ValueError, match="another model"):
+        model(ids, cache=filled)
     with pytest.raises(ValueError, match="generate_batch"):
         model.generate_batch([[5, 6]])
     model.save_pretrained(tmp_path)

@@ -1,8 +1,11 @@
 """These tests run in the environment of `make test-vllm`. Anywhere else they are not collected."""
 
+from importlib import import_module
 from importlib.util import find_spec
 
 if find_spec("vllm"):
-    import support.vllm_on_cpu  # noqa: F401, before anything imports vLLM or Triton
+    import_module("support.vllm_on_cpu")
+    # vLLM would start a process for each class of model, only to look at the class.
+    import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda inspect: inspect()
 else:
     collect_ignore_glob = ["test_*.py"]

@@ -7,12 +7,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import StaticCache
 from triton.runtime.interpreter import interpreter_builder
 
 from manyheads.modeling import launching
+from manyheads.modeling.pages import PagedLayer
 from manyheads.plan import WIDTHS, Keep
 
 from support.paged import random_case
+from support.tiny import tiny_model
+from support.windowed import windowed
 
 CPU = torch.device("cpu")
 
@@ -93,3 +97,19 @@ def test_the_kernels_compile_for_an_h100():
     result = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     assert {line.split()[0] for line in result.stdout.splitlines()} == {"store", "attend", "merge"}
+
+
+@torch.no_grad()
+def test_transformers_decodes_with_them_in_one_compiled_graph(monkeypatch):
+    monkeypatch.setenv("MANYHEADS_INTERPRET_KERNELS", "1")
+    monkeypatch.delattr(PagedLayer, "attend")
+    model, ids = windowed(tiny_model("llama")), torch.arange(10, 70).view(2, 30)
+    cache = StaticCache(model.config, max_cache_len=40)
+    logits = [model(ids[:, :27], cache=cache).logits]
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        logits += [
+            compiled(token.clone(), cache=cache).logits for token in ids[:, 27:].T.contiguous()[..., None]
+        ]
+    torch.testing.assert_close(torch.cat(logits, 1), model(ids).logits, atol=1e-4, rtol=0)
+    assert (logits[-1][:, -1] - tiny_model("llama")(ids).logits[:, -1]).abs().max() > 0.01

@@ -1,15 +1,23 @@
 """Checkpoints in the real vLLM, against the same ones in transformers."""
 
+import json
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
-from vllm import LLM, SamplingParams
+from safetensors.torch import load_file, save_file
+from vllm import LLM, EngineArgs, ModelRegistry, SamplingParams
+from vllm.plugins import load_general_plugins
 
-from manyheads.plan import Keep
+import manyheads
+from manyheads.errors import ManyheadsError
+from manyheads.modeling.pages import PagedLayer
+from manyheads.plan import Keep, Plan
+from manyheads.runtimes.vllm.model import ManyheadsForCausalLM
 from manyheads.runtimes.vllm.plugin import SERVED
 
-from support.tiny import VOCABULARY, tiny_model
+from support.tiny import VOCABULARY, shaken, tiny_model, tiny_multimodal_gemma, tiny_tokenizer
 from support.vllm_on_cpu import OPTIONS
 from support.windowed import windowed
 
@@ -116,10 +124,134 @@ def test_preempted_requests_go_on_as_they_would_have(llm, models, monkeypatch):
     assert held_blocks(llm) == 0
 
 
+def stock_of(family):
+    if family == "gemma3":
+        return shaken(tiny_multimodal_gemma)
+    # Layers' own sliding windows must be longer than ours, or nothing would be rounded.
+    slides = getattr(tiny_model(family).config, "sliding_window", None)
+    return tiny_model(family, **{"sliding_window": 20} if slides else {})
+
+
 @pytest.mark.parametrize("family", SERVED)
 def test_every_family(family, tmp_path):
-    # Layers' own sliding windows are longer than ours, or nothing would be rounded.
-    settings = {"sliding_window": 20} if getattr(tiny_model(family).config, "sliding_window", None) else {}
-    model = windowed(tiny_model(family, **settings))
+    # OLMo's norms across all heads allow no pruning, and an uneven Phi-3 is refused.
+    kept = None if family.startswith(("olmo", "phi3")) else [[0, 2, 3], [0, 1, 2, 3]]
+    model = windowed(stock_of(family), kept=kept)
+    control = (
+        windowed(stock_of(family), lambda layer: [Keep()] * layer.kv_heads, kept)
+        if kept
+        else stock_of(family)
+    )
     with serving(saved(model, tmp_path)) as llm:
-        assert_serves(answers(llm, [TOKENS[:70]]), model, tiny_model(family, **settings))
+        assert_serves(answers(llm, [TOKENS[:60]], tokens=1), model, control)
+
+
+def test_a_request_holds_about_what_its_plan_says(tmp_path):
+    keeps = [Keep(8, (8, 8)), Keep(24, (8, 6))]
+    model = windowed(tiny_model("llama", head_dim=32, max_position_embeddings=1024), lambda layer: keeps)
+    with serving(saved(model, tmp_path), max_model_len=1024, max_num_batched_tokens=512) as llm:
+        engine = llm.llm_engine
+        engine.add_request(
+            "long", {"prompt_token_ids": TOKENS}, SamplingParams(max_tokens=9, detokenize=False)
+        )
+        for _ in range(3):
+            engine.step()
+        page_bytes = scheduler_of(llm).kv_cache_config.kv_cache_groups[0].page_size_bytes
+        held = held_blocks(llm) * page_bytes
+    planned = Plan.from_record(model.config.manyheads).cache_bytes(1000, number_bytes=4)
+    intact = 1000 * 2 * 2 * 2 * 32 * 4
+    assert planned < held < 1.1 * planned < intact / 3
+
+
+def test_the_kernels_read_vllms_pages(llm, models, monkeypatch):
+    monkeypatch.setenv("MANYHEADS_INTERPRET_KERNELS", "1")
+    monkeypatch.delattr(PagedLayer, "attend")
+    with serving(llm.llm_engine.model_config.model) as interpreting:
+        assert_serves(answers(interpreting, [TOKENS[:60], TOKENS[100:105]]), *models)
+
+
+def test_the_model_is_traced_as_one_graph(llm, models, monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_CI_ENV", "1")  # which runs the traced graph as it is, and skips the warm-up
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    with serving(llm.llm_engine.model_config.model, enforce_eager=False) as compiled:
+        assert_serves(answers(compiled, [TOKENS[:60]]), *models)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
+
+
+def test_two_processes_share_the_heads(tmp_path):
+    """The second layer has one KV head, which both must hold."""
+    model = windowed(tiny_model("llama"), kept=[[0, 1, 2, 3], [0, 1]])
+    with serving(saved(model, tmp_path), tensor_parallel_size=2) as llm:
+        results = answers(llm, [TOKENS[:70], TOKENS[100:120]])
+    assert_serves(
+        results,
+        model,
+        windowed(tiny_model("llama"), lambda layer: [Keep()] * layer.kv_heads, [[0, 1, 2, 3], [0, 1]]),
+    )
+
+
+def test_weights_in_fp8(tmp_path):
+    model = windowed(tiny_model("llama"))
+    weights = load_file(saved(model, tmp_path) / "model.safetensors")
+    for name, weight in model.named_parameters():
+        if name.endswith("_proj.weight"):
+            scale = weight.detach().abs().amax(1, keepdim=True) / 448
+            weights[name], weights[f"{name}_scale"] = (weight.detach() / scale).to(torch.float8_e4m3fn), scale
+            weight.data = weights[name].float() * scale
+    save_file(weights, tmp_path / "model.safetensors")
+    scheme = {"targets": ["Linear"], "weights": {"num_bits": 8, "type": "float", "strategy": "channel"}}
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"] = {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "config_groups": {"all": scheme},
+        "ignore": ["lm_head"],
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with serving(tmp_path, linear_backend="torch") as llm:
+        assert_serves(answers(llm, [TOKENS[:70]]), model, windowed(tiny_model("llama")))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma3_text"])
+def test_a_model_that_was_edited_for_vllm_needs_no_plugin(family, tmp_path):
+    shape = {"hidden_size": 48, "num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 8}
+    stock = tiny_model(family, **shape)
+    edit = partial(manyheads.share, kv_heads=2) if family == "qwen2" else partial(manyheads.prune, keep=8)
+    edited = edit(stock, for_runtime="vllm", fit="none", tokenizer=tiny_tokenizer(family), tokens=256)
+    edited.save(tmp_path / "pruned")
+    with serving(tmp_path / "pruned") as llm:
+        assert not llm.llm_engine.model_config.architecture.startswith("Manyheads")
+        assert_serves(answers(llm, [TOKENS[:20]], tokens=1), edited.model, stock)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype"),
+        ({"block_size": 8}, "--block-size"),
+        ({"disable_hybrid_kv_cache_manager": True}, "--disable-hybrid-kv-cache-manager"),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative decoding"),
+        ({"enable_lora": True}, "--enable-lora"),
+        ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
+        ({"tensor_parallel_size": 2}, "cannot split L0"),
+    ],
+)
+def test_what_is_not_served_is_refused_by_name(llm, options, cause):
+    folder = llm.llm_engine.model_config.model
+    config = EngineArgs(folder, trust_remote_code=True, **OPTIONS | LIMITS | options).create_engine_config()
+    with pytest.raises(ManyheadsError, match=cause):
+        ManyheadsForCausalLM(vllm_config=config)
+
+
+def test_without_the_plugin_a_checkpoint_does_not_start(tmp_path, monkeypatch):
+    load_general_plugins()
+    monkeypatch.delitem(ModelRegistry.models, "ManyheadsLlamaForCausalLM")
+    with pytest.raises(ValueError, match="only through manyheads' plug-in"):
+        serving(saved(windowed(tiny_model("llama")), tmp_path)).__enter__()
+
+
+def test_a_checkpoint_without_its_tables_does_not_start(tmp_path):
+    file = saved(windowed(tiny_model("llama")), tmp_path) / "model.safetensors"
+    save_file({name: weight for name, weight in load_file(file).items() if "key_mean" not in name}, file)
+    with pytest.raises(ManyheadsError, match=r"lack .*key_mean"):
+        serving(tmp_path).__enter__()

@@ -3,6 +3,7 @@
 import torch
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.gpu.sample import logprob
 
 # The build for CPUs binds its memory to a NUMA node here.
 _library = torch.library.Library("_C", "FRAGMENT")
@@ -14,6 +15,9 @@ register_backend(
     AttentionBackendEnum.CPU_ATTN, "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
 )
 torch.cuda.get_device_capability = lambda device=None: (9, 0)
+
+# Interpreted, this kernel takes far longer over a real vocabulary than the model does.
+logprob.compute_token_logprobs = lambda logits, ids: logits.float().log_softmax(-1).gather(1, ids.long())
 
 
 class Worker(CPUWorker):

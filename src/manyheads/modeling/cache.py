@@ -163,7 +163,8 @@ class WindowedCacheLayer(DynamicLayer):
             return layer
         if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) or cache.offloading:
             raise ValueError(
-                "a static, quantized or offloaded cache has no window for each head; use the default DynamicCache"
+                "a quantized or offloaded cache has no window for each head, nor has a static one that another model "
+                "filled; use an empty DynamicCache or StaticCache"
             )
         if layer.get_seq_length():
             raise ValueError("this cache was filled by a model without windows; start from an empty one")

@@ -19,6 +19,8 @@ from .cache import WindowedCacheLayer
 from .keeps import Keep
 from .patterns import spread_out, whole_attention
 from .rope import rotate, whole_rotation
+from .rounding import Rounding
+from .static import StaticWindowedLayer
 
 PREFIX = "Manyheads"
 HOOKS_BACKEND = "manyheads"  # the attention function of manyheads' hooks, which takes a mask for each head
@@ -207,11 +209,16 @@ class ReshapedAttention:
                 "load with attn_implementation='sdpa'"
             )
         cached = self.windowed_cache(past)
-        rounding = self.rounding.read() if hasattr(self, "rounding") else None
-        current = WindowedPass.begin(
-            cached, self.kv_of_head, rounding, key, mask, options.get("position_ids")
-        )
+        positions = options.get("position_ids")
         wants_pattern = options.get("output_attentions", self.config.output_attentions)
+        if cached.is_compileable:
+            if backend == HOOKS_BACKEND or wants_pattern:
+                raise ValueError("a static cache of windows gives no patterns; use the default DynamicCache")
+            if not cached.is_initialized:
+                cached.allocate(key, self.kv_of_head, self._softmax(), self._rounding())
+            return cached.attend(query, key, value, mask, positions), None
+
+        current = WindowedPass.begin(cached, self.kv_of_head, self._rounding(), key, mask, positions)
         if backend == "sdpa" or (backend == "eager" and not wants_pattern):
             return current.attend(query, key, value, self._softmax()).transpose(1, 2), None
 
@@ -222,8 +229,12 @@ class ReshapedAttention:
             return z.transpose(1, 2), pattern
         return self._call_backend(query, key, value, visible, options | {"rounded": rounded})
 
-    def windowed_cache(self, past: Any) -> WindowedCacheLayer:
-        return WindowedCacheLayer.within(past, self.layer_idx, self.keeps, self._trait("window"))
+    def windowed_cache(self, past: Any) -> Any:
+        place = past, self.layer_idx, self.keeps, self._trait("window")
+        return StaticWindowedLayer.within(*place, self.config) or WindowedCacheLayer.within(*place)
+
+    def _rounding(self) -> Rounding | None:
+        return self.rounding.read() if hasattr(self, "rounding") else None
 
     def _softmax(self) -> Softmax:
         scaling = self._trait("scaling") if self.traits["scaling"] else self.d_head**-0.5

@@ -3,6 +3,7 @@
 vLLM imports this file only when it is given such a checkpoint.
 """
 
+import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,9 +18,9 @@ from manyheads.modeling.attention import Softmax
 from manyheads.modeling.modeling_manyheads import reshape_model
 from manyheads.modeling.pages import FOREVER, Address, PagedLayer, Stripe, stripes_of
 from manyheads.models.families import family_name
-from manyheads.plan import LayerPlan, Plan, read_record
+from manyheads.plan import LayerPlan, Plan
 from manyheads.runtimes.vllm.grouping import group_stripes
-from manyheads.runtimes.vllm.plugin import require_version
+from manyheads.runtimes.vllm.plugin import SERVED, require_version
 from manyheads.runtimes.vllm.refusals import require_servable
 
 require_version()  # before any import that another version may lack
@@ -29,6 +30,7 @@ from vllm.v1.kv_cache_interface import KVCacheGroup  # noqa: E402
 
 from manyheads.runtimes.vllm.attention import GroupPages, PagedAttention  # noqa: E402
 
+_IMAGE_MODULES = {"vision_tower", "multi_modal_projector"}  # Gemma 3's, which is served for text
 _USUAL_CONTEXT = 8192  # for which the pages are sized, since few requests are as long as a model allows
 
 
@@ -65,13 +67,19 @@ class _NoHeads(nn.Module):
 class ManyheadsForCausalLM(TransformersForCausalLM):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         require_servable(vllm_config)
-        _make_stock(vllm_config.model_config.hf_config)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
+
+    def _patch_config(self) -> None:
+        self.config: Any = _stock_config(self.config)
+        self.text_config = self.config.get_text_config()
+        super()._patch_config()
 
     def _create_model(self) -> Any:
         """The stock modules, which vLLM can fuse, quantise and split, in the sizes of the record."""
         model = super()._create_model()
         reshape_model(model)
+        for name in _IMAGE_MODULES & dict(model.named_children()).keys():
+            delattr(model, name)
         record = self.config.manyheads
         self.edited: list[_Layer] = []
         for plan in Plan.from_record(record).layers:
@@ -114,7 +122,9 @@ class ManyheadsForCausalLM(TransformersForCausalLM):
         return [KVCacheGroup.from_layers({name: config}) for name, config in layer_configs.items()]
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
-        loaded = super().load_weights(weights)
+        loaded = super().load_weights(
+            item for item in weights if _IMAGE_MODULES.isdisjoint(item[0].split("."))
+        )
         # vLLM looks only for missing parameters, and the rounding's tables are buffers.
         for name, _ in self.named_buffers():
             if ".rounding." in name and name not in loaded:
@@ -137,9 +147,12 @@ def _paged(layer: _Layer, attention: Any, addresses: Sequence[Address], rank: in
     )
 
 
-def _make_stock(config: Any) -> None:
-    """From the bundled config, vLLM would build the bundled modules, which keep a cache of their own."""
-    read_record(config)
-    config.__class__ = transformers.CONFIG_MAPPING[family_name(config.model_type)]
+def _stock_config(bundled: Any) -> Any:
+    """From the bundled one, vLLM would build the bundled modules, which keep a cache of their own."""
+    family = family_name(bundled.model_type)
+    config = copy.deepcopy(bundled)
+    config.__class__ = transformers.CONFIG_MAPPING[family]
+    config.architectures = [SERVED[family]]  # from which vLLM learns how the logits are scaled
     for name in ("auto_map", "model_type"):
         vars(config).pop(name, None)
+    return config

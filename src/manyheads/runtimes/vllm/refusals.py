@@ -4,13 +4,18 @@ from typing import Any
 
 from manyheads.errors import ManyheadsError
 from manyheads.plan import LayerPlan, Plan
+from manyheads.runtimes.vllm.runtime import Vllm
 
 
 def require_servable(vllm_config: Any) -> None:
     if unsupported := [name for name, is_used in _options(vllm_config).items() if is_used]:
         raise ManyheadsError(f"a checkpoint with its own windows or heads does not run with {unsupported[0]}")
+    config = vllm_config.model_config.hf_config
+    plan = Plan.from_record(config.manyheads)
+    if reason := Vllm().refusal(plan, config.to_dict()):
+        raise ManyheadsError(f"{vllm_config.model_config.model} {reason}")
     ranks = vllm_config.parallel_config.tensor_parallel_size
-    for layer in Plan.from_record(vllm_config.model_config.hf_config.manyheads).layers:
+    for layer in plan.layers:
         if not _splits(layer, ranks):
             raise ManyheadsError(
                 f"--tensor-parallel-size {ranks} cannot split {layer.name}, whose {len(layer.heads)} heads read the KV "

@@ -20,9 +20,7 @@ class Vllm(Runtime):
     def refusal(self, plan: Plan, config: Config) -> str | None:
         family = family_name(config["model_type"])
         if _is_bundled(config):
-            if family in SERVED:
-                return None
-            return f"is an edited {family}, and the plug-in for vLLM serves {', '.join(SERVED)}"
+            return _plugin_refusal(family, plan, config)
         if read_record(config) is None:
             return None  # Which unedited models it serves is for vLLM to say.
         if family not in self.shaped_families:
@@ -52,10 +50,21 @@ def _is_bundled(config: Config) -> bool:
     return config.get("model_type", "").startswith(BUNDLED_PREFIX)
 
 
+def _plugin_refusal(family: str, plan: Plan, config: Config) -> str | None:
+    if family not in SERVED:
+        return f"is an edited {family}, and the plug-in for vLLM serves {', '.join(SERVED)}"
+    if family == "phi3":
+        # vLLM cuts every layer's fused projection by the config's head counts.
+        counts = config["num_attention_heads"], config["num_key_value_heads"]
+        if any(layer.heads and (len(layer.heads), layer.kv_heads) != counts for layer in plan.layers):
+            return "is a Phi-3 whose layers differ in their heads; edit the original with --for vllm"
+    return None
+
+
 def _head_counts(family: str, config: Config) -> frozenset[int] | None:
     width = config["hidden_size"]
     rope_type = (config.get("rope_parameters") or {}).get("rope_type")
-    # vLLM's Qwen2 takes d_head to be the width over the heads, and so does Phi-3's config for its long RoPE.
+    # Phi-3's config takes d_head to be the width over the heads for its long RoPE, and so does vLLM 0.33's Qwen2.
     if family == "qwen2" or (family == "phi3" and rope_type == "longrope"):
         d_head = config.get("head_dim") or width // config["num_attention_heads"]
         return frozenset({width // d_head})
