@@ -39,7 +39,8 @@ def effective_embeddings(
 
     The first MLP rewrites an embedding so thoroughly that deeper heads hardly see the original (McDougall et al. 2023).
     """
-    positions = [_POSITION] if "position_ids" in inspect.signature(hooked.model.forward).parameters else None
+    takes_positions = "position_ids" in inspect.signature(hooked.model.forward).parameters
+    positions = [min(_POSITION, hooked.context - 1)] if takes_positions else None
     decoder_ids = [hooked.decoder_start_id] if hooked.has_decoder else None
     examples = [Example([token], decoder_ids=decoder_ids, positions=positions) for token in tokens]
     rows = []

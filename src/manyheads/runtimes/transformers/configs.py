@@ -31,7 +31,7 @@ def config_to_publish(config: Any, source: Fields) -> Fields:
     # The records of earlier releases hold whole paths.
     if "source" in record:
         record["source"] = public_name(record["source"])
-    for settings in (edit["settings"] for edit in record.get("edits", ())):
+    for settings in (edit.get("settings", {}) for edit in record.get("edits", ())):
         if "teacher" in settings:
             settings["teacher"] = public_name(settings["teacher"])
 
