@@ -1,4 +1,4 @@
-"""Halve a chat model's cache, and chat with the result in plain transformers.
+"""Shrink a chat model's cache to a quarter, and chat with the result in plain transformers.
 
     python examples/smaller_cache.py [chats.jsonl]
 
@@ -16,7 +16,7 @@ import manyheads
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 data = Path(sys.argv[1]) if len(sys.argv) > 1 else None
-small = manyheads.window(MODEL, cache="50%", data=data, resume="chat-windowed.unfinished")
+small = manyheads.window(MODEL, cache="25%", data=data, resume="chat-windowed.unfinished")
 small.save("chat-windowed", overwrite=True)
 for title, profile in (("Before", small.before), ("After", small.after)):
     print(f"{title}: {profile.cache_bytes_per_token:,} bytes a token, perplexity {profile.perplexity:.2f}")
