@@ -7,7 +7,6 @@ import math
 from functools import partial
 from random import Random
 
-import scipy.linalg
 import torch
 from transformers import AttentionInterface
 
@@ -140,11 +139,9 @@ class Reference:
 
 def _mixing(size):
     power = math.gcd(size, 1024)
+    signs = [[(-1) ** (row & column).bit_count() for column in range(power)] for row in range(power)]
     fourier = torch.fft.fft(torch.eye(size // power, dtype=torch.float64))
-    return (
-        torch.kron(torch.tensor(scipy.linalg.hadamard(power)).double(), fourier.real - fourier.imag)
-        / size**0.5
-    )
+    return torch.kron(torch.tensor(signs).double(), fourier.real - fourier.imag) / size**0.5
 
 
 def held_bytes(root):
