@@ -47,5 +47,6 @@ $(SERVING)/installed: pyproject.toml .ci/install-vllm
 	PYTHON=$(PYTHON) .ci/install-vllm $(SERVING)
 	touch $@
 
+# Several processes import vLLM, which takes far longer without bytecode.
 test-vllm: $(SERVING)/installed
-	OMP_NUM_THREADS=1 $(SERVING)/bin/pytest --confcutdir tests/serving tests/serving
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(SERVING)/bin/pytest --confcutdir tests/serving tests/serving

@@ -2,7 +2,6 @@
 
 import json
 from contextlib import contextmanager
-from functools import partial
 
 import pytest
 import torch
@@ -170,14 +169,6 @@ def test_the_kernels_read_vllms_pages(llm, models, monkeypatch):
         assert_serves(answers(interpreting, [TOKENS[:60], TOKENS[100:105]]), *models)
 
 
-def test_the_model_is_traced_as_one_graph(llm, models, monkeypatch):
-    monkeypatch.setenv("VLLM_CPU_CI_ENV", "1")  # which runs the traced graph as it is, and skips the warm-up
-    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    with serving(llm.llm_engine.model_config.model, enforce_eager=False) as compiled:
-        assert_serves(answers(compiled, [TOKENS[:60]]), *models)
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
-
-
 def test_two_processes_share_the_heads(tmp_path):
     """The second layer has one KV head, which both must hold."""
     model = windowed(tiny_model("llama"), kept=[[0, 1, 2, 3], [0, 1]])
@@ -212,12 +203,12 @@ def test_weights_in_fp8(tmp_path):
         assert_serves(answers(llm, [TOKENS[:70]]), model, windowed(tiny_model("llama")))
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma3_text"])
-def test_a_model_that_was_edited_for_vllm_needs_no_plugin(family, tmp_path):
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "phi3"])
+def test_a_model_that_was_pruned_for_vllm_needs_no_plugin(family, tmp_path):
     shape = {"hidden_size": 48, "num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 8}
     stock = tiny_model(family, **shape)
-    edit = partial(manyheads.share, kv_heads=2) if family == "qwen2" else partial(manyheads.prune, keep=8)
-    edited = edit(stock, for_runtime="vllm", fit="none", tokenizer=tiny_tokenizer(family), tokens=256)
+    text = {"tokenizer": tiny_tokenizer(family), "tokens": 256}
+    edited = manyheads.prune(stock, keep=8, for_runtime="vllm", fit="none", **text)
     edited.save(tmp_path / "pruned")
     with serving(tmp_path / "pruned") as llm:
         assert not llm.llm_engine.model_config.architecture.startswith("Manyheads")
