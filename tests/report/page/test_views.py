@@ -44,7 +44,7 @@ def test_a_heads_panel_has_its_circuits_and_links_to_its_partners(visit):
     head = INSPECTION.heads[-1]
     tab = visit(INSPECTION, f"#{head}")
     assert len(tab.texts(".spectrum rect")) == 2 * 64
-    assert tab.texts(".pairs li:first-child") == ["salt → pepper", "one → two"]
+    assert tab.texts(".pairs li:first-child") == ["salt → pepper", "one → two", "up → down"]
     cosines = wiring.likeness["L2"].output[-1][:-1]
     assert tab.texts(".nearest")[-1] == f"Most like L2H{cosines.index(max(cosines))}, at {max(cosines):.2f}."
     partner = wiring.heads[head].composes_with["k"][0]

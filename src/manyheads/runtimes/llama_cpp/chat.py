@@ -42,7 +42,9 @@ def chat_format(tokenizer: Any) -> ChatFormat | None:
     system = _between_messages(tokenizer, ["system", *turns])
     if system and system[2:] != parts[1:]:
         return None
-    return ChatFormat(opening, (system[0], system[1]) if system else None, after_user, after_assistant, after_last)
+    return ChatFormat(
+        opening, (system[0], system[1]) if system else None, after_user, after_assistant, after_last
+    )
 
 
 def end_of_turn(tokenizer: Any) -> int | None:

@@ -13,8 +13,8 @@ from typing import Any
 import gguf
 import numpy as np
 import torch
-from tokenizers import Tokenizer
 from jaxtyping import Float
+from tokenizers import Tokenizer
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -61,8 +61,10 @@ class RuntimeCheck:
     warnings: list[str]
 
 
-def check_in_llama_cpp(hooked: HookedModel, backend: Tokenizer, path: Path, precision: str, context: int) -> RuntimeCheck | None:
-    """Compare llama.cpp's tokens with `backend`'s, and its predictions with the model's. None if llama.cpp is not on PATH."""
+def check_in_llama_cpp(
+    hooked: HookedModel, backend: Tokenizer, path: Path, precision: str, context: int
+) -> RuntimeCheck | None:
+    """Compare llama.cpp's tokens with `backend`'s, and its predictions with the model's. None without llama.cpp."""
     program = shutil.which(_PROGRAM)
     if program is None:
         return None

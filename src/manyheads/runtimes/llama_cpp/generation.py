@@ -23,9 +23,13 @@ _SAMPLERS = "penalties;dry;temperature;top_n_sigma;top_k;top_p;min_p;typ_p;xtc"
 # Settings that change what is written and have no key in the format, with the values at which they do nothing.
 _NO_KEY = {
     **dict.fromkeys(["typical_p", "num_beams", "guidance_scale"], 1),
-    **dict.fromkeys(["no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff", "min_length", "min_new_tokens"], 0),
+    **dict.fromkeys(
+        ["no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff", "min_length", "min_new_tokens"], 0
+    ),
     **dict.fromkeys(["stop_strings", "bad_words_ids", "sequence_bias", "top_h", "watermarking_config"]),
-    **dict.fromkeys(["suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"]),
+    **dict.fromkeys(
+        ["suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"]
+    ),
 }
 
 
@@ -96,5 +100,7 @@ def add_sampling(writer: gguf.GGUFWriter, generation: Any, context: int) -> list
     if settings.get("repetition_penalty", 1) != 1:
         writer.add_sampling_penalty_last_n(context)  # transformers looks at all tokens, and llama.cpp at 64
     if lost := [name for name, idle in _NO_KEY.items() if (getattr(generation, name, None) or idle) != idle]:
-        return [f"GGUF cannot hold {', '.join(lost)} of the generation config, so llama.cpp generates without."]
+        return [
+            f"GGUF cannot hold {', '.join(lost)} of the generation config, so llama.cpp generates without."
+        ]
     return []

@@ -34,7 +34,12 @@ def write_modelfile(hooked: HookedModel, gguf_path: Path) -> tuple[list[str], li
     """Write it beside the GGUF file. Returns notes and warnings."""
     path = gguf_path.with_suffix(".Modelfile")
     chat = chat_format(hooked.tokenizer)
-    lines = [_HEADER, *_command("FROM", f"./{gguf_path.name}"), *_chat_lines(hooked, chat), *_parameters(hooked)]
+    lines = [
+        _HEADER,
+        *_command("FROM", f"./{gguf_path.name}"),
+        *_chat_lines(hooked, chat),
+        *_parameters(hooked),
+    ]
     try:
         check_outputs([path], [])
         write_file(path, "\n".join(lines) + "\n")

@@ -12,10 +12,10 @@ from tokenizers import Tokenizer
 from manyheads.models.model import HookedModel
 from manyheads.progress import track
 from manyheads.runtimes.llama_cpp.architecture import Architecture
+from manyheads.runtimes.llama_cpp.generation import add_sampling, add_stop_tokens
 from manyheads.runtimes.llama_cpp.rope import add_rope
 from manyheads.runtimes.llama_cpp.tensors import FileTensor, file_tensors
 from manyheads.runtimes.llama_cpp.tokenizer import add_tokenizer
-from manyheads.runtimes.llama_cpp.generation import add_sampling, add_stop_tokens
 from manyheads.runtimes.transformers.record_names import public_name
 
 _FILE_TYPES = {

@@ -21,7 +21,7 @@ _EXAMPLE = "A fine day"
 
 
 def write_stock_files(hooked: HookedModel, companions: Companions, folder: Path) -> None:
-    """The config, for labels and end tokens, and the tokenizer. The graph needs no custom code, so neither asks for any."""
+    """The config, for labels and end tokens, and the tokenizer. Neither asks for custom code, as the graph needs none."""
     fields = config_to_publish(hooked.model.config, companions.config)
     fields = {name: value for name, value in fields.items() if name not in ("auto_map", "architectures")}
     fields["model_type"] = family_name(fields["model_type"])
@@ -32,7 +32,9 @@ def write_folder(hooked: HookedModel, interface: Interface, companions: Companio
     write_stock_files(hooked, companions, folder)
     save_generation_config(hooked.model, folder)
     # The licence and the prompts are wanted. The modules of sentence-transformers are inside the graph.
-    loose = {name: path for name, path in companions.files.items() if "/" not in name and name != "modules.json"}
+    loose = {
+        name: path for name, path in companions.files.items() if "/" not in name and name != "modules.json"
+    }
     copy_companions(loose, folder)
     if isinstance(interface, TensorInterface):
         _fit_tokenizer(hooked, interface, folder)
@@ -73,7 +75,9 @@ def run_command(hooked: HookedModel, interface: Interface, folder: Path) -> str:
         imports = "import sys, onnxruntime, transformers, PIL.Image"
         lines.append("processor = transformers.AutoProcessor.from_pretrained(sys.argv[1])")
         lines.append('feed = dict(processor(images=PIL.Image.new("RGB", (256, 256)), return_tensors="np"))')
-    return shlex.join(["python", "-c", "; ".join([imports, *lines, "print(graph.run(None, feed)[0])"]), *arguments])
+    return shlex.join(
+        ["python", "-c", "; ".join([imports, *lines, "print(graph.run(None, feed)[0])"]), *arguments]
+    )
 
 
 def _tokenizing(text_format: TextFormat | None) -> str:
@@ -91,7 +95,9 @@ def _tokenizing(text_format: TextFormat | None) -> str:
 
 
 def _fit_tokenizer(hooked: HookedModel, interface: TensorInterface, folder: Path) -> None:
-    settings: dict[str, Any] = json.loads((folder / SETTINGS).read_bytes()) if (folder / SETTINGS).exists() else {}
+    settings: dict[str, Any] = (
+        json.loads((folder / SETTINGS).read_bytes()) if (folder / SETTINGS).exists() else {}
+    )
     # ONNX Runtime refuses an input that the graph lacks, so the tokenizer gives only the graph's own.
     settings["model_input_names"] = [name for name in interface.inputs if name.endswith(("_ids", "_mask"))]
     backend = getattr(hooked.tokenizer, "backend_tokenizer", None)

@@ -1,8 +1,6 @@
 """Trace a model into an ONNX graph."""
 
-import json
 import logging
-import shlex
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +11,6 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from manyheads.errors import ManyheadsError
-from manyheads.models.families import family_name
-from manyheads.models.media import Medium
 from manyheads.models.model import HookedModel
 from manyheads.runtimes.onnx.interface import Interface
 
