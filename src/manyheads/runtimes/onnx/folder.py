@@ -21,7 +21,7 @@ _EXAMPLE = "A fine day"
 
 
 def write_stock_files(hooked: HookedModel, companions: Companions, folder: Path) -> None:
-    """The config, for labels and end tokens, and the tokenizer. Neither asks for custom code, as the graph needs none."""
+    """The config, for labels and end tokens, and the tokenizer. Like the graph, they need no custom code."""
     fields = config_to_publish(hooked.model.config, companions.config)
     fields = {name: value for name, value in fields.items() if name not in ("auto_map", "architectures")}
     fields["model_type"] = family_name(fields["model_type"])
