@@ -89,7 +89,7 @@ def describe(layer: PagedLayer, device: torch.device) -> tuple[Heads, KernelRoun
             device
         ),
     )
-    return heads, layer.rounding and _tables(layer.rounding, layer.d_head)
+    return heads, _tables(layer.rounding, layer.d_head) if layer.rounding else None
 
 
 def _tables(rounding: Rounding, d_head: int) -> KernelRounding:

@@ -27,6 +27,7 @@ _MOST_CHUNKS = 64
 
 
 class StaticWindowedLayer(StaticLayer):
+    cumulative_length: Tensor
     is_croppable = False
     supports_early_init = False
 
@@ -41,7 +42,7 @@ class StaticWindowedLayer(StaticLayer):
         cls, cache: Any, index: int, keeps: Sequence[Keep], sliding_window: int | None, config: Any
     ) -> Any:
         """A layer's part of `cache`, or None unless that is a static cache which is empty or which it has filled."""
-        layer = cache.layers[index] if cache is not None and index < len(cache.layers) else None
+        layer: Any = cache.layers[index] if cache is not None and index < len(cache.layers) else None
         if hasattr(layer, "chunk"):  # not by its class, since each checkpoint brings its own copy of that
             return layer if layer.keeps == [(keep.window, keep.bits) for keep in keeps] else None
         if (

@@ -141,7 +141,7 @@ def _paged(layer: _Layer, attention: Any, addresses: Sequence[Address], rank: in
         reach=layer.reach,
         addresses=tuple(addresses),
         softmax=replace(
-            layer.softmax, sinks=layer.sinks_name and getattr(attention, layer.sinks_name), dropout=0
+            layer.softmax, sinks=getattr(attention, layer.sinks_name) if layer.sinks_name else None, dropout=0
         ),
         rounding=attention.rounding.read().of(kv_heads) if hasattr(attention, "rounding") else None,
     )
