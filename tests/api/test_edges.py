@@ -102,8 +102,10 @@ def test_a_long_prompt_forms_no_whole_patterns_and_its_memory_is_counted(monkeyp
     row = ROWS[0] | {
         key: " the" * length + ending for key, ending in (("prompt", " a of"), ("corrupt", " in of"))
     }
+    # Ungrouped, since torch 2.7 has no fused attention for groups on a CPU, and the stock model forms patterns there.
+    model = tiny_model("llama", max_position_embeddings=2048, num_key_value_heads=4)
     with Sizes():
-        trace(tiny_model("llama", max_position_embeddings=2048), [row], keep_edges=1000)
+        trace(model, [row], keep_edges=1000)
     assert max(sizes) < counted[0] < 4 * 4 * length**2  # the bytes of one layer's four patterns
 
 
