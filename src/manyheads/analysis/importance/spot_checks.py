@@ -86,8 +86,10 @@ class SpotChecks:
 
         `at_openings` is the part of each estimate that comes from the passages' first tokens.
         """
-        openings = self._openings(at_openings)
-        sample = self._sample(estimates, openings)
+        # A check of a head that changes nothing would measure only the float noise between two batches.
+        writing = [head for head, estimate in estimates.items() if estimate > 0]
+        openings = self._openings({head: at_openings[head] for head in writing})
+        sample = self._sample({head: estimates[head] for head in writing}, openings)
 
         # What a head costs a prediction wherever it was not measured.
         rates = dict(estimates)
