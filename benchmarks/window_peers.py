@@ -129,15 +129,15 @@ def main() -> None:
             for width in (1, 2, 3, 4):
                 score(
                     f"{width} bits in every head",
-                    "The same bits in every head",
+                    "The same bits",
                     with_the_same_bits(model, width),
                 )
     if "q4_0" not in points:
         for kind, divergence in in_llama_cpp(arguments.model).items():
-            note(kind, "llama.cpp q4_0 and q8_0", LLAMA_CPP_SHARES[kind], divergence)
+            note(kind, "llama.cpp", LLAMA_CPP_SHARES[kind], divergence)
     for width in (4, 2):
         new_cache = partial(QuantizedCache, "quanto", intact.config, nbits=width)
-        score(f"QuantizedCache, {width} bits", "transformers' QuantizedCache", intact, new_cache)
+        score(f"QuantizedCache, {width} bits", "QuantizedCache", intact, new_cache)
 
     print("| Cache | Bytes | Divergence |\n| --- | --- | --- |")
     for key, point in points.items():
