@@ -11,6 +11,7 @@ from manyheads.errors import ManyheadsError
 from manyheads.files.hub import is_hub_name
 from manyheads.files.source import Source
 from manyheads.files.text.decoding import decode, file_name, open_bytes
+from manyheads.files.text.typed import strict_json, unfenced
 
 CONFIG_NAME = "config.json"
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -61,13 +62,13 @@ def _read_json(path: Path, encoding: str | None) -> dict[str, Any]:
     too_deep = f"{name} is nested more than {DEPTH_LIMIT} deep, the limit; check that it is the right file"
     content = io.StringIO()
     with open_bytes(path) as stream:
-        for piece in decode(stream, name, encoding):
+        for piece in unfenced(decode(stream, name, encoding)):
             content.write(piece)
             if content.tell() > SIZE_LIMIT:
                 raise ManyheadsError(
                     f"{name} is over the limit of {SIZE_LIMIT >> 20} MiB; is it the right file?"
                 )
-    text = content.getvalue()
+    text = strict_json(content.getvalue())
     try:
         # Like transformers, this takes the bare Infinity and NaN that strict JSON forbids.
         config = json.loads(text)

@@ -12,6 +12,7 @@ from manyheads.files.chats import holds_chat, is_turn
 from manyheads.files.notes import add_note
 from manyheads.files.tables.rows import Row, list_names, plain_name
 from manyheads.files.text.decoding import RECORD_LIMIT, check_record_size
+from manyheads.files.text.typed import strict_json
 
 _DECODER = json.JSONDecoder()
 _TURN_KEYS = {"role", "content", "from", "value", "name", "tool_calls", "tool_call_id", "weight"}
@@ -47,7 +48,7 @@ def _scan(pieces: Iterator[str], name: str) -> Iterator[tuple[int, Row]]:
         unread.write(piece)
         if piece and unread.tell() < next_try:
             continue
-        text = unread.getvalue()
+        text = strict_json(unread.getvalue(), is_whole=not piece)
         done = 0
         while found := _NEXT_VALUE.search(text, done):
             line += text.count("\n", done, found.start())

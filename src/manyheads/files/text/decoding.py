@@ -20,6 +20,7 @@ _START_BYTES = 256 * 1024
 _PIECE_CHARACTERS = 2048
 _LIKELY_ENCODING = re.compile(r"utf-.*|windows-125[012]|iso-8859-1|cp932|shift_jis|gb\d+|cp949|euc-kr")
 _UNDECODED = re.compile("[\udc80-\udcff]")  # A byte that does not fit the encoding becomes such a surrogate.
+_PADDING = re.compile(r'\0(?<!\0\0)\0*+(?=[\n\t,;|"])')  # Fixed-width exports fill a text up with NULs.
 
 
 class _Peekable(io.BufferedReader):
@@ -60,6 +61,7 @@ def decode(stream: Any, name: str, encoding: str | None, notes: list[str] | None
     text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
     line = 1
     while piece := text.readline(_PIECE_CHARACTERS):
+        piece = _PADDING.sub("", piece)
         if "\0" in piece or (not piece.isascii() and _UNDECODED.search(piece)):
             raise ManyheadsError(
                 f"{name} line {line} holds binary data (a NUL) or bytes that are not {encoding}; "

@@ -12,6 +12,7 @@ from manyheads.files.tables.delimited import SEPARATORS, read_delimited
 from manyheads.files.tables.json_rows import read_json
 from manyheads.files.tables.rows import Row, plain_name
 from manyheads.files.text.decoding import decode, file_name, open_bytes, whole_lines
+from manyheads.files.text.typed import unfenced
 
 SUFFIXES = {
     **dict.fromkeys((".txt", ".md"), "text"),
@@ -54,10 +55,10 @@ class DataFile:
         )
         named = binary or SUFFIXES.get(suffix(path))
         pieces = decode(stream, self._name, encoding, notes)
+        if named not in (None, "text"):
+            pieces = unfenced(pieces)
         opening = [] if named in _BINARY_STARTS else list(islice(pieces, 100))
         self._pieces = chain(opening, pieces)
-        if named not in (None, "text") and "".join(opening).startswith("```"):
-            raise ManyheadsError(f"{self._name} starts with a Markdown code fence; delete the ``` lines")
         if "".join(opening).startswith("version https://git-lfs."):
             raise ManyheadsError(f"{self._name} is only a Git LFS pointer; run `git lfs pull` in its folder")
         self.looks_like = _sniff("".join(opening), known)
