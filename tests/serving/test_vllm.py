@@ -7,6 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from vllm import LLM, EngineArgs, ModelRegistry, SamplingParams
+from vllm.compilation.counter import compilation_counter
+from vllm.config import CompilationMode
+from vllm.distributed import destroy_model_parallel
+from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 
 import manyheads
@@ -31,6 +35,7 @@ LIMITS = {
 
 @contextmanager
 def serving(folder, **options):
+    destroy_model_parallel()  # an earlier model's groups of processes may have none for experts
     llm = LLM(str(folder), trust_remote_code=True, skip_tokenizer_init=True, **OPTIONS | LIMITS | options)
     try:
         yield llm
@@ -133,8 +138,8 @@ def stock_of(family):
 
 @pytest.mark.parametrize("family", SERVED)
 def test_every_family(family, tmp_path):
-    # OLMo's norms across all heads allow no pruning, and an uneven Phi-3 is refused.
-    kept = None if family.startswith(("olmo", "phi3")) else [[0, 2, 3], [0, 1, 2, 3]]
+    # OLMo's norms across all heads allow no pruning.
+    kept = None if family.startswith("olmo") else [[0, 2, 3], [0, 1, 2, 3]]
     model = windowed(stock_of(family), kept=kept)
     control = (
         windowed(stock_of(family), lambda layer: [Keep()] * layer.kv_heads, kept)
@@ -143,6 +148,46 @@ def test_every_family(family, tmp_path):
     )
     with serving(saved(model, tmp_path)) as llm:
         assert_serves(answers(llm, [TOKENS[:60]], tokens=1), model, control)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "qwen3_moe"])
+def test_a_compiled_model_serves_steps_of_any_size(family, tmp_path, monkeypatch):
+    """As on a GPU by default, the model is traced once and cut at each attention. The pieces then run as traced."""
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    check = type(current_platform).check_and_update_config
+
+    def as_on_a_gpu(config):
+        check(config)
+        config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+        config.compilation_config.backend = "eager"
+        config.compilation_config.compile_sizes = []
+        config.kernel_config.enable_jit_warmup = False  # of the sampler's kernels, which need a GPU
+
+    monkeypatch.setattr(type(current_platform), "check_and_update_config", staticmethod(as_on_a_gpu))
+    kept = [[0, 2, 3], [], [0, 1, 2, 3]]
+    model = windowed(tiny_model(family, num_hidden_layers=3), kept=kept)
+    control = windowed(tiny_model(family, num_hidden_layers=3), lambda layer: [Keep()] * layer.kv_heads, kept)
+    pieces = compilation_counter.num_piecewise_graphs_seen
+    with serving(saved(model, tmp_path / "model"), enforce_eager=False) as llm:
+        assert_serves(answers(llm, [TOKENS[:60], TOKENS[100:105]], tokens=3), model, control)
+    assert compilation_counter.num_piecewise_graphs_seen - pieces == 5
+
+
+def test_a_cuda_graph_could_replay_one_decoding_step_for_the_next(llm, monkeypatch):
+    """A graph keeps the addresses and sizes that it was captured with, also when other requests take those places."""
+    launches, attend = [], PagedLayer.attend
+
+    def recorded(self, query, output, batch):
+        if batch.is_decoding and len(batch.lengths) == 2:
+            tensors = batch.pool, *batch.tables, batch.starts, batch.ends, batch.lengths
+            launches.append(tuple((each.data_ptr(), each.shape, each.stride()) for each in tensors))
+        attend(self, query, output, batch)
+
+    monkeypatch.setattr(PagedLayer, "attend", recorded)
+    answers(llm, [TOKENS[800:814], TOKENS[820:830]], tokens=4)
+    answers(llm, [TOKENS[840:847], TOKENS[860:895]], tokens=4)
+    assert len(launches) == 2 * 3 * 3  # the rounds, their steps, and the layers that have heads
+    assert len(set(launches)) == 1
 
 
 def test_a_request_holds_about_what_its_plan_says(tmp_path):
@@ -169,16 +214,22 @@ def test_the_kernels_read_vllms_pages(llm, models, monkeypatch):
         assert_serves(answers(interpreting, [TOKENS[:60], TOKENS[100:105]]), *models)
 
 
-def test_two_processes_share_the_heads(tmp_path):
-    """The second layer has one KV head, which both must hold."""
-    model = windowed(tiny_model("llama"), kept=[[0, 1, 2, 3], [0, 1]])
+@pytest.mark.parametrize(("family", "kept"), [("llama", [[0, 1, 2, 3], [0, 1]]), ("phi3", None)])
+def test_two_processes_share_the_heads(family, kept, tmp_path):
+    """Llama's second layer has one KV head, which both must hold. Phi-3's single projection must be split."""
+    model = windowed(tiny_model(family), kept=kept)
     with serving(saved(model, tmp_path), tensor_parallel_size=2) as llm:
         results = answers(llm, [TOKENS[:70], TOKENS[100:120]])
     assert_serves(
-        results,
-        model,
-        windowed(tiny_model("llama"), lambda layer: [Keep()] * layer.kv_heads, [[0, 1, 2, 3], [0, 1]]),
+        results, model, windowed(tiny_model(family), lambda layer: [Keep(3)] * layer.kv_heads, kept)
     )
+
+
+def test_a_layout_that_vllm_cannot_split_is_refused(tmp_path):
+    folder = str(saved(windowed(tiny_model("gpt_neox")), tmp_path))
+    arguments = EngineArgs(folder, trust_remote_code=True, tensor_parallel_size=2, **OPTIONS | LIMITS)
+    with pytest.raises(ManyheadsError, match="cannot split this gpt_neox"):
+        ManyheadsForCausalLM(vllm_config=arguments.create_engine_config())
 
 
 def test_weights_in_fp8(tmp_path):

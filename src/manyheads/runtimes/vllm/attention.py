@@ -139,6 +139,7 @@ class _Step:
         output: Tensor,
         **__: Any,
     ) -> None:
+        for_kernels = self.for_kernels  # made in the first call, since no CUDA graph can capture that
         if step is None:  # vLLM is measuring the model's memory, and has no cache yet
             output.zero_()
             return
@@ -152,9 +153,9 @@ class _Step:
             lengths=step.seq_lens,
             is_decoding=step.max_query_len == 1,
         )
-        if self.for_kernels:
-            launching.store(key, value, batch, *self.for_kernels)
-            launching.attend(query, output, batch, *self.for_kernels)
+        if for_kernels:
+            launching.store(key, value, batch, *for_kernels)
+            launching.attend(query, output, batch, *for_kernels)
         else:
             self.layer.store(key, value, batch)
             self.layer.attend(query, output, batch)

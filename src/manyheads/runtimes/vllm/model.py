@@ -17,15 +17,17 @@ from manyheads.errors import ManyheadsError
 from manyheads.modeling.attention import Softmax
 from manyheads.modeling.modeling_manyheads import reshape_model
 from manyheads.modeling.pages import FOREVER, Address, PagedLayer, Stripe, stripes_of
+from manyheads.modeling.rope import rotate
 from manyheads.models.families import family_name
 from manyheads.plan import LayerPlan, Plan
 from manyheads.runtimes.vllm.grouping import group_stripes
 from manyheads.runtimes.vllm.plugin import SERVED, require_version
-from manyheads.runtimes.vllm.refusals import require_servable
+from manyheads.runtimes.vllm.refusals import has_stock_forward, require_servable
 
 require_version()  # before any import that another version may lack
 
 from vllm.model_executor.models.transformers import TransformersForCausalLM  # noqa: E402
+from vllm.model_executor.models.transformers.moe import MoEMixin  # noqa: E402
 from vllm.v1.kv_cache_interface import KVCacheGroup  # noqa: E402
 
 from manyheads.runtimes.vllm.attention import GroupPages, PagedAttention  # noqa: E402
@@ -56,12 +58,38 @@ class _Layer:
 class _NoHeads(nn.Module):
     """An attention module that has lost all its heads adds only its bias."""
 
-    def __init__(self, bias: Tensor | None) -> None:
+    def __init__(self, attention: Any) -> None:
         super().__init__()
-        self.o_proj = nn.ParameterDict({} if bias is None else {"bias": bias})
+        self.out_name = attention.out_name
+        bias = getattr(attention, self.out_name).bias
+        setattr(self, self.out_name, nn.ParameterDict({} if bias is None else {"bias": bias}))
 
     def forward(self, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
-        return torch.zeros_like(hidden_states) + self.o_proj.get("bias", 0), None
+        return torch.zeros_like(hidden_states) + getattr(self, self.out_name).get("bias", 0), None
+
+
+class _OwnProjections(nn.Module):
+    """An attention module whose stock forward pass cannot cut the checkpoint's projections into heads."""
+
+    attn: PagedAttention
+
+    def __init__(self, attention: Any, plan: LayerPlan) -> None:
+        super().__init__()
+        for name, child in attention.named_children():
+            self.add_module(name, child)
+        self.qkv_names, self.out_name = attention.qkv_names, attention.out_name
+        self.d_head = plan.d_head
+        self.counts = [len(plan.heads), plan.kv_heads, plan.kv_heads]
+
+    def forward(
+        self, hidden_states: Tensor, position_embeddings: Any = None, **_: Any
+    ) -> tuple[Tensor, None]:
+        projected = torch.cat([getattr(self, name)(hidden_states) for name in self.qkv_names], -1)
+        query, key, value = projected.unflatten(-1, (-1, self.d_head)).transpose(1, 2).split(self.counts, 1)
+        if position_embeddings is not None:
+            query, key = rotate(query, *position_embeddings), rotate(key, *position_embeddings)
+        z = self.attn(*(heads[0].transpose(0, 1).flatten(1) for heads in (query, key, value)))
+        return getattr(self, self.out_name)(z[None]), None
 
 
 class ManyheadsForCausalLM(TransformersForCausalLM):
@@ -86,12 +114,15 @@ class ManyheadsForCausalLM(TransformersForCausalLM):
             path = record["layers"][plan.name]["attention"]
             attention = model.get_submodule(path)
             if not plan.heads:
-                model.set_submodule(path, _NoHeads(attention.o_proj.bias))
+                model.set_submodule(path, _NoHeads(attention))
                 self.ignore_unexpected_prefixes.append(f"model.{path}.")
                 continue
             plan = replace(plan, sliding_window=attention._trait("window"))
             self.edited.append(_Layer(path, plan, attention._softmax(), attention.traits["sinks"]))
-            attention.__class__ = attention.stock_class
+            if has_stock_forward(self.config):
+                attention.__class__ = attention.stock_class
+            else:
+                model.set_submodule(path, _OwnProjections(attention, plan))
         return model
 
     def _create_attention_instances(self, prefix: str = "") -> None:
@@ -130,6 +161,10 @@ class ManyheadsForCausalLM(TransformersForCausalLM):
             if ".rounding." in name and name not in loaded:
                 raise ManyheadsError(f"the checkpoint's weights lack {name}, which its bits need")
         return loaded
+
+
+class ManyheadsMoEForCausalLM(MoEMixin, ManyheadsForCausalLM):
+    """The experts run in vLLM's fused layers."""
 
 
 def _paged(layer: _Layer, attention: Any, addresses: Sequence[Address], rank: int, ranks: int) -> PagedLayer:

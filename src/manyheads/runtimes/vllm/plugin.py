@@ -22,16 +22,23 @@ SERVED = {
     "granite": "GraniteForCausalLM",
     "olmo2": "Olmo2ForCausalLM",
     "olmo3": "Olmo3ForCausalLM",
+    "gpt2": "GPT2LMHeadModel",
+    "gpt_bigcode": "GPTBigCodeForCausalLM",
+    "gpt_neox": "GPTNeoXForCausalLM",
+    "opt": "OPTForCausalLM",
+    "mixtral": "MixtralForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "gpt_oss": "GptOssForCausalLM",
 }
+_MIXTURES = ("mixtral", "qwen3_moe", "gpt_oss")
 
 
 def register() -> None:
     from vllm import ModelRegistry
 
-    for stock in SERVED.values():
-        ModelRegistry.register_model(
-            f"Manyheads{stock}", "manyheads.runtimes.vllm.model:ManyheadsForCausalLM"
-        )
+    for family, stock in SERVED.items():
+        name = "ManyheadsMoEForCausalLM" if family in _MIXTURES else "ManyheadsForCausalLM"
+        ModelRegistry.register_model(f"Manyheads{stock}", f"manyheads.runtimes.vllm.model:{name}")
 
 
 def require_version() -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from manyheads.errors import ManyheadsError
+from manyheads.models.families import family_name
 from manyheads.plan import LayerPlan, Plan
 from manyheads.runtimes.vllm.runtime import Vllm
 
@@ -15,12 +16,30 @@ def require_servable(vllm_config: Any) -> None:
     if reason := Vllm().refusal(plan, config.to_dict()):
         raise ManyheadsError(f"{vllm_config.model_config.model} {reason}")
     ranks = vllm_config.parallel_config.tensor_parallel_size
+    if ranks > 1 and not has_stock_forward(config):
+        raise ManyheadsError(
+            f"--tensor-parallel-size {ranks} cannot split this {family_name(config.model_type)}, whose attention keeps "
+            "the checkpoint's own layout; serve it on one device"
+        )
     for layer in plan.layers:
         if not _splits(layer, ranks):
             raise ManyheadsError(
                 f"--tensor-parallel-size {ranks} cannot split {layer.name}, whose {len(layer.heads)} heads read the KV "
                 f"heads {list(layer.kv_of_head)}; serve it on one device, or prune with --for vllm"
             )
+
+
+def has_stock_forward(config: Any) -> bool:
+    """Whether the stock attention module, which vLLM can fuse and split, runs the checkpoint's layers.
+
+    One with a single projection cuts that by the config's head counts, or in another order than the checkpoint's.
+    """
+    family = family_name(config.model_type)
+    if family == "phi3":
+        counts = config.num_attention_heads, config.num_key_value_heads
+        layers = Plan.from_record(config.manyheads).layers
+        return all((len(layer.heads), layer.kv_heads) == counts for layer in layers if layer.heads)
+    return family not in ("gpt2", "gpt_bigcode", "gpt_neox", "opt")
 
 
 def _options(config: Any) -> dict[str, bool]:

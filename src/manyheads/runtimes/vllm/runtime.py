@@ -20,7 +20,8 @@ class Vllm(Runtime):
     def refusal(self, plan: Plan, config: Config) -> str | None:
         family = family_name(config["model_type"])
         if _is_bundled(config):
-            return _plugin_refusal(family, plan, config)
+            unserved = f"is an edited {family}, and the plug-in for vLLM serves {', '.join(SERVED)}"
+            return None if family in SERVED else unserved
         if read_record(config) is None:
             return None  # Which unedited models it serves is for vLLM to say.
         if family not in self.shaped_families:
@@ -48,17 +49,6 @@ class Vllm(Runtime):
 
 def _is_bundled(config: Config) -> bool:
     return config.get("model_type", "").startswith(BUNDLED_PREFIX)
-
-
-def _plugin_refusal(family: str, plan: Plan, config: Config) -> str | None:
-    if family not in SERVED:
-        return f"is an edited {family}, and the plug-in for vLLM serves {', '.join(SERVED)}"
-    if family == "phi3":
-        # vLLM cuts every layer's fused projection by the config's head counts.
-        counts = config["num_attention_heads"], config["num_key_value_heads"]
-        if any(layer.heads and (len(layer.heads), layer.kv_heads) != counts for layer in plan.layers):
-            return "is a Phi-3 whose layers differ in their heads; edit the original with --for vllm"
-    return None
 
 
 def _head_counts(family: str, config: Config) -> frozenset[int] | None:
