@@ -1,6 +1,7 @@
 """Matrix products in the precision that a CPU multiplies fastest."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers.activations import NewGELUActivation
 
 from manyheads.compute.half_weights import half_weight_linear
+
+MatmulPrecision = Callable[[], AbstractContextManager[object]]  # such as `BFloat16Matmul`, or `nullcontext`
 
 LINEARS = (nn.functional.linear, half_weight_linear)
 FEWEST_PARAMETERS = 30_000_000  # a smaller model is fast enough as it is

@@ -46,7 +46,7 @@ def far_changes(
     key, value = inputs.key[0, heads[0]].float(), inputs.value[0, heads[0]].float()
     # A layer with a sliding window of its own has dropped its first keys already.
     places = Places(tokens_read - len(key), tokens_read)
-    head = _Head(key, value, scoring.softcap, scoring.sinks, rounding)
+    head = _Head(key, value, scoring.softcap, scoring.sinks)
     if rounding is not None:
         head.round(rounding, places)
 
@@ -90,20 +90,14 @@ class _FarSums:
 
 
 class _Head:
-    def __init__(
-        self,
-        key: Tensor,
-        value: Tensor,
-        softcap: float | None,
-        sinks: Tensor | None,
-        rounding: Rounding | None,
-    ) -> None:
+    def __init__(self, key: Tensor, value: Tensor, softcap: float | None, sinks: Tensor | None) -> None:
         self.key, self.value, self.softcap, self.sinks = key, value, softcap, sinks
-        self.key_inverse = None if rounding is None else rounding.key_inverse[0]
+        self.key_inverse: Tensor | None = None
         self.rounded_keys: list[Tensor] = []  # each with its variance as one more number
         self.value_errors: list[Tensor] = []
 
     def round(self, rounding: Rounding, places: Places) -> None:
+        self.key_inverse = rounding.key_inverse[0]
         key_forms = rounding.key_forms(self.key[None, None], places)
         for width in KEY_WIDTHS:
             forms, variance = _rounded(key_forms, width)

@@ -6,7 +6,7 @@ Only the end of the document is differentiated, a piece at a time, so memory gro
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby, pairwise
@@ -18,6 +18,7 @@ from torch.nn.functional import logsigmoid
 
 from manyheads.analysis.far_past.changes import far_changes
 from manyheads.compute.memory import return_freed_memory
+from manyheads.compute.precision import MatmulPrecision
 from manyheads.data.probes.recall import RecallDocument
 from manyheads.evaluation.reading import read_long
 from manyheads.modeling.rounding import Rounding
@@ -95,7 +96,7 @@ def measure_effects(
     *,
     roundings: Mapping[Layer, Rounding] | None = None,
     read_under: Mapping[Layer, Sequence[int | None]] | None = None,
-    precision: Callable[[], AbstractContextManager[object]] = nullcontext,
+    precision: MatmulPrecision = nullcontext,
 ) -> Effects:
     """`read_under` gives KV heads a window meanwhile, which shows what the model leans on once others have lost
     their reach. Those are only masks: the cache stays whole, so that a head can be priced with its context back."""
@@ -134,7 +135,7 @@ class _Passes:
     windows: Sequence[int]
     roundings: Mapping[Layer, Rounding]
     read_under: Mapping[Layer, Sequence[int | None]]
-    precision: Callable[[], AbstractContextManager[object]]
+    precision: MatmulPrecision
     tokens_read: int = 0  # including those of the pass that is running
     _calls: dict[Layer, tuple[AttentionInputs, Tensor]] = field(default_factory=dict)
 

@@ -4,14 +4,14 @@ import math
 import random
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 
 from manyheads.compute.distributed import shard, world_size
+from manyheads.compute.precision import MatmulPrecision
 from manyheads.data.corpus import Corpus, DataOptions, read_corpus
 from manyheads.data.probes.repeats import repeating_passages
 from manyheads.data.sampling import spread_evenly
@@ -29,7 +29,6 @@ from manyheads.models.kinds import Kind
 from manyheads.models.media import Medium
 from manyheads.models.model import BATCH_TOKENS, HookedModel
 
-MatmulPrecision = Callable[[], AbstractContextManager[Any]]
 Item = TypeVar("Item")
 Other = TypeVar("Other")
 

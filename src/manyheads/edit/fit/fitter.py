@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from torch import nn
 
 from manyheads.compute.memory import free_memory, require_memory
-from manyheads.compute.precision import BFloat16Matmul, has_native_bfloat16
+from manyheads.compute.precision import BFloat16Matmul, MatmulPrecision, has_native_bfloat16
 from manyheads.edit.calibration.additions import joined_length
-from manyheads.edit.calibration.batches import Calibration, MatmulPrecision, Split, calibrate
+from manyheads.edit.calibration.batches import Calibration, Split, calibrate
 from manyheads.edit.fit.distillation import distil
 from manyheads.edit.fit.layerwise import Reshape, Schedule, fit_layerwise, reshape_layers
 from manyheads.edit.journal import Journal

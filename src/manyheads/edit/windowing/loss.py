@@ -35,6 +35,8 @@ class LossModel:
             costs[..., 0] = torch.stack([kind.divergence(pricing)[..., 0] for kind in kinds]).amax(0)
             pricing = replace(pricing, needle_weight=settings.needle_weight_with_bits)
         costs += effects.answer_cost(pricing)
+        if options.has_bits:
+            costs[..., 0] *= settings.drop_factor
         own_cost = torch.stack([_own_cost(costs, options.windows, keep) for keep in options.keeps], 1)
         return cls(own_cost, None if options.has_bits else JointDrops.of(effects, options, settings))
 

@@ -32,7 +32,9 @@ class WindowSettings:
 
     pricing: Pricing = field(default_factory=Pricing)
     # Rounding costs text little, so with bits a needle can weigh more. Beyond this, needles gain next to nothing.
-    needle_weight_with_bits: float = 0.35
+    needle_weight_with_bits: float = 0.15
+    # With bits: heads that drop their far past lose the same tokens, so together they cost more than their sum.
+    drop_factor: float = 2.0
     # Without bits: how far to trust that the effects of different heads add up or cancel. Few samples estimate that.
     interaction: float = 0.2
     # Without bits, the cache shrinks to its target over this share of the documents, and the rest is read at it.
