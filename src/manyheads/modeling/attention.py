@@ -66,6 +66,8 @@ class FarPast:
     values: Tensor
 
     def until(self, end: int) -> "FarPast":
+        if end == self.places.end:
+            return self
         own = slice(end - self.places.start)
         places = self.places.between(self.places.start, end)
         return FarPast(
@@ -225,12 +227,13 @@ class WindowedPass:
 
     def _visible(self, block: _Block) -> Tensor:
         """The block's mask over its exact entries, and then over its rounded ones."""
-        visible, beyond = self.reads(block.group, block.start, block.end, block.columns)
-        if block.far is None:
-            return visible & ~beyond
-        columns = torch.arange(block.far.places.start, block.end, device=visible.device)[None]
-        far_visible, far_beyond = self.reads(block.group, block.start, block.end, columns)
-        return torch.cat([visible & ~beyond, far_visible & far_beyond], -1)
+        columns = block.columns
+        if block.far is not None:
+            far = torch.arange(block.far.places.start, block.end, device=columns.device)
+            columns = torch.cat([columns, far.expand(len(columns), -1)], 1)
+        visible, is_read = self.reads(block.group, block.start, block.end, columns)
+        is_read[..., : block.columns.shape[1]].logical_not_()  # exact entries are read within the window
+        return visible & is_read
 
     def reads(self, group: HeadGroup, start: int, end: int, columns: Tensor) -> tuple[Tensor, Tensor]:
         """Which of `columns` the queries from `start` to `end` may see, and which lie beyond each head's window.

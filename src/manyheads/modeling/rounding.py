@@ -30,6 +30,8 @@ class Places:
     origins: Tensor | None = None  # the position id of each one's first token. None: 0
 
     def between(self, start: int, end: int) -> "Places":
+        if (start, end) == (self.start, self.end):
+            return self
         own = slice(start - self.start, end - self.start)
         ranks, origins = (None if given is None else given[:, own] for given in (self.ranks, self.origins))
         return Places(start, end, ranks, origins)
@@ -49,6 +51,8 @@ class Rounding:
     frequencies: Tensor  # RoPE's, one for each pair of dimensions that turns
 
     def of(self, kv_heads: Sequence[int]) -> "Rounding":
+        if list(kv_heads) == list(range(len(self.key_mean))):
+            return self
         by_head = {
             name: take(table, kv_heads, 0) for name, table in vars(self).items() if name != "frequencies"
         }
@@ -79,8 +83,9 @@ class Rounding:
     def scores(self, query: Tensor, forms: Tensor, variance: Tensor, places: Places) -> Tensor:
         """Of scaled queries, as [batch, kv_heads, rows, d_head], with the keys at `places`."""
         query_forms = query @ self.key_inverse.mT
-        scores = self.mean_weights(query) @ self.waves(places)
-        scores += query_forms @ forms
+        scores = query_forms @ forms
+        # All heads' rows in one product, since broadcasting would copy the waves for each.
+        scores += (self.mean_weights(query).flatten(1, 2) @ self.waves(places)[:, 0]).view_as(scores)
         return scores.addcmul_(noise_gain(query_forms), variance, value=-1)
 
     def mean_weights(self, query: Tensor) -> Tensor:
@@ -139,11 +144,13 @@ class RoundingTables(nn.Module):
         return tables
 
     def read(self) -> Rounding:
-        return Rounding(*(getattr(self, field.name).view(torch.float32) for field in fields(Rounding)))
+        return Rounding(**{name: table.view(torch.float32) for name, table in self._buffers.items()})  # type: ignore
 
 
 def take(tensor: Tensor, heads: Sequence[int], axis: int = 1) -> Tensor:
     """These heads of a tensor. Neighbours need no copy."""
+    if list(heads) == list(range(tensor.shape[axis])):
+        return tensor
     if list(heads) == list(range(heads[0], heads[0] + len(heads))):
         return tensor.narrow(axis, heads[0], len(heads))
     return tensor.index_select(axis, torch.tensor(heads, device=tensor.device))
