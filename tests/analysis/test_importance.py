@@ -181,6 +181,24 @@ def test_no_single_token_sets_a_heads_price_in_pruning(smollm):
     assert exact / 4 < surgeon.cost([head.head]) < 4 * exact
 
 
+@pytest.mark.hub
+def test_pruning_prices_heads_that_track_the_position_on_ablations_scale():
+    """Token by token, their effects come to tens of times what ablation costs."""
+    prose = files("manyheads.data").joinpath("prose.txt").read_text("utf-8")
+    with open_model("openai-community/gpt2", None, LoadOptions()) as hooked:
+        ids = Tokenizing(hooked).token_ids(prose[:6000])
+        ranker = Ranker(hooked, [Example(ids[start : start + 256]) for start in (0, 256)], 0)
+        moments = output_moments(ranker.task, ranker.batches, 0, 0.999)
+        outputs, mean = moments["L1.outputs"], moments["L1.outputs"][-1]
+        surgeon = Surgeon(outputs - mean.outer(mean), moments["L1.gradients"], 64, bias=False, repaired=False)
+        [batch] = ranker.batches
+        intact = ranker.task.outputs(batch).log_softmax(-1)
+        for head in (2, 10):
+            with ablated(hooked.layers, {HeadId("", 1, head)}, ranker.replacements()):
+                exact = (intact.exp() * (intact - ranker.task.outputs(batch).log_softmax(-1))).sum(-1).mean()
+            assert exact / 4 < surgeon.cost([head]) < 4 * exact, (head, surgeon.cost([head]), exact)
+
+
 @pytest.mark.parametrize("labels", [(1, 0, 1), (None, 0, None)])
 def test_michel_is_the_gradient_of_a_gate_on_each_example(labels):
     model = tiny_model("bert", "ForSequenceClassification")

@@ -105,6 +105,12 @@ def test_each_row_and_its_beams_get_their_own_vector_at_their_own_position(model
     assert not torch.equal(seen["L1H2"].z[0, 4], vectors[0])
 
 
+def test_one_index_a_row_patches_nothing_else(model, ids):
+    with patch(model, {"L1H2": 0}, positions=torch.tensor([6, 4])), capture(model, "L1H2") as seen:
+        model(ids)
+    assert (seen["L1H2"].z == 0).all(-1).nonzero().tolist() == [[0, 6], [1, 4]]
+
+
 @pytest.mark.parametrize(
     "options",
     [{"prefill_chunk_size": 8}, {"use_cache": False}, {"prompt_lookup_num_tokens": 2}, "prefix", "bound"],

@@ -3,15 +3,24 @@ import os
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 import zipfile
 from pathlib import Path
 
 from hatchling.builders.wheel import WheelBuilder
+from packaging.requirements import Requirement
 
 from support.tiny import tiny_folder
 
 ROOT = Path(__file__).parents[2]
+
+
+def test_lm_eval_can_be_installed_beside_it():
+    """Its tables need mbstrdecoder, which takes no chardet from 7 on."""
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    [chardet] = [each for each in map(Requirement, dependencies) if each.name == "chardet"]
+    assert "6.0.0" in chardet.specifier
 
 
 def test_without_a_compiler_the_wheel_is_pure_python(tmp_path, monkeypatch):

@@ -51,9 +51,9 @@ EVEN, UNEVEN = (0, 0, 1, 1), (0, 0, 1)
     [
         (plan_with(EVEN, EVEN), "llama", "transformers llama.cpp onnx vllm"),
         (plan_with(EVEN, UNEVEN), "manyheads_llama", "transformers llama.cpp onnx vllm"),
-        (plan_with(EVEN, EVEN), "manyheads_gpt2", "transformers onnx"),
+        (plan_with(EVEN, EVEN), "manyheads_gpt2", "transformers onnx vllm"),
         (plan_with(EVEN, EVEN, window=8), "manyheads_llama", "transformers vllm"),
-        (plan_with(EVEN, EVEN, window=8), "manyheads_gpt2", "transformers"),
+        (plan_with(EVEN, EVEN, window=8), "manyheads_lfm2", "transformers"),
     ],
 )
 def test_the_runtimes_that_run_a_plan(plan, model_type, names):

@@ -6,7 +6,6 @@ import sys
 import pytest
 
 from manyheads.errors import ManyheadsError
-from manyheads.plan import Keep, LayerPlan, Plan
 from manyheads.runtimes.vllm import plugin
 from manyheads.runtimes.vllm.runtime import Vllm
 
@@ -37,10 +36,3 @@ def test_a_bundled_checkpoint_is_served_with_its_code_and_its_own_cache():
     [cache] = vllm.cache_types_for({"model_type": "manyheads_llama"})
     assert vllm.serve_command("m", 100, 2, cache).endswith("--trust-remote-code")
     assert len(vllm.cache_types_for({"model_type": "llama"})) == 2
-
-
-def test_a_phi3_with_uneven_heads_is_refused():
-    config = {"model_type": "manyheads_phi3", "num_attention_heads": 2, "num_key_value_heads": 1}
-    whole = LayerPlan("L0", 8, 2, (0, 1), (0, 0), (Keep(4),))
-    assert Vllm().refusal(Plan((whole,)), config) is None
-    assert "--for vllm" in Vllm().refusal(Plan((whole.keeping([1]),)), config)

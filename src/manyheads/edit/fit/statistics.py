@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from manyheads.analysis.gradients import believable_share, head_gradients
+from manyheads.analysis.importance.squared_effects import SquaredEffects
 from manyheads.compute.distributed import all_sum, sharded_batches
 from manyheads.compute.memory import return_freed_memory
 from manyheads.evaluation.distributions import Categorical
@@ -18,6 +19,8 @@ from manyheads.models.hooks.keys_values import keeping_projections, keys_and_val
 from manyheads.models.kinds import Kind
 from manyheads.models.layers import Layer
 from manyheads.models.model import require_finite
+
+_MOST_RESCALING = 30  # beyond this, a head's output hardly varies and the ratio is float noise
 
 
 def output_moments(
@@ -32,6 +35,9 @@ def output_moments(
     layers = task.hooked.live_layers
     outputs = {layer: torch.zeros(()) for layer in layers}
     gradients = dict(outputs)
+    in_runs = {
+        layer: SquaredEffects(task, layer, False) for layer in layers if task.hooked.kind == Kind.CAUSAL
+    }
     predictions = 0
     for batch, generator in sharded_batches(batches, seed, "Measuring heads"):
         found, count = head_gradients(
@@ -40,6 +46,8 @@ def output_moments(
         predictions += count
         for layer, (z, gradient) in found.items():
             real = batch.queries(layer)[1]
+            if in_runs:
+                in_runs[layer].add(z, gradient, real)
             rows, grads = z[real], gradient[real]
             if isinstance(task.distribution, Categorical):
                 # One token with a runaway gradient would otherwise outweigh the whole text.
@@ -51,9 +59,28 @@ def output_moments(
     predictions = all_sum(predictions)
     moments = {}
     for layer in layers:
-        moments[f"{layer.name}.outputs"] = _normalised(all_sum(outputs[layer].cpu()))
-        moments[f"{layer.name}.gradients"] = all_sum(gradients[layer].cpu()) / predictions
+        of_outputs = _normalised(all_sum(outputs[layer].cpu()))
+        of_gradients = all_sum(gradients[layer].cpu())
+        if in_runs:
+            of_gradients = _rescaled(of_gradients, of_outputs, in_runs[layer].total())
+        moments[f"{layer.name}.outputs"] = of_outputs
+        moments[f"{layer.name}.gradients"] = of_gradients / predictions
     return moments
+
+
+def _rescaled(gradients: Tensor, outputs: Tensor, squared_effects: Float[Tensor, " heads"]) -> Tensor:
+    """With each head's gradients scaled so that ablating it to its mean has these squared effects.
+
+    The two factors take every token by itself. But a copying head's effects on neighbouring tokens add up, and those
+    of a head that tracks the position cancel.
+    """
+    heads, mean = len(squared_effects), outputs[-1, :-1].double()
+    covariance = outputs[:-1, :-1].double() - mean[:, None] * mean
+    by_pair = (covariance * gradients).unflatten(0, (heads, -1)).unflatten(2, (heads, -1))
+    factors = (squared_effects / by_pair.sum((1, 3)).diagonal()).nan_to_num(1.0)
+    scales = factors.clamp(1 / _MOST_RESCALING, _MOST_RESCALING).sqrt().to(gradients.dtype)
+    scales = scales.repeat_interleave(len(gradients) // heads)
+    return gradients * scales[:, None] * scales
 
 
 def key_value_moments(
