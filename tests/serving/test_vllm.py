@@ -1,5 +1,6 @@
 """Checkpoints in the real vLLM, against the same ones in transformers."""
 
+import copy
 import json
 from contextlib import contextmanager
 
@@ -14,8 +15,17 @@ from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 
 import manyheads
+from manyheads.data.probes.recall import RecallDocument
+from manyheads.data.prose import built_in_prose
+from manyheads.data.tokenizing import Tokenizing
+from manyheads.edit.windowing.settings import WindowSettings
+from manyheads.edit.windowing.tables import fit_tables
+from manyheads.edit.working_copy import working_copy
 from manyheads.errors import ManyheadsError
+from manyheads.loading.checkpoint import LoadOptions
 from manyheads.modeling.pages import PagedLayer
+from manyheads.models.weights.views import read_weights, write_weights
+from manyheads.models.windows import set_keeps
 from manyheads.plan import Keep, Plan
 from manyheads.runtimes.vllm.model import ManyheadsForCausalLM
 from manyheads.runtimes.vllm.plugin import SERVED
@@ -188,6 +198,27 @@ def test_a_cuda_graph_could_replay_one_decoding_step_for_the_next(llm, monkeypat
     answers(llm, [TOKENS[840:847], TOKENS[860:895]], tokens=4)
     assert len(launches) == 2 * 3 * 3  # the rounds, their steps, and the layers that have heads
     assert len(set(launches)) == 1
+
+
+@pytest.mark.hub
+@torch.no_grad()
+def test_a_real_model_with_bits_and_uneven_heads(tmp_path):
+    """Rounding magnifies float noise in a deep model, so the yardstick is how far the bits themselves move it."""
+    name, keeps = "HuggingFaceTB/SmolLM2-135M-Instruct", [Keep(8, (3, 2)), Keep(16, (2, 2)), Keep(24)]
+    with working_copy(
+        name, None, LoadOptions(dtype="fp32"), "window", inplace=False, needs_text=True
+    ) as working:
+        hooked = working.hooked
+        ids = Tokenizing(hooked).token_ids("".join(record.text for record in built_in_prose())[:2000])[:140]
+        write_weights(hooked.layers[20], read_weights(hooked.layers[20]).keeping([0, 3, 4, 6, 7, 8]))
+        exact = copy.deepcopy(hooked.model)
+        tables = fit_tables(hooked, [RecallDocument(ids, len(ids), [], [], [])], len(ids), WindowSettings())
+        for layer in hooked.layers:
+            set_keeps(layer, keeps, tables[layer])
+        model, _ = working.finish({})
+    with serving(saved(model, tmp_path), kv_cache_memory_bytes=1 << 25, max_num_batched_tokens=96) as llm:
+        results = answers(llm, [ids], tokens=3)
+    assert error(results, model.float()) < error(results, exact) / 4
 
 
 def test_a_request_holds_about_what_its_plan_says(tmp_path):
