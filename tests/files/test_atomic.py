@@ -203,3 +203,10 @@ def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
     with os.fdopen(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)) as reader:
         write_file(tmp_path / "pipe", "text")
         assert reader.read() == "text"
+
+
+def test_whoever_may_read_a_folders_other_files_may_read_its_weights(tmp_path):
+    with writing_folder(tmp_path / "out", overwrite=False) as staging:
+        (staging / "config.json").write_text("{}")
+        (staging / "model.safetensors").touch(0o600)
+    assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1

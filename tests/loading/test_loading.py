@@ -243,3 +243,11 @@ def test_a_revision_and_a_subfolder_pick_the_hubs_weights_and_files_also_offline
     manyheads.prune(first.model, remove_heads="L1H1", fit="none", context=16).save(tmp_path / "out")
     assert (tmp_path / "out/LICENSE").read_text() == "step5"
     assert json.loads((tmp_path / "out/config.json").read_text())["manyheads"]["revision"] == "step5"
+
+
+def test_a_model_that_was_made_in_inference_mode_is_refused_by_name():
+    config = tiny_model("llama").config
+    with torch.inference_mode():
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    with pytest.raises(manyheads.ManyheadsError, match="inference_mode"):
+        manyheads.rank(model, tokenizer=tiny_tokenizer("llama"), tokens=64)

@@ -18,6 +18,10 @@ from manyheads.loading.checkpoint import LoadOptions
 @contextmanager
 def borrowed(model: Any, load_options: LoadOptions) -> Iterator[None]:
     """The model in evaluation mode, with frozen weights, on the device and in the dtype that were asked for."""
+    if any(parameter.is_inference() and parameter.requires_grad for parameter in model.parameters()):
+        raise ManyheadsError(
+            "the model was made under torch.inference_mode, so no gradient can pass its weights; load it outside that"
+        )
     with ExitStack() as undo:
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)

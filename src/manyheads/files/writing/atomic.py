@@ -100,6 +100,9 @@ def writing_folder(folder: Path, *, overwrite: bool, sources: Sequence[Path] = (
         yield staging
         marker = {"written_by": "manyheads", "format_version": _MARKER_VERSION, "files": _file_names(staging)}
         (staging / MARKER).write_text(json.dumps(marker) + "\n")
+        # safetensors lets only the owner read its files, and a server often runs as another user.
+        for weights in staging.rglob("*.safetensors"):
+            shutil.copymode(staging / MARKER, weights)
         for path in (*staging.rglob("*"), staging):
             if not path.is_symlink():
                 _flush(path)
