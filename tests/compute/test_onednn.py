@@ -40,6 +40,20 @@ def test_outputs_and_gradients_are_those_of_torch(make, shape):
     )
 
 
+@pytest.mark.parametrize("shape", [(256,), (3, 1, 256), (2, 15, 256)])
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_few_rows_are_multiplied_in_slices_to_the_same_result(shape, bias):
+    torch.manual_seed(0)
+    layer, inputs = torch.nn.Linear(256, 320, bias=bias), torch.randn(shape, requires_grad=True)
+    with OneDnnMatmul(), torch.profiler.profile() as profile:
+        found = layer(inputs)
+    assert "aten::bmm" in {event.name for event in profile.events()}
+    torch.testing.assert_close(found, layer(inputs))
+    leaves = [inputs, *layer.parameters()]
+    gradients = (torch.autograd.grad(each.square().sum(), leaves) for each in (found, layer(inputs)))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_the_verbs_give_the_same_results_through_it(family, monkeypatch):
     def run():

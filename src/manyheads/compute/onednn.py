@@ -1,4 +1,4 @@
-"""Exact float32 products through oneDNN. torch sends them to MKL, which leaves much of an AMD processor idle."""
+"""Exact float32 products through oneDNN, or in slices. As torch sends them to MKL, much of an AMD processor idles."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from manyheads.compute.precision import FEWEST_PARAMETERS, LINEARS, is_large_product
+from manyheads.compute.precision import FEWEST_PARAMETERS, LINEARS, is_large_product, is_thin_product
 from manyheads.nn.projection import is_amd
+
+_SLICES = 16
 
 
 def fast_float32(model: nn.Module) -> AbstractContextManager[Any]:
@@ -31,6 +33,8 @@ class OneDnnMatmul(TorchFunctionMode):
             if func in LINEARS and _suits(*args):
                 inputs, weight, bias = args
                 return _Linear.apply(inputs.flatten(0, -2), weight, bias).unflatten(0, inputs.shape[:-1])
+            if func is nn.functional.linear and _has_few_rows(*args[:2]):
+                return _in_slices(*args)
             if func is torch.addmm and _suits(args[1], args[2], args[0]):  # GPT-2's Conv1D
                 return _Linear.apply(args[1], args[2].T, args[0])
         return func(*args, **(kwargs or {}))
@@ -39,6 +43,21 @@ class OneDnnMatmul(TorchFunctionMode):
 def _suits(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     plain = type(weight) in (Tensor, nn.Parameter) and (bias is None or bias.ndim == 1)
     return plain and inputs.is_cpu and is_large_product(inputs, weight)
+
+
+def _has_few_rows(inputs: Tensor, weight: Tensor) -> bool:
+    plain = (
+        type(weight) in (Tensor, nn.Parameter) and weight.is_contiguous() and weight.dtype == torch.float32
+    )
+    return plain and inputs.is_cpu and len(weight) % _SLICES == 0 and is_thin_product(inputs, weight)
+
+
+def _in_slices(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For decoding. With the weights on the left MKL does not copy them, and the cores share the slices."""
+    columns = inputs.reshape(-1, inputs.shape[-1]).T.expand(_SLICES, -1, -1)
+    products = torch.bmm(weight.unflatten(0, (_SLICES, -1)), columns).flatten(0, 1)
+    outputs = products.T.contiguous().view(*inputs.shape[:-1], -1)
+    return outputs if bias is None else outputs + bias
 
 
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

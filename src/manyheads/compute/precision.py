@@ -109,6 +109,12 @@ def is_large_product(inputs: Tensor, weight: Tensor) -> bool:
     return large and inputs.dtype == torch.float32
 
 
+def is_thin_product(inputs: Tensor, weight: Tensor) -> bool:
+    """So few rows that reading the weights takes most of the time."""
+    thin = weight.numel() >= _FEWEST_WEIGHTS and 0 < inputs.numel() < _FEWEST_ROWS * inputs.shape[-1]
+    return thin and inputs.dtype == torch.float32
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(
