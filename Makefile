@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint test-oldest test-vllm
+.PHONY: demo test test-slow lint test-oldest test-vllm
 
 $(VENV)/installed: pyproject.toml constraints.txt src/manyheads/nn/streaming.c
 	$(PYTHON) -m venv $(VENV)
@@ -18,7 +18,10 @@ demo: $(VENV)/installed
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test: $(VENV)/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) -m "not slow"
+
+test-slow: $(VENV)/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) -m slow
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -182,6 +182,7 @@ def test_no_single_token_sets_a_heads_price_in_pruning(smollm):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_pruning_prices_heads_that_track_the_position_on_ablations_scale():
     """Token by token, their effects come to tens of times what ablation costs."""
     prose = files("manyheads.data").joinpath("prose.txt").read_text("utf-8")

@@ -250,6 +250,7 @@ def test_the_users_files_reach_the_json_and_the_summary(cli, tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_gpt2_has_its_published_heads_and_induction_circuit():
     census = manyheads.inspect("openai-community/gpt2", tokens=128)
     assert {"L5H1", "L5H5", "L6H9", "L7H2", "L7H10"} <= set(census.with_role("induction"))

@@ -170,6 +170,7 @@ def test_gpt2_equals_transformer_lens(test_data):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_the_example_shows_gpt2s_copy_suppression():
     """McDougall et al. 2023. With plain embeddings, the share from the weights is near 0."""
     names = runpy.run_path(str(Path(__file__).parents[2] / "examples/copy_suppression.py"))

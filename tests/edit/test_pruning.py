@@ -32,8 +32,10 @@ def counts(edited):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_effort_comes_closer_to_the_intact_model(family):
-    full = pruned(family, remove=0.5)
-    none, quick = (pruned(family, remove_heads=full.removed, fit=fit) for fit in ("none", "quick"))
+    # On less text, what steps gain in these two random models is lost in the noise.
+    text = {"tokens": 1536} if family in ("gpt2", "gpt_bigcode") else {}
+    full = pruned(family, remove=0.5, **text)
+    none, quick = (pruned(family, remove_heads=full.removed, fit=fit, **text) for fit in ("none", "quick"))
     assert 2 * full.after.heads == full.before.heads
     assert 0 < full.after.divergence < quick.after.divergence
     # Behind Gemma 3's norms the closed form does not help this random model, and so is not kept.

@@ -80,6 +80,7 @@ def test_a_pruned_chat_model_keeps_its_tokens_its_sampling_and_its_stops_in_llam
     shutil.rmtree(tmp_path)  # pytest would keep these weights
 
 
+@pytest.mark.slow
 def test_a_shared_healed_and_windowed_model_each_read_text_as_their_source_does(tmp_path):
     source = published(GPT2)
     intact = loss(stock_load(GPT2), source)

@@ -15,6 +15,7 @@ def induction():
     return train("induction")
 
 
+@pytest.mark.slow
 def test_two_layers_form_an_induction_head_as_the_in_context_score_jumps(induction):
     (run,) = induction.runs
     first, last = run.history[0], run.history[-1]
@@ -23,12 +24,14 @@ def test_two_layers_form_an_induction_head_as_the_in_context_score_jumps(inducti
     assert abs(run.jump - run.in_context_jump) <= 20
 
 
+@pytest.mark.slow
 def test_one_layer_forms_none():
     (run,) = train("induction", layers=1).runs
     assert max(row["induction"] for row in run.history) < 0.2
     assert (run.jump, run.in_context_jump) == (None, None)
 
 
+@pytest.mark.slow
 def test_inspect_finds_the_circuit_in_the_saved_run(induction, cli):
     induction.save("run")
     heads = cli("inspect", "run", "--json").json["heads"]
@@ -40,6 +43,7 @@ def test_inspect_finds_the_circuit_in_the_saved_run(induction, cli):
     assert best == pytest.approx(induction.runs[0].history[-1]["induction"], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_saved_run_copies_in_plain_transformers(induction, tmp_path):
     induction.save(tmp_path / "run")
     model, tokenizer = (
@@ -49,6 +53,7 @@ def test_the_saved_run_copies_in_plain_transformers(induction, tmp_path):
     assert tokenizer.decode(generated[0], skip_special_tokens=True) == "Quick brown Fx." * 2
 
 
+@pytest.mark.slow
 def test_a_notebook_shows_the_table_and_the_plot(induction):
     html = induction._repr_html_()
     assert f"<td>{induction.runs[0].jump}</td>" in html and 'src="data:image/png;base64,iVBOR' in html

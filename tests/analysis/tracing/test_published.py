@@ -7,7 +7,7 @@ import pytest
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.slow]
 
 
 def test_paths_into_the_name_movers_queries_start_at_the_s_inhibition_heads():
