@@ -183,7 +183,7 @@ def test_a_compiled_model_serves_steps_of_any_size(family, tmp_path, monkeypatch
     assert compilation_counter.num_piecewise_graphs_seen - pieces == 5
 
 
-def test_a_cuda_graph_could_replay_one_decoding_step_for_the_next(llm, monkeypatch):
+def test_a_cuda_graph_could_replay_one_decoding_step_for_the_next(models, tmp_path, monkeypatch):
     """A graph keeps the addresses and sizes that it was captured with, also when other requests take those places."""
     launches, attend = [], PagedLayer.attend
 
@@ -194,8 +194,9 @@ def test_a_cuda_graph_could_replay_one_decoding_step_for_the_next(llm, monkeypat
         attend(self, query, output, batch)
 
     monkeypatch.setattr(PagedLayer, "attend", recorded)
-    answers(llm, [TOKENS[800:814], TOKENS[820:830]], tokens=4)
-    answers(llm, [TOKENS[840:847], TOKENS[860:895]], tokens=4)
+    with serving(saved(models[0], tmp_path)) as llm:
+        answers(llm, [TOKENS[800:814], TOKENS[820:830]], tokens=4)
+        answers(llm, [TOKENS[840:847], TOKENS[860:895]], tokens=4)
     assert len(launches) == 2 * 3 * 3  # the rounds, their steps, and the layers that have heads
     assert len(set(launches)) == 1
 
