@@ -79,7 +79,7 @@ def main() -> None:
                 name,
                 {title: judged("abilities", context, source, texts) for title, source in sources.items()},
             )
-            print(judged("divergence", context, name, folder, f"--scored={min(1024, context // 2)}"))
+            print(judged("divergence", context, name, folder, f"--scored={context // 2}"))
             return
         models = {
             title: AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, trust_remote_code=True)
