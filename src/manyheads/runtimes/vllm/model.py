@@ -108,7 +108,7 @@ class ManyheadsForCausalLM(TransformersForCausalLM):
         reshape_model(model)
         for name in _IMAGE_MODULES & dict(model.named_children()).keys():
             delattr(model, name)
-        record = self.config.manyheads
+        record, is_stock = self.config.manyheads, has_stock_forward(self.config)
         self.edited: list[_Layer] = []
         for plan in Plan.from_record(record).layers:
             path = record["layers"][plan.name]["attention"]
@@ -119,7 +119,7 @@ class ManyheadsForCausalLM(TransformersForCausalLM):
                 continue
             plan = replace(plan, sliding_window=attention._trait("window"))
             self.edited.append(_Layer(path, plan, attention._softmax(), attention.traits["sinks"]))
-            if has_stock_forward(self.config):
+            if is_stock:
                 attention.__class__ = attention.stock_class
             else:
                 model.set_submodule(path, _OwnProjections(attention, plan))
